@@ -1,0 +1,32 @@
+//! The GPU kernels of lorakiln: one CubeCL source for every vendor.
+//!
+//! Every kernel works on row-major [`Matrix`] views, four values at a time, guards its own edges,
+//! and takes its sizes at run time, so that a new picture size compiles no new shader.
+//!
+//! This crate is an internal part of lorakiln and has no stable interface of its own.
+
+// A kernel's arguments are its bindings.
+#![allow(clippy::too_many_arguments)]
+
+pub mod activation;
+pub mod adamw;
+pub mod attention;
+pub mod attention_backward;
+pub mod combine;
+pub mod group_norm;
+pub mod layer_norm;
+pub mod matmul;
+pub mod matrix;
+pub mod max_norm;
+pub mod sum_squares;
+pub mod sum_windows;
+pub mod thin_matmul;
+pub mod window;
+
+mod reduce;
+mod tile;
+
+pub use matrix::Matrix;
+
+/// Units in a cube, unless a kernel's module says otherwise.
+pub const UNITS: usize = 256;

@@ -1,0 +1,93 @@
+//! The tiled product behind every frozen Linear and convolution, forward and backward.
+
+use cubecl::prelude::*;
+
+use crate::UNITS;
+use crate::matrix::{Matrix, Quad, Region, splat, zeros};
+use crate::tile::{Tiling, multiply, place_of_sum, stage_right, stage_right_transposed};
+use crate::window::Window;
+
+/// Rows and columns of the result that one cube computes.
+pub const TILE: usize = 128;
+
+const fn tiling(packed: bool) -> Tiling {
+    Tiling { units_across: 16, rows_per_unit: 8, depth: 32, packed }
+}
+
+/// Quads in a row of the left tile, and rows of it that one unit copies.
+const DEPTH_QUADS: usize = 8;
+const LOADS: usize = TILE * DEPTH_QUADS / UNITS;
+
+/// `out = scale * windows(x) * weight + bias + addend[row / addend_repeat]`.
+///
+/// `weight` is `[outputs, taps * inputs]`. With `transposed` the product maps inputs to outputs;
+/// without, it maps outputs back to inputs and visits the taps in reverse.
+/// Launch (column tiles, row tiles) cubes; `first_row` is where this band of rows starts.
+#[cube(launch_unchecked)]
+pub fn matmul<E: Float, W: Float, O: Float>(
+    x: &Matrix<E>,
+    weight: &Matrix<W>,
+    bias: &Matrix<f32>,
+    addend: &Matrix<O>,
+    out: &mut Matrix<O>,
+    window: &Window,
+    scale: f32,
+    addend_repeat: usize,
+    first_row: usize,
+    #[comptime] transposed: bool,
+    #[comptime] packed: bool,
+    #[define(E, W, O)] _types: [ElemType; 3],
+) {
+    let tiling = comptime![tiling(packed)];
+    let first_row = first_row + CUBE_POS_Y as usize * TILE;
+    let first_quad = CUBE_POS_X as usize * (TILE / 4);
+    let (down, across) = (UNIT_POS as usize / DEPTH_QUADS, UNIT_POS as usize % DEPTH_QUADS);
+    let taps = window.size * window.size;
+
+    let mut left = Shared::<[Quad<E>]>::new_slice(TILE * DEPTH_QUADS);
+    let mut right = Shared::<[Quad<E>]>::new_slice(TILE * DEPTH_QUADS);
+    let mut sums = zeros::<f32>(comptime![tiling.sums()]);
+
+    for tap in 0..taps {
+        // A row that the window misses has no quads.
+        let mut widths = Array::<usize>::new(LOADS);
+        let mut starts = Array::<usize>::new(LOADS);
+        #[unroll]
+        for i in 0..LOADS {
+            let row = first_row + down + i * (TILE / LOADS);
+            let (inside, source) = window.source_row(row, tap);
+            widths[i] = select(inside && row < out.rows, x.width, 0usize);
+            starts[i] = source * x.pitch;
+        }
+        let width = weight.width / taps;
+        let quad = if transposed { tap * width } else { (taps - 1 - tap) * width };
+        let region = Region { row: 0usize, quad, rows: weight.rows, width };
+
+        for step in 0..x.width.div_ceil(DEPTH_QUADS) {
+            let term = step * DEPTH_QUADS;
+            let mut loaded = Array::<Quad<E>>::new(LOADS);
+            #[unroll]
+            for i in 0..LOADS {
+                loaded[i] = x.read_if(term + across < widths[i], starts[i] + term + across);
+            }
+            if transposed {
+                stage_right_transposed::<W, E>(weight, &region, first_quad * 4, term, &mut right, tiling);
+            } else {
+                stage_right::<W, E>(weight, &region, term * 4, first_quad, &mut right, tiling);
+            }
+            #[unroll]
+            for i in 0..LOADS {
+                left[UNIT_POS as usize + i * UNITS] = loaded[i];
+            }
+            multiply::<E>(&left, &right, &mut sums, tiling);
+        }
+    }
+
+    #[unroll]
+    for i in 0..comptime![tiling.sums()] {
+        let (row, quad) = place_of_sum(i, tiling);
+        let (row, quad) = (first_row + row, first_quad + quad);
+        let added = bias.get(0usize, quad) + addend.get(row / addend_repeat, quad);
+        out.set(row, quad, fma(sums[i], splat(scale), added));
+    }
+}

@@ -1,0 +1,106 @@
+//! The view through which kernels read and write tensors.
+
+use cubecl::prelude::*;
+
+use crate::UNITS;
+
+/// Four neighbouring values of a row.
+pub type Quad<E> = Vector<E, Const<4>>;
+
+/// Rows of quads inside a buffer. Reads outside it give zero and writes outside it are dropped,
+/// so an optional operand is a matrix of no rows.
+#[derive(CubeLaunch, CubeType)]
+pub struct Matrix<E: Float> {
+    pub data: Box<[Vector<E, Const<4>>]>,
+    /// The index of the first quad.
+    pub start: usize,
+    /// Quads from one row to the next.
+    pub pitch: usize,
+    pub rows: usize,
+    /// Quads in a row.
+    pub width: usize,
+}
+
+/// A rectangle inside a matrix, in rows and quads.
+#[derive(CubeType, Clone, Copy)]
+pub struct Region {
+    pub row: usize,
+    pub quad: usize,
+    pub rows: usize,
+    pub width: usize,
+}
+
+#[cube]
+impl<E: Float> Matrix<E> {
+    /// The quad `offset` after the first, or zero. It has no branch, so that a unit's loads overlap.
+    pub fn read_if(&self, inside: bool, offset: usize) -> Quad<E> {
+        let value = self.data[select(inside, self.start + offset, 0usize)];
+        select(inside, value, Quad::<E>::zeroed())
+    }
+
+    pub fn read_in(&self, region: &Region, row: usize, quad: usize) -> Quad<E> {
+        let offset = (region.row + row) * self.pitch + region.quad + quad;
+        self.read_if(row < region.rows && quad < region.width, offset)
+    }
+
+    pub fn get(&self, row: usize, quad: usize) -> Quad<f32> {
+        let inside = row < self.rows && quad < self.width;
+        Quad::<f32>::cast_from(self.read_if(inside, row * self.pitch + quad))
+    }
+
+    pub fn set(&mut self, row: usize, quad: usize, value: Quad<f32>) {
+        if row < self.rows && quad < self.width {
+            self.data[self.start + row * self.pitch + quad] = Quad::<E>::cast_from(value);
+        }
+    }
+
+    pub fn set_in(&mut self, region: &Region, row: usize, quad: usize, value: Quad<f32>) {
+        if row < region.rows && quad < region.width {
+            self.set(region.row + row, region.quad + quad, value);
+        }
+    }
+}
+
+/// The row and quad of this unit, when each unit handles one quad of rows `width` quads wide.
+#[cube]
+pub(crate) fn own_place(width: usize) -> (usize, usize) {
+    let index = CUBE_POS * UNITS + UNIT_POS as usize;
+    (index / width, index % width)
+}
+
+#[cube]
+pub(crate) fn splat(value: f32) -> Quad<f32> {
+    Quad::<f32>::new(value)
+}
+
+#[cube]
+pub(crate) fn lane_sum(quad: Quad<f32>) -> f32 {
+    (quad.extract(0usize) + quad.extract(1usize)) + (quad.extract(2usize) + quad.extract(3usize))
+}
+
+#[cube]
+pub(crate) fn lane_max(quad: Quad<f32>) -> f32 {
+    let low = max(quad.extract(0usize), quad.extract(1usize));
+    max(low, max(quad.extract(2usize), quad.extract(3usize)))
+}
+
+/// Column `lane` of the 4 x 4 block that starts at `block[first]`.
+#[cube]
+pub(crate) fn column<E: Float>(block: &Array<Quad<E>>, #[comptime] first: usize, #[comptime] lane: usize) -> Quad<E> {
+    let mut values = Quad::<E>::zeroed();
+    #[unroll]
+    for row in 0..4usize {
+        values.insert(row, block[first + row].extract(lane));
+    }
+    values
+}
+
+#[cube]
+pub(crate) fn zeros<E: Float>(#[comptime] count: usize) -> Array<Quad<E>> {
+    let mut quads = Array::<Quad<E>>::new(count);
+    #[unroll]
+    for i in 0..count {
+        quads[i] = Quad::<E>::zeroed();
+    }
+    quads
+}

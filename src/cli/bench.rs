@@ -1,0 +1,106 @@
+//! `lorakiln bench`.
+
+use std::path::PathBuf;
+
+use clap::{ArgMatches, Args, Command, value_parser};
+use indicatif::BinaryBytes;
+
+use super::devices::one_line;
+use super::{Console, compare, flags};
+use crate::device;
+use crate::error::{Problems, Result};
+use crate::models::{Checkpoint, Size};
+use crate::progress::Progress;
+use crate::train::{Bench, Timing};
+
+const REFERENCE_RUN: &str = include_str!("../../configs/sdxl-dylora-12gb.toml");
+
+/// Time the reference run's step: SDXL at full size, with random weights
+#[derive(Args)]
+struct Arguments {
+    /// Steps to time, after one that warms up
+    #[arg(long, default_value_t = 3, value_parser = value_parser!(u16).range(1..))]
+    steps: u16,
+    /// Also give the time and rate of each kind of op
+    #[arg(long)]
+    ops: bool,
+    /// Time a plain LoRA instead of the DyLoRA
+    #[arg(long)]
+    lora: bool,
+    /// Time this model instead
+    #[arg(long)]
+    model: Option<PathBuf>,
+    /// Time nothing, and set files written by `bench --json` side by side
+    #[arg(long, num_args = 1.., value_name = "FILE")]
+    compare: Vec<PathBuf>,
+}
+
+pub fn command() -> Command {
+    let command = flags::command::<Arguments>(
+        "bench",
+        &[&flags::DEVICE[..], &["resolution", "mixed_precision", "recompute"]].concat(),
+    );
+    command
+        .mut_arg("mixed_precision", |flag| flag.help("One of: no, fp16, bf16. Default: fp16."))
+        .mut_arg("resolution", |flag| flag.help("Default: 1024."))
+}
+
+pub fn run(matches: &ArgMatches, console: &Console) -> Result<()> {
+    let arguments: Arguments = flags::arguments(matches)?;
+    if !arguments.compare.is_empty() {
+        return compare::run(&arguments.compare, console);
+    }
+    let as_lora = if arguments.lora { "[plain]\nnetwork_module = 'networks.lora'\nnetwork_args = []" } else { "" };
+    let options = flags::options(&format!("{REFERENCE_RUN}\n{as_lora}"), matches)?;
+    let mut problems = Problems::default();
+    let ((width, height), plan) = (options.resolution(&mut problems), options.step(&mut problems));
+    let checkpoint = arguments.model.map_or_else(Checkpoint::random_sdxl, |model| Checkpoint::open(&model, console))?;
+    problems.keep(checkpoint.family.facts().check_sides("--resolution", &[width, height]));
+    problems.finish()?;
+    let device = device::open(options.device())?;
+    console.note(&format!("Device: {}", one_line(device.description())));
+
+    let bench = Bench {
+        checkpoint: &checkpoint,
+        device: &device,
+        plan,
+        memory: options.memory(),
+        size: Size { width, height },
+    };
+    let timing = bench.run(arguments.steps.into(), arguments.ops, console)?;
+    console.result(&timing, &describe(&timing));
+    Ok(())
+}
+
+fn describe(timing: &Timing) -> String {
+    let Timing {
+        resolution,
+        compute_dtype,
+        recomputed_segments,
+        segments,
+        seconds_per_step,
+        tflops,
+        launches_per_step,
+        ..
+    } = timing;
+    let mut lines = vec![
+        format!(
+            "{} at {resolution} in {compute_dtype}, recomputing {recomputed_segments} of {segments} segments",
+            timing.network_module
+        ),
+        format!(
+            "{seconds_per_step:.3} s a step, {tflops:.3} TFLOP/s, {} at the peak, {launches_per_step} launches",
+            BinaryBytes(timing.peak_bytes)
+        ),
+    ];
+    if let Some(ops) = &timing.ops {
+        let (total, mut ops) = (ops.values().map(|op| op.seconds).sum::<f64>(), ops.iter().collect::<Vec<_>>());
+        ops.sort_by(|a, b| b.1.seconds.total_cmp(&a.1.seconds));
+        lines.push(format!("\n{:<20}{:>7}{:>10}{:>7}{:>10}", "op", "calls", "seconds", "share", "TFLOP/s"));
+        lines.extend(ops.into_iter().map(|(name, op)| {
+            let rate = if op.flops > 0 { format!("{:.3}", op.flops as f64 / op.seconds / 1e12) } else { String::new() };
+            format!("{name:<20}{:>7}{:>10.3}{:>6.0}%{rate:>10}", op.calls, op.seconds, 100.0 * op.seconds / total)
+        }));
+    }
+    lines.join("\n")
+}

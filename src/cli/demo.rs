@@ -1,0 +1,124 @@
+//! `lorakiln demo`: teaches a tiny built-in model something new, through the ordinary `train`.
+
+use std::path::{Path, PathBuf};
+
+use clap::{ArgMatches, Args, Command};
+use image::imageops::{self, FilterType};
+use image::{Rgb, RgbImage};
+use serde_json::json;
+
+use super::{Console, flags, train};
+use crate::adapters::AdapterFile;
+use crate::config::{Backend, Given};
+use crate::device::{self, Device};
+use crate::error::{Error, Result};
+use crate::models::{Checkpoint, Size};
+use crate::precision::Policy;
+use crate::progress::Progress;
+use crate::sample::{Artist, Request, save_png};
+use crate::weights::write_atomically;
+
+macro_rules! pictures {
+    ($($stem:literal)*) => {
+        [$((
+            $stem,
+            include_bytes!(concat!("../../examples/demo/pictures/", $stem, ".png")),
+            include_bytes!(concat!("../../examples/demo/pictures/", $stem, ".txt")),
+        )),*]
+    };
+}
+
+const MODEL: &[u8] = include_bytes!("../../examples/demo/base.safetensors");
+const CONFIG: &str = include_str!("../../examples/demo/demo.toml");
+const PICTURES: [(&str, &[u8], &[u8]); 6] =
+    pictures!("smiley-1" "smiley-2" "smiley-3" "smiley-4" "smiley-5" "smiley-6");
+/// The last shows that what the model knew is still there.
+const PROMPTS: [&str; 4] = [
+    "a yellow smiley on a blue background",
+    "a yellow smiley on a green background",
+    "a yellow smiley on a red background",
+    "a red square on a blue background",
+];
+const SIDE: usize = 64;
+
+/// Teach a tiny built-in model to draw a smiley; needs no download and no GPU
+#[derive(Args)]
+struct Arguments {
+    /// Where the model, the pictures and the results go
+    #[arg(long = "output_dir", id = "folder", value_name = "DIR", default_value = "lorakiln-demo")]
+    folder: PathBuf,
+}
+
+pub fn command() -> Command {
+    flags::command::<Arguments>("demo", &[&flags::DEVICE[..], &["max_train_steps"]].concat())
+}
+
+pub fn write_model(folder: &Path) -> Result<PathBuf> {
+    let path = folder.join("demo-base.safetensors");
+    write_atomically(&path, MODEL).map(|()| path)
+}
+
+pub fn run(matches: &ArgMatches, console: &Console) -> Result<()> {
+    let Arguments { folder } = flags::arguments(matches)?;
+    let choice = flags::options("", matches)?.device();
+    let device = match device::open(choice) {
+        Err(_) if choice.backend == Backend::Auto && choice.index == 0 => {
+            console.note("There is no usable GPU, so the demo runs on the CPU.");
+            Device::cpu()
+        }
+        opened => opened?,
+    };
+    let pictures = folder.join("demo-pictures");
+    let model = write_model(&folder).map_err(|error| Error::input(format!("{error} Choose another --output_dir.")))?;
+    for (stem, picture, caption) in PICTURES {
+        write_atomically(&pictures.join(format!("{stem}.png")), picture)?;
+        write_atomically(&pictures.join(format!("{stem}.txt")), caption)?;
+    }
+
+    let mut given = Given::default();
+    given.add_toml(CONFIG, "the demo's config")?;
+    flags::add_to(&mut given, matches);
+    for (name, path) in
+        [("pretrained_model_name_or_path", &model), ("train_data_dir", &pictures), ("output_dir", &folder)]
+    {
+        given.add_flag(name, path.to_string_lossy().as_ref().into());
+    }
+    given.add_flag("backend", device.description().backend.to_string().into());
+    let outcome = train::train(&given, console)?;
+
+    let checkpoint = Checkpoint::open(&model, console)?;
+    let adapter = [(AdapterFile::open(Path::new(&outcome.adapter), &checkpoint.targets)?, 1.0)];
+    let size = Size { width: SIDE, height: SIDE };
+    let requests: Vec<_> = (0..)
+        .zip(PROMPTS)
+        .map(|(seed, prompt)| Request { prompt: prompt.into(), negative: None, steps: 20, guidance: 3.0, seed, size })
+        .collect();
+    let draw = |adapters| {
+        Artist { family: &*checkpoint.family, adapters, policy: Policy::FULL }.draw(&requests, &device, console)
+    };
+    let path = folder.join("before-after.png");
+    save_png(&sheet(&[draw(&[])?, draw(&adapter)?]), &path)?;
+
+    let text = format!(
+        "Open {}: the top row is before training, the bottom row after.\nThe prompts, from the left:\n  {}",
+        path.display(),
+        PROMPTS.join("\n  ")
+    );
+    console.result(&json!({"picture": path.to_string_lossy(), "adapter": outcome.adapter, "prompts": PROMPTS}), &text);
+    Ok(())
+}
+
+/// The pictures, enlarged, in rows on white.
+fn sheet(rows: &[Vec<RgbImage>]) -> RgbImage {
+    const CELL: u32 = 3 * SIDE as u32;
+    const GAP: u32 = 8;
+    let corner = |index: usize| GAP + index as u32 * (CELL + GAP);
+    let mut sheet = RgbImage::from_pixel(corner(PROMPTS.len()), corner(rows.len()), Rgb([255; 3]));
+    for (row, pictures) in rows.iter().enumerate() {
+        for (column, picture) in pictures.iter().enumerate() {
+            let enlarged = imageops::resize(picture, CELL, CELL, FilterType::CatmullRom);
+            imageops::replace(&mut sheet, &enlarged, corner(column).into(), corner(row).into());
+        }
+    }
+    sheet
+}

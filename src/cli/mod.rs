@@ -1,0 +1,69 @@
+//! The commands. Nothing outside this folder prints.
+
+mod bench;
+mod compare;
+mod console;
+mod demo;
+mod devices;
+mod doctor;
+mod flags;
+mod sample;
+mod train;
+
+use std::ffi::OsString;
+use std::process::ExitCode;
+
+use clap::{Arg, ArgAction, ArgMatches, Command};
+use console::Console;
+
+use crate::error::{Error, Result};
+
+type Action = fn(&ArgMatches, &Console) -> Result<()>;
+
+fn commands() -> [(Command, Action); 6] {
+    [
+        (demo::command(), demo::run),
+        (train::command(), train::run),
+        (sample::command(), sample::run),
+        (devices::command(), devices::run),
+        (doctor::command(), doctor::run),
+        (bench::command(), bench::run),
+    ]
+}
+
+/// Runs the `lorakiln` command. The first of `arguments` is the program's name.
+///
+/// The code is 0 when it is done, 2 for bad input and 1 for a run that failed.
+pub fn run(arguments: impl IntoIterator<Item = impl Into<OsString>>) -> ExitCode {
+    let json = Arg::new("json")
+        .long("json")
+        .global(true)
+        .action(ArgAction::SetTrue)
+        .help("Print the result as one JSON object");
+    let program = Command::new("lorakiln")
+        .version(env!("CARGO_PKG_VERSION"))
+        .about(env!("CARGO_PKG_DESCRIPTION"))
+        .subcommands(commands().map(|(command, _)| flags::with_our_manners(command)))
+        .arg(json)
+        .subcommand_required(true)
+        .arg_required_else_help(true);
+    let matches = match program.try_get_matches_from(flags::normalise(arguments.into_iter().map(Into::into))) {
+        Ok(matches) => matches,
+        Err(error) => {
+            let _ = error.print();
+            return ExitCode::from(error.exit_code() as u8);
+        }
+    };
+
+    let console = Console::new(matches.get_flag("json"));
+    let chosen = commands()
+        .into_iter()
+        .find_map(|(command, action)| Some((matches.subcommand_matches(command.get_name())?, action)));
+    match chosen.map_or(Ok(()), |(matches, action)| action(matches, &console)) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            console.fail(&error);
+            ExitCode::from(if matches!(error, Error::Input(_)) { 2 } else { 1 })
+        }
+    }
+}

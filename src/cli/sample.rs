@@ -1,0 +1,114 @@
+//! `lorakiln sample`.
+
+use std::path::{Path, PathBuf};
+
+use clap::{ArgMatches, Args, Command, value_parser};
+use serde_json::json;
+
+use super::devices::one_line;
+use super::{Console, flags};
+use crate::adapters::AdapterFile;
+use crate::device;
+use crate::error::{Error, Problems, Result};
+use crate::models::{Checkpoint, Size};
+use crate::ops::check::calibrate;
+use crate::precision::Policy;
+use crate::progress::Progress;
+use crate::sample::{Artist, Request, save_png};
+
+/// Draw a picture, with or without adapters
+#[derive(Args)]
+struct Arguments {
+    /// A .safetensors file, a diffusers folder or a Hub id
+    #[arg(long)]
+    model: PathBuf,
+    /// What to draw
+    #[arg(long, allow_hyphen_values = true)]
+    prompt: String,
+    /// The PNG file to write
+    #[arg(long)]
+    out: PathBuf,
+    /// A LoRA or DyLoRA in kohya's layout; may be repeated
+    #[arg(long, value_name = "FILE[:STRENGTH]")]
+    adapter: Vec<String>,
+    /// What to steer away from
+    #[arg(long, allow_hyphen_values = true)]
+    negative: Option<String>,
+    /// Denoising steps
+    #[arg(long, default_value_t = 25, value_parser = value_parser!(u16).range(1..=1000))]
+    steps: u16,
+    /// The guidance scale; 1 is none
+    #[arg(long, default_value_t = 5.0, value_parser = finite)]
+    cfg: f32,
+    /// The same seed starts from the same noise as in ComfyUI and diffusers
+    #[arg(long, default_value_t = 0)]
+    seed: u64,
+    /// In pixels [default: the model's own size]
+    #[arg(long, value_parser = value_parser!(u16).range(1..=16_384))]
+    width: Option<u16>,
+    /// In pixels [default: the model's own size]
+    #[arg(long, value_parser = value_parser!(u16).range(1..=16_384))]
+    height: Option<u16>,
+    /// How to step from noise to picture
+    #[arg(long, default_value = "euler", value_parser = ["euler"])]
+    sampler: String,
+}
+
+fn finite(text: &str) -> Result<f32, &'static str> {
+    text.parse().ok().filter(|number: &f32| number.is_finite()).ok_or("it must be a number")
+}
+
+pub fn command() -> Command {
+    flags::command::<Arguments>("sample", &[&flags::DEVICE[..], &["mixed_precision"]].concat())
+}
+
+pub fn run(matches: &ArgMatches, console: &Console) -> Result<()> {
+    let (arguments, options) = (flags::arguments::<Arguments>(matches)?, flags::options("", matches)?);
+    let (out, mut problems) = (&arguments.out, Problems::default());
+    if out.extension().is_none_or(|ending| !ending.eq_ignore_ascii_case("png"))
+        || out.is_dir()
+        || out.ancestors().skip(1).any(Path::is_file)
+    {
+        problems.add(format!("--out is {}, but must be the path of a .png file.", out.display()));
+    }
+    let device = problems.keep(device::open(options.device()));
+    let Some((device, checkpoint)) = device.zip(problems.keep(Checkpoint::open(&arguments.model, console))) else {
+        return Err(problems.into_error());
+    };
+    let adapters: Vec<_> =
+        arguments.adapter.iter().filter_map(|text| problems.keep(open_adapter(text, &checkpoint))).collect();
+    problems.finish()?;
+
+    let side = |given: Option<u16>| given.map_or(checkpoint.family.facts().native_side, usize::from);
+    let size = Size { width: side(arguments.width), height: side(arguments.height) };
+    let Arguments { prompt, negative, steps, cfg, seed, .. } = arguments;
+    let request = Request { prompt, negative, steps: steps.into(), guidance: cfg, seed, size };
+    let (policy, other_precision) = Policy::choose(options.precision(), &device);
+    let artist = Artist { family: &*checkpoint.family, adapters: &adapters, policy };
+    artist.check(&request, &device, options.memory().limit)?;
+
+    console.note(&format!("Device: {}", one_line(device.description())));
+    let is_cut = [&request.prompt].into_iter().chain(&request.negative).any(|text| checkpoint.family.truncates(text));
+    let cut = is_cut.then(|| "The prompt is longer than the text encoders read, and loses its end.".to_owned());
+    let unused = (request.negative.is_some() && cfg <= 1.0)
+        .then(|| "--negative does nothing unless --cfg is above 1.".to_owned());
+    [other_precision, cut, unused, calibrate(&device, policy)?]
+        .iter()
+        .flatten()
+        .for_each(|warning| console.warn(warning));
+    save_png(&artist.draw(&[request], &device, console)?[0], out)?;
+    console.result(&json!({"picture": out.to_string_lossy(), "seed": seed}), &format!("Saved {}", out.display()));
+    Ok(())
+}
+
+/// A Windows path holds a colon too, so only a number after the last one is a strength.
+fn open_adapter(text: &str, checkpoint: &Checkpoint) -> Result<(AdapterFile, f32)> {
+    let with_strength = text.rsplit_once(':').and_then(|(path, strength)| Some((path, finite(strength).ok()?)));
+    let (path, strength) = with_strength.unwrap_or((text, 1.0));
+    if !Path::new(path).is_file() {
+        return Err(Error::input(format!(
+            "--adapter {path} is no file. Write FILE or FILE:STRENGTH, such as cat.safetensors:0.8."
+        )));
+    }
+    Ok((AdapterFile::open(Path::new(path), &checkpoint.targets)?, strength))
+}

@@ -1,0 +1,88 @@
+//! `lorakiln train`.
+
+use std::path::PathBuf;
+
+use clap::{Arg, ArgMatches, Command, value_parser};
+use indicatif::{BinaryBytes, HumanCount};
+
+use super::devices::one_line;
+use super::{Console, flags};
+use crate::config::{Arity, Given, Plan};
+use crate::error::Result;
+use crate::progress::Progress;
+use crate::train::{Outcome, Run, Summary};
+
+pub fn command() -> Command {
+    let path = |name: &'static str| Arg::new(name).value_name("CONFIG").value_parser(value_parser!(PathBuf));
+    Command::new("train")
+        .about("Train an adapter")
+        .arg(path("config").help("A kohya config in TOML. A flag beats it"))
+        .arg(path("config_file").long("config_file").conflicts_with("config").help("The same as CONFIG"))
+        .arg(
+            flags::flag("dry_run", Arity::Switch)
+                .value_parser(value_parser!(bool))
+                .help("Check everything and print the plan; read no weights"),
+        )
+        .args(flags::every_flag())
+}
+
+pub fn run(matches: &ArgMatches, console: &Console) -> Result<()> {
+    let mut given = Given::default();
+    if let Some(path) = matches.get_one::<PathBuf>("config").or(matches.get_one("config_file")) {
+        // kohya lets the ending be left out.
+        let with_ending = path.with_added_extension("toml");
+        given.add_file(if !path.exists() && with_ending.exists() { &with_ending } else { path })?;
+    }
+    flags::add_to(&mut given, matches);
+
+    if matches.get_one("dry_run") == Some(&true) {
+        let run = check(&given, true, console)?;
+        console.result(&run.summary(), &describe(&run.summary()));
+    } else {
+        let outcome = train(&given, console)?;
+        console.result(
+            &outcome,
+            &format!("Saved {} after {} steps, at a loss of {:.4}", outcome.adapter, outcome.steps, outcome.loss),
+        );
+    }
+    Ok(())
+}
+
+fn check(given: &Given, dry: bool, console: &Console) -> Result<Run> {
+    Run::check(Plan::new(given, console)?, dry, console)
+}
+
+pub fn train(given: &Given, console: &Console) -> Result<Outcome> {
+    let run = check(given, false, console)?;
+    console.note(&describe(&run.summary()));
+    let outcome = run.train(console)?;
+    if outcome.skipped_steps > 0 {
+        let Outcome { skipped_steps, steps, .. } = outcome;
+        console.note(&format!("{skipped_steps} of {steps} steps overflowed fp16 and were skipped. A few are usual while the loss scale settles."));
+    }
+    Ok(outcome)
+}
+
+fn describe(plan: &Summary) -> String {
+    let buckets: Vec<_> =
+        plan.buckets.iter().map(|bucket| format!("{}x{} ({})", bucket.width, bucket.height, bucket.images)).collect();
+    [
+        format!("Device:   {}", one_line(plan.device)),
+        format!("Model:    {} in {}", plan.family, plan.compute_dtype),
+        format!(
+            "Adapter:  {} modules, {} trainable values in fp32",
+            plan.modules,
+            HumanCount(plan.trainable_parameters as u64)
+        ),
+        format!("Pictures: {} files, {} with repeats, in {}", plan.image_files, plan.images, buckets.join(", ")),
+        format!("Length:   {} steps over {} epochs, seed {}", plan.steps, plan.epochs, plan.seed),
+        format!(
+            "Memory:   {} of {}, recomputing {} of {} segments",
+            BinaryBytes(plan.peak_bytes),
+            BinaryBytes(plan.memory_budget_bytes),
+            plan.recomputed_segments,
+            plan.segments
+        ),
+    ]
+    .join("\n")
+}

@@ -1,0 +1,24 @@
+//! Options: each defined once, read from TOML and flags, and checked into a `Plan` of plain data.
+
+mod arguments;
+mod foreign;
+mod options;
+mod plan;
+mod read;
+mod setting;
+
+use std::path::PathBuf;
+
+pub use foreign::FOREIGN;
+pub use options::{Backend, DEFINITIONS, Definition, OptimizerKind, Options, Precision, Recompute};
+pub use plan::{
+    Buckets, DataPlan, DeviceChoice, LatentStore, Length, MemoryPlan, NetworkPlan, OptimizerPlan, Part, Plan, StepPlan,
+};
+pub use read::{FORMAT_KEY, Given};
+pub use setting::Arity;
+
+/// Where caches go: `LORAKILN_CACHE_DIR`, or the user's cache folder.
+pub fn cache_folder() -> PathBuf {
+    let usual = || dirs::cache_dir().unwrap_or_else(std::env::temp_dir).join("lorakiln");
+    std::env::var_os("LORAKILN_CACHE_DIR").map_or_else(usual, PathBuf::from)
+}

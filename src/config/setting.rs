@@ -1,0 +1,266 @@
+//! The types that options have, and the many ways in which people write each.
+
+use std::path::PathBuf;
+
+use toml::Value;
+
+/// How many words follow a flag.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Arity {
+    Switch,
+    One,
+    Many,
+}
+
+pub trait Setting: Sized {
+    const ARITY: Arity = Arity::One;
+
+    /// What a user should write, to end "... must be".
+    fn expected() -> String;
+    fn read(value: &Value) -> Option<Self>;
+    /// `None` when it is not set.
+    fn write(&self) -> Option<Value>;
+
+    /// Whether `value` is a way to say "not set".
+    fn is_unset(value: &Value) -> bool {
+        is_blank(value) || value.as_bool() == Some(false)
+    }
+}
+
+pub fn is_blank(value: &Value) -> bool {
+    value.as_str().is_some_and(|text| text.trim().is_empty()) || value.as_array().is_some_and(Vec::is_empty)
+}
+
+pub fn number(value: &Value) -> Option<f64> {
+    let number = match value {
+        Value::Integer(number) => *number as f64,
+        Value::Float(number) => *number,
+        Value::String(text) => text.trim().parse().ok()?,
+        _ => return None,
+    };
+    number.is_finite().then_some(number)
+}
+
+impl<T: Setting> Setting for Option<T> {
+    const ARITY: Arity = T::ARITY;
+
+    fn expected() -> String {
+        T::expected()
+    }
+
+    /// Where zero is no value of the type, it means "not set".
+    fn read(value: &Value) -> Option<Self> {
+        T::read(value).map(Some).or((number(value) == Some(0.0)).then_some(None))
+    }
+
+    fn write(&self) -> Option<Value> {
+        self.as_ref()?.write()
+    }
+}
+
+impl Setting for bool {
+    const ARITY: Arity = Arity::Switch;
+
+    fn expected() -> String {
+        "true or false".into()
+    }
+
+    fn read(value: &Value) -> Option<Self> {
+        value.as_bool().or_else(|| value.as_str()?.trim().to_lowercase().parse().ok())
+    }
+
+    fn write(&self) -> Option<Value> {
+        Some((*self).into())
+    }
+
+    fn is_unset(value: &Value) -> bool {
+        is_blank(value)
+    }
+}
+
+impl Setting for u64 {
+    fn expected() -> String {
+        "a whole number, 0 or more".into()
+    }
+
+    fn read(value: &Value) -> Option<Self> {
+        let exact =
+            value.as_integer().and_then(|whole| whole.try_into().ok()).or_else(|| value.as_str()?.trim().parse().ok());
+        exact.or_else(|| {
+            number(value)
+                .filter(|number| number.fract() == 0.0 && (0.0..9e15).contains(number))
+                .map(|number| number as Self)
+        })
+    }
+
+    fn write(&self) -> Option<Value> {
+        Some(i64::try_from(*self).map_or_else(|_| self.to_string().into(), Value::from))
+    }
+}
+
+/// A whole number from 1 to `MOST`.
+#[derive(Clone, Copy, Debug)]
+pub struct Count<const MOST: usize = 1_000_000_000>(pub usize);
+
+impl<const MOST: usize> Setting for Count<MOST> {
+    fn expected() -> String {
+        format!("a whole number from 1 to {MOST}")
+    }
+
+    fn read(value: &Value) -> Option<Self> {
+        u64::read(value).filter(|count| (1..=MOST as u64).contains(count)).map(|count| Self(count as usize))
+    }
+
+    fn write(&self) -> Option<Value> {
+        (self.0 as u64).write()
+    }
+}
+
+impl Setting for f64 {
+    fn expected() -> String {
+        "a number, 0 or more".into()
+    }
+
+    fn read(value: &Value) -> Option<Self> {
+        number(value).filter(|number| (0.0..=Self::from(f32::MAX)).contains(number))
+    }
+
+    fn write(&self) -> Option<Value> {
+        Some((*self).into())
+    }
+}
+
+impl Setting for String {
+    fn expected() -> String {
+        "text".into()
+    }
+
+    fn read(value: &Value) -> Option<Self> {
+        match value {
+            Value::String(text) => Some(text.clone()),
+            Value::Integer(_) | Value::Float(_) => Some(value.to_string()),
+            _ => None,
+        }
+    }
+
+    fn write(&self) -> Option<Value> {
+        Some(self.as_str().into())
+    }
+}
+
+impl Setting for PathBuf {
+    fn expected() -> String {
+        "a path".into()
+    }
+
+    fn read(value: &Value) -> Option<Self> {
+        let written = String::read(value)?;
+        let text = if Self::from(&written).exists() {
+            written
+        } else {
+            written.trim().replace('\\', std::path::MAIN_SEPARATOR_STR)
+        };
+        let path = Self::from(text);
+        Some(path.strip_prefix("~").ok().and_then(|rest| Some(dirs::home_dir()?.join(rest))).unwrap_or(path))
+    }
+
+    fn write(&self) -> Option<Value> {
+        Some(self.to_string_lossy().as_ref().into())
+    }
+}
+
+/// One value stands for a list of one.
+impl<T: Setting> Setting for Vec<T> {
+    const ARITY: Arity = Arity::Many;
+
+    fn expected() -> String {
+        format!("a list, each item {}", T::expected())
+    }
+
+    fn read(value: &Value) -> Option<Self> {
+        value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice).iter().map(T::read).collect()
+    }
+
+    fn write(&self) -> Option<Value> {
+        (!self.is_empty()).then(|| Value::Array(self.iter().filter_map(T::write).collect()))
+    }
+}
+
+/// The side of a picture, in pixels.
+pub type Side = Count<16_384>;
+
+/// Width and height.
+#[derive(Clone, Copy, Debug)]
+pub struct Resolution(pub usize, pub usize);
+
+impl Setting for Resolution {
+    fn expected() -> String {
+        "one side, or \"WIDTH,HEIGHT\", each from 1 to 16384".into()
+    }
+
+    fn read(value: &Value) -> Option<Self> {
+        let list = value.as_str().map(|text| Value::Array(text.split([',', 'x']).map(Value::from).collect()));
+        match Vec::<Side>::read(list.as_ref().unwrap_or(value))?[..] {
+            [side] => Some(Self(side.0, side.0)),
+            [width, height] => Some(Self(width.0, height.0)),
+            _ => None,
+        }
+    }
+
+    fn write(&self) -> Option<Value> {
+        Some(format!("{},{}", self.0, self.1).into())
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Bytes(pub u64);
+
+impl Setting for Bytes {
+    fn expected() -> String {
+        "a size with its unit, such as 8GiB or 7500MB".into()
+    }
+
+    fn read(value: &Value) -> Option<Self> {
+        let text = value.as_str().filter(|text| text.trim_end().ends_with(char::is_alphabetic))?;
+        parse_size::parse_size(text.trim()).ok().filter(|&bytes| bytes > 0).map(Self)
+    }
+
+    fn write(&self) -> Option<Value> {
+        Some(format!("{}B", self.0).into())
+    }
+}
+
+/// Defines an option's choices. The first name of each is its own; case does not matter.
+macro_rules! choices {
+    ($name:ident { $($variant:ident = $own:literal $(| $other:literal)*,)* }) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+        pub enum $name {
+            $(#[serde(rename = $own)] $variant,)*
+        }
+
+        impl std::fmt::Display for $name {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.pad(match self { $(Self::$variant => $own,)* })
+            }
+        }
+
+        impl Setting for $name {
+            fn expected() -> String {
+                format!("one of: {}", [$($own),*].join(", "))
+            }
+
+            fn read(value: &toml::Value) -> Option<Self> {
+                let text = value.as_str()?.trim();
+                $(if [$own $(, $other)*].iter().any(|name| name.eq_ignore_ascii_case(text)) {
+                    return Some(Self::$variant);
+                })*
+                None
+            }
+
+            fn write(&self) -> Option<toml::Value> {
+                Some(self.to_string().into())
+            }
+        }
+    };
+}
+pub(super) use choices;

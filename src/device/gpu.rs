@@ -1,0 +1,139 @@
+//! An open GPU of any vendor, behind Burn's CubeCL runtime.
+
+use std::cell::Cell;
+
+use cubecl::client::Client;
+use cubecl::features::TypeUsage;
+use cubecl::ir::{ElemType, FloatKind};
+use cubecl::server::{Handle, ServerError};
+
+use super::meter::out_of_memory;
+use super::{DType, Description, Device, Engine};
+use crate::config::Backend;
+use crate::error::{Error, Result};
+
+/// What the kernels need of a device.
+const SHARED_MEMORY_BYTES: usize = 32 << 10;
+/// Drivers reset a card whose submission runs for seconds. This much work takes an RX 6700 XT an
+/// eighth of a second at a third of its fp32 peak.
+const SUBMISSION_FLOPS: u64 = 500_000_000_000;
+
+pub struct Gpu {
+    pub client: Client,
+    pub runtime_device: cubecl::Device,
+    /// Whether frozen fp16 products may fold short fp16 sums into their fp32 ones.
+    pub packed_sums: Cell<bool>,
+    /// Bound in place of an operand that a kernel is not given.
+    pub nothing: Handle,
+    pending_flops: Cell<u64>,
+    pub largest_submission_flops: Cell<u64>,
+}
+
+impl DType {
+    pub fn element(self) -> ElemType {
+        ElemType::Float(match self {
+            Self::F32 => FloatKind::F32,
+            Self::F16 => FloatKind::F16,
+            Self::BF16 => FloatKind::BF16,
+        })
+    }
+}
+
+/// A GPU as its driver lists it.
+pub(super) struct Found {
+    pub backend: Backend,
+    pub name: String,
+    pub driver: String,
+    pub software: bool,
+    pub runtime_device: cubecl::Device,
+}
+
+impl Found {
+    pub fn into_device(self, index: usize, client: Client, free_bytes: Option<u64>) -> Result<Device> {
+        let properties = client.properties();
+        let shared_memory = properties.hardware.max_shared_memory_size;
+        let units = properties.hardware.max_units_per_cube as usize;
+        if shared_memory < SHARED_MEMORY_BYTES || units < lorakiln_shaders::UNITS {
+            return Err(self.refusal(&format!(
+                "it offers {shared_memory} bytes of shared memory and {units} threads a group, and they need \
+                 {SHARED_MEMORY_BYTES} and {}",
+                lorakiln_shaders::UNITS
+            )));
+        }
+        let usable = TypeUsage::Arithmetic | TypeUsage::Buffer | TypeUsage::Conversion;
+        let dtypes = [DType::F32, DType::F16, DType::BF16];
+        let memory_bytes = properties.memory.max_memory().unwrap_or_else(|| super::host::describe().memory_bytes);
+        let description = Description {
+            backend: self.backend,
+            index,
+            name: self.name,
+            driver: self.driver,
+            software: self.software,
+            memory_bytes,
+            // Where the driver cannot say, leave a tenth to the desktop.
+            free_bytes: free_bytes.unwrap_or(memory_bytes / 10 * 9),
+            max_buffer_bytes: properties.memory.max_page_size,
+            shared_memory_bytes: Some(shared_memory),
+            dtypes: dtypes
+                .into_iter()
+                .filter(|dtype| properties.type_usage(dtype.element()).is_superset(usable))
+                .collect(),
+        };
+        let gpu = Gpu {
+            nothing: client.create_from_slice(&[0; 16]),
+            client,
+            runtime_device: self.runtime_device,
+            packed_sums: Cell::new(true),
+            pending_flops: Cell::new(0),
+            largest_submission_flops: Cell::new(0),
+        };
+        Ok(Device::new(Engine::Gpu(gpu), description))
+    }
+
+    pub fn refusal(&self, cause: &str) -> Error {
+        Error::input(format!(
+            "{} ({}) cannot run lorakiln's kernels: {cause}. Update its driver, or pass --backend cpu.",
+            self.name, self.driver
+        ))
+    }
+}
+
+impl Gpu {
+    /// How many bands a launch of `flops` must be cut into.
+    pub fn bands(&self, flops: u64) -> usize {
+        flops.div_ceil(SUBMISSION_FLOPS).max(1) as usize
+    }
+
+    /// Submits the work so far, if `flops` more would make the submission too long.
+    pub fn make_room(&self, flops: u64) {
+        if self.pending_flops.get() + flops > SUBMISSION_FLOPS {
+            // A failure stays with the buffers that it spoiled, and the next read reports it.
+            let _ = self.client.flush();
+            self.pending_flops.set(0);
+        }
+        self.pending_flops.update(|pending| pending + flops);
+        self.largest_submission_flops.update(|largest| largest.max(self.pending_flops.get()));
+    }
+
+    pub(super) fn finish(&self) -> Result<()> {
+        self.pending_flops.set(0);
+        pollster::block_on(self.client.sync()).map_err(failure)
+    }
+
+    pub(super) fn release_unused(&self) -> Result<()> {
+        self.finish()?;
+        self.client.memory_cleanup().map_err(failure)
+    }
+}
+
+pub(super) fn failure(error: ServerError) -> Error {
+    // The runtime nests its causes, and appends a backtrace to each.
+    let text = error.to_string();
+    let lines = text.lines().map(str::trim).take_while(|line| !line.starts_with("0: ") && *line != "Backtrace");
+    let cause = lines.filter(|line| !line.is_empty()).take(8).collect::<Vec<_>>().join(" ");
+    if ["out-of-memory", "out of device memory", "can't allocate"].iter().any(|sign| text.contains(sign)) {
+        out_of_memory(&cause)
+    } else {
+        Error::Run(format!("The GPU failed: {cause}. `lorakiln doctor` shows whether its driver is at fault."))
+    }
+}

@@ -1,0 +1,65 @@
+//! Counts the memory and the work of one device.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+
+use crate::error::{Error, Result};
+
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+pub struct OpTotals {
+    pub calls: u64,
+    pub flops: u64,
+    pub seconds: f64,
+}
+
+#[derive(Default)]
+pub struct Meter {
+    live_bytes: Cell<u64>,
+    pub peak_bytes: Cell<u64>,
+    pub largest_tensor_bytes: Cell<u64>,
+    pub flops: Cell<u64>,
+    pub launches: Cell<u64>,
+    pub read_backs: Cell<u64>,
+    /// When present, each op is waited for and timed.
+    pub ops: RefCell<Option<BTreeMap<&'static str, OpTotals>>>,
+    refused_bytes: Cell<Option<usize>>,
+}
+
+impl Meter {
+    pub(super) fn allocated(&self, bytes: usize) {
+        self.live_bytes.update(|live| live + bytes as u64);
+        self.peak_bytes.update(|peak| peak.max(self.live_bytes.get()));
+        self.largest_tensor_bytes.update(|largest| largest.max(bytes as u64));
+    }
+
+    pub(super) fn freed(&self, bytes: usize) {
+        self.live_bytes.update(|live| live - bytes as u64);
+    }
+
+    /// Counts the peak afresh, from what is held now.
+    pub fn restart_peak(&self) {
+        self.peak_bytes.set(self.live_bytes.get());
+    }
+
+    /// Notes that the host had no room. As on a GPU, work stops and the next read reports it.
+    pub(super) fn refused(&self, bytes: usize) {
+        self.refused_bytes.set(Some(bytes));
+    }
+
+    pub fn is_exhausted(&self) -> bool {
+        self.refused_bytes.get().is_some()
+    }
+
+    pub(super) fn check_allocations(&self) -> Result<()> {
+        match self.refused_bytes.get() {
+            Some(bytes) => Err(out_of_memory(&format!("{bytes} more bytes were refused"))),
+            None => Ok(()),
+        }
+    }
+}
+
+pub(super) fn out_of_memory(cause: &str) -> Error {
+    Error::Run(format!("Out of memory: {cause}. Close other programs, or lower --max_memory."))
+}

@@ -1,0 +1,112 @@
+//! Devices: finding and opening them, and the tensors that live on them.
+
+mod budget;
+mod discover;
+mod dtype;
+mod gpu;
+mod host;
+mod meter;
+mod tensor;
+mod wgpu;
+
+use std::rc::Rc;
+
+use serde::Serialize;
+
+pub use budget::Footprint;
+pub use discover::{list, open};
+pub use dtype::DType;
+pub use gpu::Gpu;
+pub use host::HostView;
+pub use meter::{Meter, OpTotals};
+pub use tensor::Tensor;
+
+use crate::config::Backend;
+use crate::error::Result;
+
+/// What a user, a plan or a bug report needs to know of a device.
+#[derive(Clone, Debug, Serialize)]
+pub struct Description {
+    pub backend: Backend,
+    /// What `--device` calls it, within its backend.
+    pub index: usize,
+    pub name: String,
+    pub driver: String,
+    /// A driver that imitates a GPU on the processor.
+    pub software: bool,
+    pub memory_bytes: u64,
+    pub free_bytes: u64,
+    pub max_buffer_bytes: u64,
+    pub shared_memory_bytes: Option<usize>,
+    pub dtypes: Vec<DType>,
+}
+
+pub enum Engine {
+    Cpu,
+    Gpu(Gpu),
+    /// Holds no values and runs no kernel. A model built and run on it is checked against its
+    /// checkpoint, and its memory and work are counted, without a weight being read.
+    Rehearsal,
+}
+
+struct Shared {
+    engine: Engine,
+    description: Description,
+    meter: Meter,
+}
+
+/// An open device. It and its tensors stay on the thread that opened it.
+#[derive(Clone)]
+pub struct Device(Rc<Shared>);
+
+impl Device {
+    fn new(engine: Engine, description: Description) -> Self {
+        Self(Rc::new(Shared { engine, description, meter: Meter::default() }))
+    }
+
+    pub fn cpu() -> Self {
+        Self::new(Engine::Cpu, host::describe())
+    }
+
+    /// A stand-in for this device, with a meter of its own.
+    pub fn rehearsal(&self) -> Self {
+        Self::new(Engine::Rehearsal, self.description().clone())
+    }
+
+    pub fn engine(&self) -> &Engine {
+        &self.0.engine
+    }
+
+    pub fn description(&self) -> &Description {
+        &self.0.description
+    }
+
+    pub fn meter(&self) -> &Meter {
+        &self.0.meter
+    }
+
+    pub fn supports(&self, dtype: DType) -> bool {
+        self.description().dtypes.contains(&dtype)
+    }
+
+    /// Waits for the work given so far, and reports what went wrong in it.
+    pub fn finish(&self) -> Result<()> {
+        match self.engine() {
+            Engine::Gpu(gpu) => gpu.finish(),
+            Engine::Cpu | Engine::Rehearsal => self.meter().check_allocations(),
+        }
+    }
+
+    /// Returns pooled memory to the driver, between the phases of a run.
+    pub fn release_unused(&self) -> Result<()> {
+        match self.engine() {
+            Engine::Gpu(gpu) => gpu.release_unused(),
+            Engine::Cpu | Engine::Rehearsal => Ok(()),
+        }
+    }
+
+    /// Makes every later product sum in fp32. False if they all did already.
+    pub fn widen_sums(&self) -> bool {
+        matches!(self.engine(), Engine::Gpu(gpu) if gpu.packed_sums.replace(false))
+    }
+}

@@ -1,0 +1,58 @@
+//! The two ways in which a command can go wrong.
+
+use std::fmt::Display;
+use std::path::Path;
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// Problems that the user can mend. Each names the file or option, and the fix.
+    #[error("{}", .0.join("\n"))]
+    Input(Vec<String>),
+    /// The run itself failed: the device, the disk or the arithmetic.
+    #[error("{0}")]
+    Run(String),
+}
+
+impl Error {
+    pub fn input(problem: impl Into<String>) -> Self {
+        Self::Input(vec![problem.into()])
+    }
+
+    pub fn unreadable(path: &Path, cause: impl Display) -> Self {
+        Self::input(format!("{} cannot be read: {cause}. Check the path and its permissions.", path.display()))
+    }
+
+    pub fn unwritable(path: &Path, cause: impl Display) -> Self {
+        Self::Run(format!("{} cannot be written: {cause}.", path.display()))
+    }
+}
+
+/// Gathers problems, so that the user sees all of them at once.
+#[derive(Debug, Default)]
+pub struct Problems(Vec<String>);
+
+impl Problems {
+    pub fn add(&mut self, problem: impl Into<String>) {
+        self.0.push(problem.into());
+    }
+
+    /// The value of `result`, or `None` with its problems kept for later.
+    pub fn keep<T>(&mut self, result: Result<T>) -> Option<T> {
+        match result {
+            Ok(value) => return Some(value),
+            Err(Error::Input(problems)) => self.0.extend(problems),
+            Err(Error::Run(problem)) => self.0.push(problem),
+        }
+        None
+    }
+
+    pub fn finish(self) -> Result<()> {
+        if self.0.is_empty() { Ok(()) } else { Err(self.into_error()) }
+    }
+
+    pub fn into_error(self) -> Error {
+        Error::Input(self.0)
+    }
+}

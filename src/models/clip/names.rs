@@ -1,0 +1,38 @@
+//! OpenCLIP's names for the text encoder.
+
+use crate::weights::{KeyMap, Stored, Weights};
+
+const LAYER: [(&str, &str); 5] = [
+    ("layer_norm1", "ln_1"),
+    ("layer_norm2", "ln_2"),
+    ("self_attn", "attn"),
+    ("mlp.fc1", "mlp.c_fc"),
+    ("mlp.fc2", "mlp.c_proj"),
+];
+
+/// The tensors under `prefix`, as transformers names and shapes them.
+pub fn from_open_clip(weights: &Weights, prefix: &str) -> Vec<(String, Stored)> {
+    let mut map = KeyMap::default();
+    map.add("text_model.embeddings.token_embedding", "token_embedding");
+    map.add("text_model.embeddings.position_embedding.weight", "positional_embedding");
+    map.add("text_model.final_layer_norm", "ln_final");
+    map.add("text_projection", "text_projection");
+    for layer in (0..).take_while(|layer| weights.has(&format!("{prefix}transformer.resblocks.{layer}."))) {
+        map.add_block(&format!("text_model.encoder.layers.{layer}"), &format!("transformer.resblocks.{layer}"), &LAYER);
+    }
+
+    let mut tensors = Vec::new();
+    for (name, stored) in weights.under(prefix) {
+        let Some(name) = map.ours(&name[prefix.len()..]) else { continue };
+        if let Some((attention, kind)) = name.split_once("in_proj_") {
+            let parts = ["q", "k", "v"].into_iter().enumerate();
+            tensors
+                .extend(parts.map(|(index, part)| (format!("{attention}{part}_proj.{kind}"), stored.part(index, 3))));
+        } else if name == "text_projection" {
+            tensors.push((format!("{name}.weight"), stored.transposed()));
+        } else {
+            tensors.push((name, stored.clone()));
+        }
+    }
+    tensors
+}

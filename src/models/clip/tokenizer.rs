@@ -1,0 +1,97 @@
+//! CLIP's byte-pair tokenizer. The built-in merges are OpenCLIP's, under the MIT licence beside them.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use serde_json::{Map, Value, json};
+
+use crate::error::{Error, Result};
+use crate::weights::{read_json, unpack};
+
+const START: &str = "<|startoftext|>";
+const END: &str = "<|endoftext|>";
+const WORD: &str = r"<\|startoftext\|>|<\|endoftext\|>|'s|'t|'re|'ve|'m|'ll|'d|[\p{L}]+|[\p{N}]|[^\s\p{L}\p{N}]+";
+
+#[derive(Clone)]
+pub struct Tokenizer {
+    inner: Arc<tokenizers::Tokenizer>,
+    start: u32,
+    pub end: u32,
+}
+
+impl Tokenizer {
+    pub fn built_in() -> Result<Self, String> {
+        Self::from_merges(&unpack(include_bytes!("merges.txt.gz")))
+    }
+
+    /// The vocabulary follows from the merges: each byte, each byte that ends a word, each merge, and the two marks.
+    pub fn from_merges(merges: &str) -> Result<Self, String> {
+        let mut bytes: Vec<_> = tokenizers::pre_tokenizers::byte_level::ByteLevel::alphabet().into_iter().collect();
+        bytes.sort_unstable();
+        let tokens = (bytes.iter().map(char::to_string))
+            .chain(bytes.iter().map(|byte| format!("{byte}</w>")))
+            .chain(merges.lines().map(|merge| merge.replace(' ', "")))
+            .chain([START, END].map(String::from));
+        let vocabulary: Map<_, _> = tokens.enumerate().map(|(id, token)| (token, id.into())).collect();
+        Self::new(vocabulary.into(), merges.lines().collect())
+    }
+
+    /// From `vocab.json` and `merges.txt`, or from `tokenizer.json`.
+    pub fn from_folder(folder: &Path) -> Result<Self> {
+        let merges = folder.join("merges.txt");
+        let (vocabulary, merges) = if merges.is_file() {
+            let text = std::fs::read_to_string(&merges).map_err(|cause| Error::unreadable(&merges, cause))?;
+            (
+                read_json(&folder.join("vocab.json"))?,
+                text.lines().filter(|line| !line.starts_with("#version")).collect(),
+            )
+        } else {
+            let whole: Value = read_json(&folder.join("tokenizer.json"))?;
+            (whole["model"]["vocab"].clone(), whole["model"]["merges"].clone())
+        };
+        Self::new(vocabulary, merges).map_err(|cause| {
+            Error::input(format!("{} is no CLIP tokenizer: {cause}. Download it again.", folder.display()))
+        })
+    }
+
+    fn new(vocabulary: Value, merges: Value) -> Result<Self, String> {
+        let id = |token: &str| vocabulary[token].as_u64().map(|id| id as u32).ok_or(format!("it has no {token}"));
+        let (start, end) = (id(START)?, id(END)?);
+        let definition = json!({
+            "normalizer": {"type": "Sequence", "normalizers": [{"type": "NFC"}, {"type": "Lowercase"}]},
+            "pre_tokenizer": {"type": "Sequence", "pretokenizers": [
+                {"type": "Split", "pattern": {"Regex": WORD}, "behavior": "Removed", "invert": true},
+                {"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true, "use_regex": true},
+            ]},
+            "model": {"type": "BPE", "vocab": vocabulary, "merges": merges, "unk_token": END, "end_of_word_suffix": "</w>"},
+        });
+        let mut inner = tokenizers::Tokenizer::from_bytes(definition.to_string()).map_err(|cause| cause.to_string())?;
+        inner.add_special_tokens(&[START, END].map(|mark| tokenizers::AddedToken::from(mark, true)));
+        Ok(Self { inner: Arc::new(inner), start, end })
+    }
+
+    /// One more than the largest id.
+    pub fn size(&self) -> usize {
+        self.inner.get_vocab(true).into_values().max().map_or(0, |id| id as usize + 1)
+    }
+
+    pub fn words(&self, text: &str) -> Result<Vec<u32>> {
+        let encoding = self.inner.encode_fast(text, false);
+        Ok(encoding
+            .map_err(|cause| Error::input(format!("The text {text:?} cannot be tokenised: {cause}. Reword it.")))?
+            .get_ids()
+            .to_vec())
+    }
+
+    /// Exactly `length` ids: the start mark, as many words as fit, the end mark, and `padding`.
+    pub fn frame(&self, text: &str, length: usize, padding: u32) -> Result<Vec<u32>> {
+        let words = self.words(text)?.into_iter().take(length - 2);
+        Ok([self.start]
+            .into_iter()
+            .chain(words)
+            .chain([self.end])
+            .chain(std::iter::repeat(padding))
+            .take(length)
+            .collect())
+    }
+}

@@ -1,0 +1,71 @@
+//! Pictures and latents in the host's memory.
+
+use std::fmt;
+
+use crate::device::{DType, Device};
+use crate::error::Result;
+use crate::nn::Pictures;
+use crate::ops::Grid;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Size {
+    pub width: usize,
+    pub height: usize,
+}
+
+impl Size {
+    pub fn area(self) -> usize {
+        self.width * self.height
+    }
+
+    pub fn shrunk(self, factor: usize) -> Self {
+        Self { width: self.width / factor, height: self.height / factor }
+    }
+}
+
+impl fmt::Display for Size {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}x{}", self.width, self.height)
+    }
+}
+
+/// Values pixel by pixel. A picture has four channels: red, green and blue in [-1, 1], and a zero.
+#[derive(Clone)]
+pub struct Image {
+    pub size: Size,
+    pub channels: usize,
+    pub values: Vec<f32>,
+}
+
+impl Image {
+    pub fn zeros(size: Size, channels: usize) -> Self {
+        Self { size, channels, values: vec![0.0; size.area() * channels] }
+    }
+
+    /// From values channel by channel, as PyTorch holds them. Channels are padded to a multiple of four.
+    pub fn from_planes(size: Size, planes: &[f32]) -> Self {
+        let mut image = Self::zeros(size, (planes.len() / size.area()).next_multiple_of(4));
+        for (index, &value) in planes.iter().enumerate() {
+            image.values[index % size.area() * image.channels + index / size.area()] = value;
+        }
+        image
+    }
+
+    pub fn scaled(&self, factor: f32) -> Self {
+        Self { values: self.values.iter().map(|value| value * factor).collect(), ..*self }
+    }
+
+    /// Uploads images of one size as a batch.
+    pub(super) fn upload(batch: &[Self], device: &Device, dtype: DType) -> Pictures {
+        let Self { size, channels, .. } = batch[0];
+        let values: Vec<f32> = batch.iter().flat_map(|image| image.values.iter().copied()).collect();
+        let grid = Grid { samples: batch.len(), height: size.height, width: size.width };
+        Pictures { pixels: device.upload(&values, channels, dtype).into(), grid }
+    }
+
+    /// Reads a batch of one.
+    pub(super) fn download(pictures: &Pictures) -> Result<Self> {
+        let (tensor, Grid { height, width, .. }) = (&pictures.pixels.value, pictures.grid);
+        Ok(Self { size: Size { width, height }, channels: tensor.columns(), values: tensor.to_vec()? })
+    }
+}

@@ -1,0 +1,154 @@
+//! Model families, and the networks that they share. The rest of the program sees only these traits.
+
+mod clip;
+mod image;
+mod noise_schedule;
+#[cfg(test)]
+mod parity;
+mod resnet;
+mod sdxl;
+mod unet;
+mod vae;
+
+use std::path::Path;
+
+pub use image::{Image, Size};
+
+use crate::adapters::Target;
+use crate::device::Device;
+use crate::error::{Error, Result};
+use crate::nn::{Adapters, Loader, Site, Step};
+use crate::ops::SquaredError;
+use crate::precision::Policy;
+use crate::progress::Progress;
+use crate::random::Key;
+use crate::weights::{self, Location, Weights};
+
+/// A checkpoint whose header has been read. Each part is loaded only for the phase that needs it.
+pub trait Family {
+    fn facts(&self) -> Facts;
+    /// Whether `caption` has more tokens than the text encoders read.
+    fn truncates(&self, caption: &str) -> bool;
+    /// A hash of everything that decides what `image_encoder` computes. It reads those weights.
+    fn image_encoder_hash(&self) -> String;
+    fn image_encoder(&self, loader: &Loader) -> Result<Box<dyn ImageEncoder>>;
+    fn image_decoder(&self, loader: &Loader) -> Result<Box<dyn ImageDecoder>>;
+    fn model(&self, loader: &Loader) -> Result<Box<dyn Model>>;
+    /// What adapters call a layer, if they can change it.
+    fn target(&self, site: Site) -> Option<Target>;
+}
+
+#[derive(Clone, Copy)]
+pub struct Facts {
+    pub name: &'static str,
+    /// The values of `ss_base_model_version` and `modelspec.architecture`.
+    pub kohya_version: &'static str,
+    pub architecture: &'static str,
+    /// Pixels along the side of one latent.
+    pub latent_side: usize,
+    pub latent_channels: usize,
+    pub native_side: usize,
+}
+
+impl Facts {
+    /// Refuses `sides`, set by `option`, that are no whole number of latents.
+    pub fn check_sides(self, option: &str, sides: &[usize]) -> Result<()> {
+        match sides.iter().find(|side| !side.is_multiple_of(self.latent_side)) {
+            Some(side) => Err(Error::input(format!(
+                "{option} is {side}, but for this model must be a multiple of {}.",
+                self.latent_side
+            ))),
+            None => Ok(()),
+        }
+    }
+}
+
+pub trait ImageEncoder {
+    /// For each latent, its channels' means and then their deviations, in the model's scale.
+    fn encode(&self, picture: &Image) -> Result<Image>;
+}
+
+pub trait ImageDecoder {
+    fn decode(&self, latents: &Image) -> Result<Image>;
+}
+
+/// One picture of a batch.
+#[derive(Clone)]
+pub struct Example {
+    /// As `ImageEncoder::encode` gives it.
+    pub distribution: Image,
+    pub caption: String,
+    pub framing: Framing,
+    pub key: Key,
+}
+
+/// How a picture came to have its training size.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Framing {
+    pub original: Size,
+    /// What was cut from the left and the top, after resizing.
+    pub crop: (usize, usize),
+    pub target: Size,
+}
+
+impl Framing {
+    pub fn whole(size: Size) -> Self {
+        Self { original: size, crop: (0, 0), target: size }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct NoiseLevel {
+    pub sigma: f32,
+    pub timestep: f32,
+}
+
+/// The way from noise to a picture.
+pub struct Descent {
+    /// What unit noise is multiplied by, to start.
+    pub start: f32,
+    /// From the most noise to the least. The last step goes to none.
+    pub levels: Vec<NoiseLevel>,
+}
+
+/// The derivative of noisy latents by their noise level, for one prompt.
+pub type Slope<'m> = Box<dyn Fn(&Image, NoiseLevel) -> Result<Vec<f32>> + 'm>;
+
+/// The text encoders and the denoiser. Nothing can change them: every method takes `&self`.
+pub trait Model {
+    /// The pictures of a batch have one size.
+    fn loss<'m>(&'m self, step: &Step<'_, 'm>, batch: &[Example]) -> Result<SquaredError>;
+    fn descent(&self, steps: usize) -> Descent;
+    /// Without a `prompt`, the slope that guidance steers away from.
+    fn slope<'m>(&'m self, adapters: &'m Adapters, prompt: Option<&str>, size: Size) -> Result<Slope<'m>>;
+}
+
+/// A family with its layers listed, and every tensor checked against them.
+pub struct Checkpoint {
+    pub family: Box<dyn Family>,
+    pub targets: Vec<Target>,
+}
+
+impl Checkpoint {
+    /// Opens a model by its path or Hub id. It reads no weights.
+    pub fn open(model: &Path, progress: &dyn Progress) -> Result<Self> {
+        Self::check(Box::new(match weights::locate(model, progress)? {
+            Location::File(path) => sdxl::Sdxl::from_single_file(Weights::open(&path)?)?,
+            Location::Folder(folder) => sdxl::Sdxl::from_folder(&folder)?,
+        }))
+    }
+
+    /// SDXL at its real size, with random weights.
+    pub fn random_sdxl() -> Result<Self> {
+        Self::check(Box::new(sdxl::Sdxl::from_single_file(sdxl::random_weights())?))
+    }
+
+    fn check(family: Box<dyn Family>) -> Result<Self> {
+        let loader = Loader::new(&Device::cpu().rehearsal(), Policy::FULL);
+        family.image_encoder(&loader)?;
+        family.image_decoder(&loader)?;
+        family.model(&loader)?;
+        let targets = loader.into_sites().into_iter().filter_map(|site| family.target(site)).collect();
+        Ok(Self { family, targets })
+    }
+}

@@ -1,0 +1,189 @@
+//! Compares SDXL's parts with what diffusers, transformers and PEFT compute on the same weights.
+
+use super::clip::Tokenizer;
+use super::resnet::{Resnet, ResnetStyle};
+use super::sdxl::{self, Sdxl, model::SdxlModel};
+use super::unet::transformer::Block;
+use super::*;
+use crate::adapters::{AdapterFile, Network};
+use crate::config::{Part, Precision};
+use crate::device::DType;
+use crate::nn::Pictures;
+use crate::ops::check::{draw, relative_error};
+use crate::ops::{Grid, SquareSum, Tape, Var};
+use crate::precision::{Role, Trainable};
+use crate::progress::Silent;
+use crate::testing::{self, assert_close, fixture, fixture_path, on_each_device, step_plan};
+use crate::weights::read_json;
+
+/// Each sample of a tensor that PyTorch holds as `[samples, channels, height, width]`.
+fn images(file: &Weights, name: &str) -> Vec<Image> {
+    let stored = file.get(name).unwrap();
+    let size = Size { width: stored.shape[3], height: stored.shape[2] };
+    stored.to_vec().chunks(stored.count() / stored.shape[0]).map(|planes| Image::from_planes(size, planes)).collect()
+}
+
+fn values(images: Vec<Image>) -> Vec<f32> {
+    images.into_iter().flat_map(|image| image.values).collect()
+}
+
+fn loader(device: &Device, precision: Precision) -> Loader {
+    let (policy, unsupported) = Policy::choose(precision, device);
+    assert_eq!(unsupported, None);
+    Loader::new(device, policy)
+}
+
+/// The bounds are for outputs and all gradients together, and for each gradient alone.
+fn compare_step(device: &Device, precision: Precision, loss_scale: f32, bound: f64, bound_for_each: f64) {
+    let (expected, sdxl) = (fixture("step.safetensors"), Sdxl::from_single_file(fixture("sdxl.safetensors")).unwrap());
+    let tensor = |name: &str| expected.get(name).unwrap().to_vec();
+    let model = SdxlModel::new(&sdxl, &loader(device, precision)).unwrap();
+    let targets = Checkpoint::check(Box::new(sdxl)).unwrap().targets;
+    let file = AdapterFile::open(&fixture_path("lora.safetensors"), &targets).unwrap();
+    let plan = step_plan("network_dim = 6\nnetwork_alpha = 3").network;
+    let network = Network::starting_from(device, &targets, &plan, |_, target| file.factors(target));
+    let prompts: Vec<String> = serde_json::from_str(&expected.metadata["prompts"]).unwrap();
+
+    let no_adapters = Adapters::default();
+    for (prefix, adapters) in [("base.", &no_adapters), ("", &network.adapters)] {
+        let tape = Tape::recording(usize::MAX);
+        let step = Step { tape: &tape, adapters, rank: None };
+        let text = model.encode_text(&step, &[&prompts[0], &prompts[1]]).unwrap();
+        assert_close("context", &text.context.value.to_vec().unwrap(), &tensor(&format!("{prefix}context")), bound);
+        assert_close("pooled", &text.pooled.value.to_vec().unwrap(), &tensor(&format!("{prefix}pooled")), bound);
+        let predicted = model
+            .predict_noise(
+                &step,
+                &images(&expected, "noisy"),
+                &tensor("timesteps"),
+                &text,
+                tensor("sizes").as_chunks().0,
+            )
+            .pixels;
+        assert_close(
+            "prediction",
+            &predicted.value.to_vec().unwrap(),
+            &values(images(&expected, &format!("{prefix}prediction"))),
+            bound,
+        );
+        assert_eq!(predicted.is_tracked(), prefix.is_empty());
+
+        let noise = device.upload(&values(images(&expected, "noise")), 4, DType::F32);
+        let [loss] =
+            SquareSum::totals([&[SquaredError::new(predicted, noise).backward(tape, 1.0, loss_scale)]]).unwrap();
+        if prefix.is_empty() {
+            assert_close("loss", &[loss as f32], &tensor("loss"), bound);
+        }
+    }
+
+    let gradients = network.export_gradients().unwrap();
+    assert_eq!(gradients.len(), expected.under("grad.").count());
+    let (mut all, mut all_expected, mut worst) = (Vec::new(), Vec::new(), 0.0);
+    for gradient in gradients {
+        let unscaled: Vec<_> = gradient.values.iter().map(|value| value / loss_scale).collect();
+        let reference = tensor(&format!("grad.{}", gradient.name));
+        let error = relative_error(&unscaled, &reference);
+        assert!(error <= bound_for_each, "the gradient of {} is off by {error:.2e}", gradient.name);
+        worst = error.max(worst);
+        all.extend(unscaled);
+        all_expected.extend(reference);
+    }
+    println!("worst gradient: {worst:.1e}");
+    assert_close("all gradients", &all, &all_expected, bound);
+}
+
+on_each_device! {
+    fn outputs_and_gradients_match_in_fp32(device) {
+        compare_step(&device, Precision::Fp32, 1.0, 1e-4, 1e-4);
+    }
+
+    fn outputs_and_gradients_match_in_fp16(device) {
+        compare_step(&device, Precision::Fp16, 1024.0, 2e-2, 1e-1);
+    }
+
+    fn the_vae_matches(device) {
+        let expected = fixture("step.safetensors");
+        // fp16 too, where the policy must keep the VAE wide.
+        for (model, precision) in [("sdxl", Precision::Fp32), ("sdxl.safetensors", Precision::Fp16)] {
+            let (family, loader) = (Checkpoint::open(&fixture_path(model), &Silent).unwrap().family, loader(&device, precision));
+            let (encoder, decoder) = (family.image_encoder(&loader).unwrap(), family.image_decoder(&loader).unwrap());
+            let [pixels, means, log_variances, decoded] = ["pixels", "vae.mean", "vae.logvar", "vae.decoded"].map(|name| images(&expected, name));
+            for sample in 0..pixels.len() {
+                let encoded = encoder.encode(&pixels[sample]).unwrap().scaled(1.0 / 0.13025);
+                let half = |first: usize| encoded.values.chunks(8).flat_map(|latent| latent[first..first + 4].to_vec()).collect::<Vec<_>>();
+                assert_close("mean", &half(0), &means[sample].values, 1e-4);
+                assert_close("log variance", &half(4).iter().map(|deviation| 2.0 * deviation.ln()).collect::<Vec<_>>(), &log_variances[sample].values, 1e-4);
+                assert_close("decoded", &decoder.decode(&means[sample].scaled(0.13025)).unwrap().values, &decoded[sample].values, 1e-4);
+            }
+        }
+    }
+}
+
+#[test]
+fn token_ids_match() {
+    #[derive(serde::Deserialize)]
+    struct Case {
+        text: String,
+        first: Vec<u32>,
+        second: Vec<u32>,
+    }
+    let tokenizer = Tokenizer::built_in().unwrap();
+    for Case { text, first, second } in read_json::<Vec<Case>>(&fixture_path("tokens.json")).unwrap() {
+        assert_eq!(tokenizer.frame(&text, 77, tokenizer.end).unwrap(), first, "{text:?}");
+        assert_eq!(tokenizer.frame(&text, 77, 0).unwrap(), second, "{text:?}");
+    }
+}
+
+/// The output and the adapters' gradients of SDXL's widest transformer block and a ResNet block
+/// after it. The gradients have passed through both.
+fn full_width_blocks(device: &Device, precision: Precision) -> [Vec<f32>; 2] {
+    let weights = Sdxl::from_single_file(sdxl::random_weights()).unwrap().weights;
+    let loader = loader(device, precision);
+    let (builder, grid) =
+        (loader.builder(&weights, "unet.mid_block", Role::Ordinary), Grid { samples: 1, height: 10, width: 13 });
+    let block = Block::new(&builder.at("attentions.0.transformer_blocks.0"), 1280, 2048, 64).unwrap();
+    let resnet =
+        Resnet::new(&builder.at("resnets.1"), 1280, ResnetStyle { groups: 32, epsilon: 1e-5, time_width: Some(1280) })
+            .unwrap();
+    let dtype = builder.dtype();
+    let targets: Vec<_> = loader
+        .into_sites()
+        .into_iter()
+        .map(|site| Target { name: site.path.clone(), site, part: Part::Denoiser, by_default: true })
+        .collect();
+    let network = Network::starting_from(
+        device,
+        &targets,
+        &step_plan("network_dim = 16\nnetwork_alpha = 16").network,
+        |index, target| {
+            let factor = |columns| {
+                Trainable::new(16, columns, move |values| {
+                    values.copy_from_slice(&draw(index, values.len(), 0.03, DType::F32))
+                })
+            };
+            [factor(target.site.inputs), factor(target.site.outputs)]
+        },
+    );
+
+    let input = |rows: usize, columns: usize| {
+        Var::from(device.upload(&draw(rows, rows * columns, 1.0, DType::F16), columns, dtype))
+    };
+    let tape = Tape::recording(0);
+    let step = Step { tape: &tape, adapters: &network.adapters, rank: None };
+    let pixels = block.forward(&step, &input(grid.rows(), 1280), &input(77, 2048), 1);
+    let result = resnet.forward(&step, Pictures { pixels, grid }, Some(&input(1, 1280))).pixels;
+    let output = result.value.to_vec().unwrap();
+    tape.backward(result, input(grid.rows(), 1280).value);
+    [output, network.export_gradients().unwrap().into_iter().flat_map(|gradient| gradient.values).collect()]
+}
+
+#[test]
+#[ignore = "needs Vulkan or Metal"]
+fn full_width_blocks_on_the_gpu_match_the_cpu() {
+    let [output, gradients] = full_width_blocks(&Device::cpu(), Precision::Fp32);
+    for (precision, bound) in [(Precision::Fp32, 1e-4), (Precision::Fp16, 2e-2)] {
+        let [own_output, own_gradients] = full_width_blocks(&testing::gpu(), precision);
+        assert_close("output", &own_output, &output, bound);
+        assert_close("gradients", &own_gradients, &gradients, bound);
+    }
+}

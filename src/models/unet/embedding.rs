@@ -1,0 +1,67 @@
+//! Turns the timestep, and SDXL's pooled text and sizes, into the vector that steers each block.
+
+use crate::device::{DType, Device};
+use crate::error::Result;
+use crate::nn::{Builder, Linear, Step};
+use crate::ops::{Activation, Var, activate, join_columns};
+
+/// The sizes that SDXL is told: original height and width, crop top and left, target height and width.
+pub type Sizes = [f32; 6];
+
+struct Perceptron([Linear; 2]);
+
+impl Perceptron {
+    fn new(builder: &Builder, inputs: usize, outputs: Option<usize>) -> Result<Self> {
+        let first = Linear::new(&builder.at("linear_1"), inputs, None)?;
+        let second = Linear::new(&builder.at("linear_2"), first.outputs(), outputs)?;
+        Ok(Self([first, second]))
+    }
+
+    fn forward(&self, step: &Step, x: &Var, addend: Option<&Var>) -> Var {
+        let hidden = activate(step.tape, &self.0[0].forward(step, x), Activation::Silu);
+        self.0[1].forward_onto(step, &hidden, addend)
+    }
+}
+
+pub struct Embedding {
+    time: Perceptron,
+    time_waves: usize,
+    added: Perceptron,
+    size_waves: usize,
+    device: Device,
+    dtype: DType,
+}
+
+impl Embedding {
+    pub fn new(builder: &Builder, time_waves: usize, pooled_width: usize) -> Result<Self> {
+        let time = Perceptron::new(&builder.at("time_embedding"), time_waves, None)?;
+        let added = builder.at("add_embedding");
+        let inputs = added.at("linear_1").tensor("weight", &[None, None])?.shape[1];
+        let size_waves = inputs.saturating_sub(pooled_width) / 12 * 2;
+        let added =
+            Perceptron::new(&added, pooled_width + added.check_width(6 * size_waves)?, Some(time.0[1].outputs()))?;
+        Ok(Self { time, time_waves, added, size_waves, device: builder.device().clone(), dtype: builder.dtype() })
+    }
+
+    pub fn width(&self) -> usize {
+        self.time.0[1].outputs()
+    }
+
+    /// A row for each sample, after the activation that every block would apply.
+    pub fn forward(&self, step: &Step, timesteps: &[f32], pooled: &Var, sizes: &[Sizes]) -> Var {
+        let upload = |numbers: &[f32], width: usize| {
+            let values: Vec<f32> = numbers.iter().flat_map(|&number| waves(number, width)).collect();
+            Var::from(self.device.upload(&values, values.len() / timesteps.len(), self.dtype))
+        };
+        let time = self.time.forward(step, &upload(timesteps, self.time_waves), None);
+        let added = join_columns(step.tape, pooled, &upload(sizes.as_flattened(), self.size_waves));
+        activate(step.tape, &self.added.forward(step, &added, Some(&time)), Activation::Silu)
+    }
+}
+
+/// Cosines and then sines of `number`, at frequencies from 1 down to 1/10,000.
+fn waves(number: f32, width: usize) -> impl Iterator<Item = f32> {
+    let half = width / 2;
+    let angles = (0..half).map(move |index| number * (-(10_000_f32.ln()) * index as f32 / half as f32).exp());
+    angles.clone().map(f32::cos).chain(angles.map(f32::sin))
+}

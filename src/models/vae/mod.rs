@@ -1,0 +1,169 @@
+//! Stable Diffusion's autoencoder, under diffusers' names. It never trains.
+
+pub mod names;
+
+use super::resnet::{Resnet, ResnetStyle};
+use super::{Image, ImageDecoder, ImageEncoder};
+use crate::device::{DType, Device};
+use crate::error::Result;
+use crate::nn::{Adapters, Builder, Conv, GroupNorm, Linear, Step};
+use crate::ops::{Activation, Grid, Heads, Tape, attention};
+
+const COLOURS: usize = 3;
+
+#[derive(Clone, Copy)]
+pub struct VaeConfig {
+    pub groups: usize,
+    pub latent_channels: usize,
+    /// What brings latents to unit variance.
+    pub latent_scale: f32,
+}
+
+enum Layer {
+    Conv(Conv),
+    Halve(Conv),
+    Double(Conv),
+    Norm(GroupNorm),
+    Resnet(Box<Resnet>),
+    Attention { norm: GroupNorm, qkv: Linear, out: Linear },
+}
+
+/// Either half of the autoencoder: layers, one after the other.
+struct Stack {
+    layers: Vec<Layer>,
+    /// The channels after the last layer so far.
+    width: usize,
+    style: ResnetStyle,
+    latent_scale: f32,
+    device: Device,
+    dtype: DType,
+}
+
+impl Stack {
+    fn new(builder: &Builder, config: VaeConfig, width: usize) -> Self {
+        let style = ResnetStyle { groups: config.groups, epsilon: 1e-6, time_width: None };
+        Self {
+            layers: Vec::new(),
+            width,
+            style,
+            latent_scale: config.latent_scale,
+            device: builder.device().clone(),
+            dtype: builder.dtype(),
+        }
+    }
+
+    fn conv(&mut self, builder: &Builder, outputs: Option<usize>, size: usize, kind: fn(Conv) -> Layer) -> Result<()> {
+        let conv = Conv::new(builder, self.width, outputs, size)?;
+        self.width = conv.outputs();
+        self.layers.push(kind(conv));
+        Ok(())
+    }
+
+    fn resnet(&mut self, builder: &Builder) -> Result<()> {
+        let resnet = Resnet::new(builder, self.width, self.style)?;
+        self.width = resnet.outputs();
+        self.layers.push(Layer::Resnet(Box::new(resnet)));
+        Ok(())
+    }
+
+    /// Each level but the last ends in its `resampler`.
+    fn levels(&mut self, levels: &[Builder], resampler: &str, kind: fn(Conv) -> Layer) -> Result<()> {
+        for (index, level) in levels.iter().enumerate() {
+            level.list("resnets").iter().try_for_each(|resnet| self.resnet(resnet))?;
+            if index + 1 < levels.len() {
+                self.conv(&level.at(resampler), None, 3, kind)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn middle(&mut self, builder: &Builder) -> Result<()> {
+        self.resnet(&builder.at("resnets.0"))?;
+        let (attention, width) = (builder.at("attentions.0"), self.width);
+        self.layers.push(Layer::Attention {
+            norm: GroupNorm::new(
+                &attention.at("group_norm"),
+                width,
+                self.style.groups,
+                self.style.epsilon,
+                Activation::Identity,
+            )?,
+            qkv: Linear::fused(&attention, &["to_q", "to_k", "to_v"], width, width)?,
+            out: Linear::new(&attention.at("to_out.0"), width, width)?,
+        });
+        self.resnet(&builder.at("resnets.1"))
+    }
+
+    fn end(&mut self, builder: &Builder, outputs: usize) -> Result<()> {
+        self.layers.push(Layer::Norm(self.style.norm(&builder.at("conv_norm_out"), self.width)?));
+        self.conv(&builder.at("conv_out"), Some(outputs), 3, Layer::Conv)?;
+        builder.check_all_used()
+    }
+
+    fn forward(&self, input: Image) -> Result<Image> {
+        let adapters = Adapters::default();
+        let step = &Step { tape: &Tape::off(), adapters: &adapters, rank: None };
+        let input = Image::upload(&[input], &self.device, self.dtype);
+        Image::download(&self.layers.iter().fold(input, |x, layer| match layer {
+            Layer::Conv(conv) => conv.forward(step, &x),
+            Layer::Halve(conv) => conv.halve(step, &x, 0),
+            Layer::Double(conv) => {
+                conv.double(step, &x, Grid { height: 2 * x.grid.height, width: 2 * x.grid.width, ..x.grid })
+            }
+            Layer::Norm(norm) => norm.forward(step, &x),
+            Layer::Resnet(resnet) => resnet.forward(step, x, None),
+            Layer::Attention { norm, qkv, out } => {
+                let qkv = qkv.forward(step, &norm.forward(step, &x).pixels);
+                let heads = Heads { samples: x.grid.samples, count: 1, causal: false };
+                x.with(out.forward_onto(step, &attention(step.tape, &qkv, None, heads), &x.pixels))
+            }
+        }))
+    }
+}
+
+pub struct Encoder(Stack);
+
+impl Encoder {
+    pub fn new(builder: &Builder, config: VaeConfig) -> Result<Self> {
+        let (half, moments) = (builder.at("encoder"), 2 * config.latent_channels);
+        let mut stack = Stack::new(builder, config, COLOURS);
+        stack.conv(&half.at("conv_in"), None, 3, Layer::Conv)?;
+        stack.levels(&half.list("down_blocks"), "downsamplers.0.conv", Layer::Halve)?;
+        stack.middle(&half.at("mid_block"))?;
+        stack.end(&half, moments)?;
+        stack.conv(&builder.at("quant_conv"), Some(moments), 1, Layer::Conv)?;
+        Ok(Self(stack))
+    }
+}
+
+impl ImageEncoder for Encoder {
+    fn encode(&self, picture: &Image) -> Result<Image> {
+        let mut moments = self.0.forward(picture.clone())?;
+        for latent in moments.values.chunks_mut(moments.channels) {
+            let (_, log_variances) = latent.split_at_mut(moments.channels / 2);
+            log_variances.iter_mut().for_each(|value| *value = (0.5 * value.clamp(-30.0, 20.0)).exp());
+        }
+        Ok(moments.scaled(self.0.latent_scale))
+    }
+}
+
+pub struct Decoder(Stack);
+
+impl Decoder {
+    pub fn new(builder: &Builder, config: VaeConfig) -> Result<Self> {
+        let half = builder.at("decoder");
+        let mut stack = Stack::new(builder, config, config.latent_channels);
+        stack.conv(&builder.at("post_quant_conv"), Some(config.latent_channels), 1, Layer::Conv)?;
+        stack.conv(&half.at("conv_in"), None, 3, Layer::Conv)?;
+        stack.middle(&half.at("mid_block"))?;
+        stack.levels(&half.list("up_blocks"), "upsamplers.0.conv", Layer::Double)?;
+        stack.end(&half, COLOURS)?;
+        Ok(Self(stack))
+    }
+}
+
+impl ImageDecoder for Decoder {
+    fn decode(&self, latents: &Image) -> Result<Image> {
+        self.0.forward(latents.scaled(self.0.latent_scale.recip()))
+    }
+}

@@ -1,0 +1,13 @@
+//! Layers: frozen weights behind differentiable ops, with places for adapters.
+
+mod builder;
+mod conv;
+mod linear;
+mod norm;
+mod step;
+
+pub use builder::{Builder, Loader};
+pub use conv::{Conv, Pictures};
+pub use linear::{Linear, Site};
+pub use norm::{GroupNorm, LayerNorm};
+pub use step::{Adapter, Adapters, Step};

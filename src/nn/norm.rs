@@ -1,0 +1,61 @@
+//! Frozen normalisation layers.
+
+use super::{Builder, Pictures, Step};
+use crate::error::Result;
+use crate::ops::{Activation, Var, group_norm, layer_norm};
+use crate::precision::Frozen;
+
+fn gain_and_bias(builder: &Builder, width: usize) -> Result<Frozen> {
+    let shape = [Some(builder.check_width(width)?)];
+    Ok(builder.vectors(&[builder.tensor("weight", &shape)?, builder.tensor("bias", &shape)?], 2))
+}
+
+pub struct LayerNorm {
+    affine: Frozen,
+}
+
+impl LayerNorm {
+    const EPSILON: f32 = 1e-5;
+
+    pub fn new(builder: &Builder, width: usize) -> Result<Self> {
+        Ok(Self { affine: gain_and_bias(builder, width)? })
+    }
+
+    pub fn forward(&self, step: &Step, x: &Var) -> Var {
+        layer_norm(step.tape, x, &self.affine, Self::EPSILON)
+    }
+}
+
+/// A group norm and the activation after it.
+pub struct GroupNorm {
+    affine: Frozen,
+    groups: usize,
+    epsilon: f32,
+    activation: Activation,
+}
+
+impl GroupNorm {
+    pub fn new(
+        builder: &Builder,
+        channels: usize,
+        groups: usize,
+        epsilon: f32,
+        activation: Activation,
+    ) -> Result<Self> {
+        if !channels.is_multiple_of(groups) {
+            return Err(builder.problem(&format!("has {channels} channels, which do not divide into {groups} groups")));
+        }
+        Ok(Self { affine: gain_and_bias(builder, channels)?, groups, epsilon, activation })
+    }
+
+    pub fn forward(&self, step: &Step, x: &Pictures) -> Pictures {
+        x.with(group_norm(
+            step.tape,
+            &x.pixels,
+            &self.affine,
+            (x.grid.samples, self.groups),
+            self.epsilon,
+            self.activation,
+        ))
+    }
+}

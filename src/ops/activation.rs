@@ -1,0 +1,24 @@
+//! Activations, which keep only their input for the backward pass.
+
+use super::kernels::{Activate, Activation, Kernel};
+use super::{Tape, Var};
+
+pub fn activate(tape: &Tape, x: &Var, kind: Activation) -> Var {
+    apply(tape, x, kind, false)
+}
+
+/// The first half of each row times the activation of the second half, as in GEGLU.
+pub fn gate(tape: &Tape, x: &Var, kind: Activation) -> Var {
+    apply(tape, x, kind, true)
+}
+
+fn apply(tape: &Tape, x: &Var, kind: Activation, gated: bool) -> Var {
+    let Var { value: x, gradient: to_x } = x.clone();
+    let out = x.device().empty(x.rows(), x.columns() >> usize::from(gated), x.dtype());
+    Activate { x: &x, kind, gated, gradient: None, out: &out }.run();
+    tape.record_one(out, to_x, move |gradient, to_x| {
+        let out = x.empty_like();
+        Activate { x: &x, kind, gated, gradient: Some(&gradient), out: &out }.run();
+        to_x.add(out);
+    })
+}

@@ -1,0 +1,278 @@
+//! Each op beside its definition, at sizes that fit no tile.
+
+use burn::tensor::activation::{gelu, sigmoid, silu, softmax};
+use burn::tensor::module::conv2d;
+use burn::tensor::ops::ConvOptions;
+
+use super::{Operand, Plain, plain};
+use crate::ops::{self, Activation, Affine, Grid, Heads, LowRank, Tape, Var, Window};
+use crate::precision::Frozen;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Role {
+    Activation,
+    Frozen,
+    /// A frozen bias or gain.
+    Fp32,
+    Trainable,
+}
+
+#[derive(Clone, Copy)]
+pub struct Input {
+    pub role: Role,
+    pub rows: usize,
+    pub columns: usize,
+    pub deviation: f32,
+}
+
+impl Input {
+    pub fn has_gradient(&self) -> bool {
+        matches!(self.role, Role::Activation | Role::Trainable)
+    }
+}
+
+type OwnOp = Box<dyn Fn(&Tape, &[Operand]) -> Var>;
+type PlainOp = Box<dyn Fn(&[Plain]) -> Plain>;
+
+pub struct Case {
+    pub name: String,
+    pub inputs: Vec<Input>,
+    pub own: OwnOp,
+    pub plain: PlainOp,
+}
+
+fn case(
+    name: impl Into<String>,
+    inputs: &[Input],
+    own: impl Fn(&Tape, &[Operand]) -> Var + 'static,
+    plain: impl Fn(&[Plain]) -> Plain + 'static,
+) -> Case {
+    Case { name: name.into(), inputs: inputs.to_vec(), own: Box::new(own), plain: Box::new(plain) }
+}
+
+fn input(role: Role, rows: usize, columns: usize) -> Input {
+    let deviation = if matches!(role, Role::Frozen | Role::Trainable) { (columns as f32).sqrt().recip() } else { 1.0 };
+    Input { role, rows, columns, deviation }
+}
+
+fn values(rows: usize, columns: usize) -> Input {
+    input(Role::Activation, rows, columns)
+}
+
+fn frozen(operand: &Operand) -> Frozen {
+    Frozen::new(operand.var.value.clone())
+}
+
+fn affine(operands: &[Operand]) -> Affine {
+    Affine { weight: frozen(&operands[1]), bias: Some(frozen(&operands[2])) }
+}
+
+pub fn all() -> Vec<Case> {
+    let odd = Grid { samples: 2, height: 9, width: 7 };
+    let mut cases = vec![
+        linear(269, 332, 140),
+        linear(1, 4, 4),
+        convolution("convolution", Window::same(odd, 3), 36, 20),
+        convolution("convolution, 1x1", Window::same(odd, 1), 12, 20),
+        convolution("convolution, halving", Window::halving(odd, 3, 1), 4, 12),
+        convolution("convolution, halving without padding", Window::halving(Grid { height: 10, ..odd }, 3, 0), 12, 4),
+        convolution(
+            "convolution, doubling",
+            Window::doubling(Grid { height: 5, width: 3, ..odd }, Grid { width: 6, ..odd }, 3),
+            12,
+            8,
+        ),
+        low_rank(269, 5),
+        low_rank(3, 18),
+        attention("attention", 2, 2, 12, 203, None, false),
+        attention("attention, causal", 2, 3, 8, 77, None, true),
+        attention("attention, cross", 2, 2, 64, 131, Some(77), false),
+        attention("attention, wide head", 1, 1, 136, 67, None, false),
+        layer_norm(37, 268),
+        group_norm(Activation::Silu, 271, 60, 6),
+        group_norm(Activation::Identity, 3, 12, 4),
+        layout(),
+    ];
+    cases.extend([Activation::Silu, Activation::Gelu, Activation::QuickGelu].map(|kind| activation(kind, false)));
+    cases.push(activation(Activation::Gelu, true));
+    cases
+}
+
+/// The cases that sum in fp16, with inputs that are small enough to make subnormal products.
+pub fn packed() -> Vec<Case> {
+    let mut faint = linear(67, 64, 68);
+    faint.inputs[0].deviation = 2e-3;
+    faint.inputs[2..].iter_mut().for_each(|added| added.deviation = 0.0);
+    vec![faint, attention("attention", 1, 1, 64, 67, None, false)]
+}
+
+fn linear(rows: usize, inputs: usize, outputs: usize) -> Case {
+    case(
+        format!("linear, {rows}x{inputs}x{outputs}"),
+        &[
+            values(rows, inputs),
+            input(Role::Frozen, outputs, inputs),
+            input(Role::Fp32, 1, outputs),
+            values(rows, outputs),
+        ],
+        |tape, x| ops::frozen_product(tape, &x[0].var, &affine(x), None, Some(&x[3].var)),
+        |x| x[0].clone().matmul(x[1].clone().transpose()) + x[2].clone() + x[3].clone(),
+    )
+}
+
+fn convolution(name: &str, window: Window, inputs: usize, outputs: usize) -> Case {
+    let Window { source, stretched, out, size, stride, pad, shift, .. } = window;
+    let weight = input(Role::Frozen, outputs, size * size * inputs);
+    case(
+        name,
+        &[values(source.rows(), inputs), weight, input(Role::Fp32, 1, outputs), values(source.samples, outputs)],
+        move |tape, x| ops::frozen_product(tape, &x[0].var, &affine(x), Some(window), Some(&x[3].var)),
+        move |x| {
+            let copies = 1 << shift;
+            let pixels = x[0]
+                .clone()
+                .reshape([source.samples, source.height, 1, source.width, 1, inputs])
+                .repeat_dim(2, copies)
+                .repeat_dim(4, copies);
+            let pictures = pixels.reshape([source.samples, source.height * copies, source.width * copies, inputs]);
+            let pictures = pictures.narrow(1, 0, stretched.height).narrow(2, 0, stretched.width).permute([0, 3, 1, 2]);
+            let weight = x[1].clone().reshape([outputs, size, size, inputs]).permute([0, 3, 1, 2]);
+            let options = ConvOptions::new_with_padding([stride; 2], [(pad, size / 2); 2], [1; 2], 1);
+            let added = (x[2].clone() + x[3].clone()).reshape([out.samples, outputs, 1, 1]);
+            (conv2d(pictures, weight, None, options) + added).permute([0, 2, 3, 1]).reshape([out.rows(), outputs])
+        },
+    )
+}
+
+/// An adapter on the middle of three fused layers.
+fn low_rank(rows: usize, rank: usize) -> Case {
+    let (inputs, outputs) = (76, 28);
+    let layer = [values(rows, inputs), input(Role::Frozen, 3 * outputs, inputs), input(Role::Fp32, 1, 3 * outputs)];
+    case(
+        format!("adapter, rank {rank}"),
+        &[&layer[..], &[input(Role::Trainable, rank, inputs), input(Role::Trainable, rank, outputs)]].concat(),
+        move |tape, x| {
+            let y = ops::frozen_product(tape, &x[0].var, &affine(x), None, None);
+            let Some((down, up)) = x[3].parameter.clone().zip(x[4].parameter.clone()) else { return y };
+            ops::add_low_rank(tape, &x[0].var, y, outputs..2 * outputs, LowRank { down, up, scale: 0.75 })
+        },
+        move |x| {
+            let change = x[0].clone().matmul(x[3].clone().transpose()).matmul(x[4].clone()) * 0.75;
+            let spread = Plain::cat(vec![change.clone() * 0.0, change.clone(), change * 0.0], 1);
+            x[0].clone().matmul(x[1].clone().transpose()) + x[2].clone() + spread
+        },
+    )
+}
+
+fn attention(
+    name: &str,
+    samples: usize,
+    count: usize,
+    width: usize,
+    queries: usize,
+    keys: Option<usize>,
+    causal: bool,
+) -> Case {
+    let inputs = match keys {
+        Some(keys) => vec![values(samples * queries, count * width), values(samples * keys, 2 * count * width)],
+        None => vec![values(samples * queries, 3 * count * width)],
+    };
+    let keys = keys.unwrap_or(queries);
+    case(
+        name,
+        &inputs,
+        move |tape, x| {
+            ops::attention(tape, &x[0].var, x.get(1).map(|context| &context.var), Heads { samples, count, causal })
+        },
+        move |x| {
+            let parts = x.iter().flat_map(|joined| joined.clone().split(count * width, 1));
+            let heads: Vec<_> = parts
+                .map(|part| part.clone().reshape([samples, part.dims()[0] / samples, count, width]).swap_dims(1, 2))
+                .collect();
+            let hidden: Vec<_> = (0..queries * keys)
+                .map(|index| if causal && index % keys > index / keys { -1e9 } else { 0.0 })
+                .collect();
+            let scores = heads[0].clone().matmul(heads[1].clone().transpose()) / (width as f32).sqrt()
+                + plain(&hidden, keys).autodiff().unsqueeze();
+            softmax(scores, 3).matmul(heads[2].clone()).swap_dims(1, 2).reshape([samples * queries, count * width])
+        },
+    )
+}
+
+/// Normalises each row.
+fn standardise(x: Plain) -> Plain {
+    let centred = x.clone() - x.mean_dim(1);
+    centred.clone() / (centred.square().mean_dim(1) + 1e-5).sqrt()
+}
+
+fn gain_and_bias(x: Plain, affine: &Plain) -> Plain {
+    x * affine.clone().narrow(0, 0, 1) + affine.clone().narrow(0, 1, 1)
+}
+
+/// Beside the input, so that the gradient is added to one that is there already.
+fn layer_norm(rows: usize, width: usize) -> Case {
+    case(
+        "layer norm",
+        &[values(rows, width), input(Role::Fp32, 2, width)],
+        |tape, x| ops::join_columns(tape, &ops::layer_norm(tape, &x[0].var, &frozen(&x[1]), 1e-5), &x[0].var),
+        |x| Plain::cat(vec![gain_and_bias(standardise(x[0].clone()), &x[1]), x[0].clone()], 1),
+    )
+}
+
+fn group_norm(kind: Activation, pixels: usize, channels: usize, groups: usize) -> Case {
+    let (samples, size) = (2, channels / groups);
+    case(
+        format!("group norm, {kind:?}"),
+        &[values(samples * pixels, channels), input(Role::Fp32, 2, channels)],
+        move |tape, x| ops::group_norm(tape, &x[0].var, &frozen(&x[1]), (samples, groups), 1e-5, kind),
+        move |x| {
+            let by_group = x[0]
+                .clone()
+                .reshape([samples, pixels, groups, size])
+                .swap_dims(1, 2)
+                .reshape([samples * groups, pixels * size]);
+            let by_pixel = standardise(by_group)
+                .reshape([samples, groups, pixels, size])
+                .swap_dims(1, 2)
+                .reshape([samples * pixels, channels]);
+            activate(gain_and_bias(by_pixel, &x[1]), kind)
+        },
+    )
+}
+
+fn activate(x: Plain, kind: Activation) -> Plain {
+    match kind {
+        Activation::Identity => x,
+        Activation::Silu => silu(x),
+        Activation::Gelu => gelu(x),
+        Activation::QuickGelu => x.clone() * sigmoid(x * 1.702),
+    }
+}
+
+fn activation(kind: Activation, gated: bool) -> Case {
+    let width = 44;
+    case(
+        format!("activation, {}{kind:?}", if gated { "gated " } else { "" }),
+        &[Input { deviation: 3.0, ..values(37, 2 * width) }],
+        move |tape, x| if gated { ops::gate(tape, &x[0].var, kind) } else { ops::activate(tape, &x[0].var, kind) },
+        move |x| match gated {
+            true => x[0].clone().narrow(1, 0, width) * activate(x[0].clone().narrow(1, width, width), kind),
+            false => activate(x[0].clone(), kind),
+        },
+    )
+}
+
+fn layout() -> Case {
+    case(
+        "share, join and pick",
+        &[values(7, 12)],
+        |tape, x| {
+            let shared = tape.share(x[0].var.clone());
+            ops::pick_rows(tape, &ops::join_columns(tape, &shared, &shared), vec![5, 2])
+        },
+        |x| {
+            let joined = Plain::cat(vec![x[0].clone(), x[0].clone()], 1);
+            Plain::cat(vec![joined.clone().narrow(0, 5, 1), joined.narrow(0, 2, 1)], 0)
+        },
+    )
+}

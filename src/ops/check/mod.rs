@@ -1,0 +1,158 @@
+//! Checks each op on a device, forward and backward, against the same maths in plain Burn ops.
+
+mod calibrate;
+mod cases;
+
+use burn::tensor::{DType as BurnDType, Device as BurnDevice, TensorData};
+use serde::Serialize;
+
+pub use calibrate::calibrate;
+use cases::{Case, Input};
+
+use super::tape::Gradient;
+use super::{Tape, Var};
+use crate::device::{DType, Device};
+use crate::error::Result;
+use crate::precision::{Parameter, Parameters, Trainable};
+use crate::random::{Key, Purpose};
+
+/// An fp32 matrix on Burn's CPU backend, which shares no code with our kernels.
+pub type Plain = burn::Tensor<2>;
+
+#[derive(Serialize)]
+pub struct Check {
+    pub name: String,
+    pub dtype: DType,
+    /// The largest relative L2 error of an output or a gradient.
+    pub error: f64,
+    pub bound: f64,
+    pub passed: bool,
+}
+
+impl Check {
+    pub fn new(name: &str, dtype: DType, error: f64, bound: f64) -> Self {
+        Self { name: name.to_owned(), dtype, error, bound, passed: error <= bound }
+    }
+}
+
+/// Infinite if the lengths differ or a value is not finite.
+pub fn relative_error(actual: &[f32], expected: &[f32]) -> f64 {
+    let miss: f64 = actual.iter().zip(expected).map(|(&a, &b)| (f64::from(a) - f64::from(b)).powi(2)).sum();
+    let size: f64 = expected.iter().map(|&value| f64::from(value).powi(2)).sum();
+    match miss {
+        _ if actual.len() != expected.len() || !miss.is_finite() => f64::INFINITY,
+        0.0 => 0.0,
+        _ => (miss / size).sqrt(),
+    }
+}
+
+pub fn plain(values: &[f32], columns: usize) -> Plain {
+    Plain::from_data(
+        TensorData::new(values.to_vec(), [values.len() / columns, columns]),
+        (&BurnDevice::flex(), BurnDType::F32),
+    )
+}
+
+pub fn plain_values(tensor: Plain) -> Vec<f32> {
+    tensor.into_data().iter::<f32>().collect()
+}
+
+/// Normal values that `dtype` holds exactly.
+pub fn draw(number: usize, count: usize, deviation: f32, dtype: DType) -> Vec<f32> {
+    let mut values: Vec<f32> =
+        Key::new(0, number, count).normal(Purpose::StandIn, count).iter().map(|value| value * deviation).collect();
+    dtype.round(&mut values);
+    values
+}
+
+/// Checks every differentiable op in `dtype`.
+pub fn all(device: &Device, dtype: DType) -> impl Iterator<Item = Result<Check>> {
+    cases::all().into_iter().map(move |case| run(&case, device, dtype))
+}
+
+fn run(case: &Case, device: &Device, dtype: DType) -> Result<Check> {
+    let bound = match dtype {
+        DType::F32 => 1e-5,
+        DType::F16 => 2e-3,
+        DType::BF16 => 1e-2,
+    };
+    let values: Vec<_> = case
+        .inputs
+        .iter()
+        .enumerate()
+        .map(|(i, input)| draw(i, input.rows * input.columns, input.deviation, dtype))
+        .collect();
+
+    let leaves: Vec<_> = case
+        .inputs
+        .iter()
+        .zip(&values)
+        .map(|(input, values)| plain(values, input.columns).autodiff().require_grad())
+        .collect();
+    let expected = (case.plain)(&leaves);
+    let [rows, columns] = expected.dims();
+    let incoming = draw(values.len(), rows * columns, 1.0, dtype);
+    let gradients = (expected.clone() * plain(&incoming, columns).autodiff()).sum().backward();
+
+    let operands: Vec<_> =
+        case.inputs.iter().zip(&values).map(|(input, values)| Operand::new(input, values, device, dtype)).collect();
+    let tape = Tape::recording(0);
+    let result = (case.own)(&tape, &operands);
+    let mut error = relative_error(&result.value.to_vec()?, &plain_values(expected));
+    tape.backward(result, device.upload(&incoming, columns, dtype));
+    for ((operand, leaf), input) in operands.iter().zip(&leaves).zip(&case.inputs) {
+        if input.has_gradient() {
+            let expected = leaf.grad(&gradients).map(plain_values).unwrap_or_default();
+            error = error.max(relative_error(&operand.gradient()?, &expected));
+        }
+    }
+    Ok(Check::new(&case.name, dtype, error, bound))
+}
+
+/// One input of a case, on the device.
+struct Operand {
+    var: Var,
+    parameter: Option<Parameter>,
+}
+
+impl Operand {
+    fn new(input: &Input, values: &[f32], device: &Device, dtype: DType) -> Self {
+        let value =
+            device.upload(values, input.columns, if input.role == cases::Role::Fp32 { DType::F32 } else { dtype });
+        let parameter = (input.role == cases::Role::Trainable).then(|| {
+            let values = values.to_vec();
+            let trainable = Trainable::new(input.rows, input.columns, move |own| own.copy_from_slice(&values));
+            Parameters::place(device, vec![[trainable]], true).1[0][0].clone()
+        });
+        Self { var: Var { gradient: Some(Gradient::of(&value)), value }, parameter }
+    }
+
+    fn gradient(&self) -> Result<Vec<f32>> {
+        let of_parameter = self.parameter.as_ref().and_then(|parameter| parameter.gradients().cloned());
+        let gradient = of_parameter.or_else(|| self.var.gradient.as_ref()?.take());
+        gradient.map_or(Ok(Vec::new()), |gradient| gradient.to_vec())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::on_each_device;
+
+    on_each_device! {
+        fn each_op_matches_plain_burn(device) {
+            for &dtype in &device.description().dtypes {
+                let checks = all(&device, dtype).map(Result::unwrap);
+                let failed: Vec<_> = checks.filter(|check| !check.passed).map(|check| (check.name, check.error)).collect();
+                assert!(failed.is_empty(), "in {dtype}: {failed:?}");
+            }
+        }
+    }
+
+    #[test]
+    fn an_op_that_is_a_little_wrong_fails() {
+        let Case { name, inputs, own, plain } = cases::all().remove(0);
+        let case = Case { name, inputs, own, plain: Box::new(move |inputs| plain(inputs) * 1.0001) };
+        assert!(!run(&case, &Device::cpu(), DType::F32).unwrap().passed);
+    }
+}

@@ -1,0 +1,76 @@
+//! Kernels that compute each value of their output from a few values of their inputs.
+
+use super::math::{map, with_activation, zip_with};
+use super::{CpuKernel, TASK_VALUES, fill_spans};
+use crate::device::Tensor;
+use crate::ops::kernels::{Activate, Combine, SumWindows};
+
+impl CpuKernel for Combine<'_> {
+    fn on_cpu(&self) {
+        let (x, addend, scale) = (self.x.map(Tensor::host), self.addend.map(Tensor::host), self.scale);
+        fill_spans(
+            self.out,
+            TASK_VALUES / 4,
+            #[inline(always)]
+            |row, column, values, [spare, _]| {
+                match x {
+                    Some(x) => x.read(row, column, values),
+                    None => values.fill(0.0),
+                }
+                map(values, |value| value * scale);
+                if let Some(addend) = addend {
+                    addend.read(row, column, spare);
+                    zip_with(values, spare, |value, added| value + added);
+                }
+            },
+        );
+    }
+}
+
+impl CpuKernel for SumWindows<'_> {
+    fn on_cpu(&self) {
+        let (x, window) = (self.x.host(), self.window);
+        fill_spans(
+            self.out,
+            x.columns,
+            #[inline(always)]
+            |row, _, sums, [spare, _]| {
+                sums.fill(0.0);
+                for source in (0..window.size * window.size).filter_map(|tap| window.source_row(row, tap)) {
+                    x.read(source, 0, spare);
+                    zip_with(sums, spare, |sum, value| sum + value);
+                }
+            },
+        );
+    }
+}
+
+impl CpuKernel for Activate<'_> {
+    fn on_cpu(&self) {
+        let (x, gradient, kind, gated) = (self.x.host(), self.gradient.map(Tensor::host), self.kind, self.gated);
+        let width = x.columns >> usize::from(gated);
+        fill_spans(
+            self.out,
+            width,
+            #[inline(always)]
+            |row, column, out, [argument, spare]| {
+                x.read(row, x.columns - width, argument);
+                // `out` first gathers the factors that multiply the activation, or its derivative.
+                let of_argument = !gated || column > 0;
+                match gradient {
+                    Some(gradient) => gradient.read(row, 0, out),
+                    None => out.fill(1.0),
+                }
+                if gated && (gradient.is_none() || of_argument) {
+                    x.read(row, 0, spare);
+                    zip_with(out, spare, |factor, first| factor * first);
+                }
+                if gradient.is_some() && of_argument {
+                    with_activation(kind, argument, out, |factor, _, slope| factor * slope);
+                } else {
+                    with_activation(kind, argument, out, |factor, value, _| factor * value);
+                }
+            },
+        );
+    }
+}

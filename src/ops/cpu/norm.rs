@@ -1,0 +1,189 @@
+//! Layer and group normalisation.
+
+use rayon::prelude::*;
+
+use super::math::{dot, map, sum, with_activation, zip_with};
+use super::{CpuKernel, fill_spans, vectorised};
+use crate::device::{HostView, Tensor};
+use crate::ops::kernels::{Activation, GroupNorm, LayerNorm};
+
+/// Pixels that are summed in fp32, before their sums are merged in fp64.
+const RUN: usize = 256;
+
+impl CpuKernel for LayerNorm<'_> {
+    fn on_cpu(&self) {
+        let (x, affine, epsilon) = (self.x.host(), self.affine.host(), self.epsilon);
+        let (gradient, addend) = (self.gradient.map(Tensor::host), self.addend.map(Tensor::host));
+        let (gain, bias, count) = (affine.row(0), affine.row(1), x.columns as f32);
+        fill_spans(
+            self.out,
+            x.columns,
+            #[inline(always)]
+            |row, _, out, [spare, _]| {
+                x.read(row, 0, out);
+                let mean = sum(out) / count;
+                map(out, |value| value - mean);
+                let inverse = (dot(out, out) / count + epsilon).sqrt().recip();
+                let Some(gradient) = gradient else {
+                    zip_with(out, gain, |value, gain| value * inverse * gain);
+                    return zip_with(out, bias, |value, bias| value + bias);
+                };
+                gradient.read(row, 0, spare);
+                zip_with(spare, gain, |incoming, gain| incoming * gain);
+                let (shift, slope) = (sum(spare) / count, dot(spare, out) * inverse * inverse / count);
+                zip_with(out, spare, |centred, incoming| (incoming - shift - centred * slope) * inverse);
+                if let Some(addend) = addend {
+                    addend.read(row, 0, spare);
+                    zip_with(out, spare, |value, added| value + added);
+                }
+            },
+        );
+    }
+}
+
+/// A `GroupNorm` that threads can share.
+#[derive(Clone, Copy)]
+struct Groups<'a> {
+    x: HostView<'a>,
+    affine: HostView<'a>,
+    moments: HostView<'a>,
+    pixels: usize,
+    size: usize,
+    activation: Activation,
+}
+
+impl CpuKernel for GroupNorm<'_> {
+    fn on_cpu(&self) {
+        let groups = Groups {
+            x: self.x.host(),
+            affine: self.affine.host(),
+            moments: self.moments.host(),
+            pixels: self.pixels(),
+            size: self.x.columns() / self.groups,
+            activation: self.activation,
+        };
+        match self.gradient {
+            None => groups.forward(self.epsilon, self.out),
+            Some(gradient) => groups.backward(gradient.host(), self.out),
+        }
+    }
+}
+
+impl Groups<'_> {
+    /// The group means of two figures that `figures(row, first, second, spare)` gives for each
+    /// value of a sample, repeated for each channel.
+    #[inline(always)]
+    fn means(&self, sample: usize, figures: impl Fn(usize, [&mut [f32]; 3]) + Sync) -> [Vec<f64>; 2] {
+        let (channels, first_row) = (self.x.columns, sample * self.pixels);
+        let sum_run = |run: usize| {
+            let [mut first, mut second, mut spare, mut first_sums, mut second_sums] =
+                [(); 5].map(|()| vec![0.0; channels]);
+            vectorised(
+                #[inline(always)]
+                || {
+                    for pixel in run * RUN..self.pixels.min((run + 1) * RUN) {
+                        figures(first_row + pixel, [&mut first, &mut second, &mut spare]);
+                        zip_with(&mut first_sums, &first, |sum, value| sum + value);
+                        zip_with(&mut second_sums, &second, |sum, value| sum + value);
+                    }
+                },
+            );
+            let merge = |group: &[f32]| group.iter().copied().map(f64::from).sum::<f64>();
+            [first_sums, second_sums].map(|sums| sums.chunks(self.size).map(merge).collect::<Vec<_>>())
+        };
+        let runs: Vec<_> = (0..self.pixels.div_ceil(RUN)).into_par_iter().map(sum_run).collect();
+        [0, 1].map(|figure| {
+            let mean = |group: usize| {
+                runs.iter().map(|run| run[figure][group]).sum::<f64>() / (self.pixels * self.size) as f64
+            };
+            (0..channels / self.size).flat_map(|group| std::iter::repeat_n(mean(group), self.size)).collect()
+        })
+    }
+
+    /// Writes a row's normalised values, and the same after the gain and the bias.
+    #[inline(always)]
+    fn normalise(&self, row: usize, normal: &mut [f32], shifted: &mut [f32]) {
+        let pair = row / self.pixels * 2;
+        self.x.read(row, 0, normal);
+        zip_with(normal, self.moments.row(pair), |value, mean| value - mean);
+        zip_with(normal, self.moments.row(pair + 1), |value, inverse| value * inverse);
+        shifted.copy_from_slice(normal);
+        zip_with(shifted, self.affine.row(0), |value, gain| value * gain);
+        zip_with(shifted, self.affine.row(1), |value, bias| value + bias);
+    }
+
+    fn forward(self, epsilon: f32, out: &Tensor) {
+        for sample in 0..self.x.rows / self.pixels {
+            // Sums about a typical value of the group do not cancel.
+            let mut pivots = vec![0.0; self.x.columns];
+            self.x.read(sample * self.pixels + self.pixels / 2, 0, &mut pivots);
+            pivots.chunks_mut(self.size).for_each(|group| group.fill(sum(group) / self.size as f32));
+            let [offsets, squares] = self.means(
+                sample,
+                #[inline(always)]
+                |row, [offset, square, _]| {
+                    self.x.read(row, 0, offset);
+                    zip_with(offset, &pivots, |value, pivot| value - pivot);
+                    zip_with(square, offset, |_, offset| offset * offset);
+                },
+            );
+            let means: Vec<_> =
+                offsets.iter().zip(&pivots).map(|(offset, &pivot)| (offset + f64::from(pivot)) as f32).collect();
+            let variances =
+                squares.iter().zip(&offsets).map(|(square, offset)| (square - offset * offset).abs() as f32);
+            let inverses: Vec<_> = variances.map(|variance| (variance + epsilon).sqrt().recip()).collect();
+            // SAFETY: no other thread is running.
+            unsafe {
+                self.moments.write(sample * 2, 0, &means);
+                self.moments.write(sample * 2 + 1, 0, &inverses);
+            }
+        }
+        fill_spans(
+            out,
+            self.x.columns,
+            #[inline(always)]
+            |row, _, out, [normal, shifted]| {
+                self.normalise(row, normal, shifted);
+                with_activation(self.activation, shifted, out, |_, value, _| value);
+            },
+        );
+    }
+
+    /// Writes the gradient of a row's normalised values, and those values.
+    #[inline(always)]
+    fn carry_back(&self, gradient: &HostView, row: usize, [incoming, normal, shifted]: [&mut [f32]; 3]) {
+        self.normalise(row, normal, shifted);
+        gradient.read(row, 0, incoming);
+        with_activation(self.activation, shifted, incoming, |incoming, _, slope| incoming * slope);
+        zip_with(incoming, self.affine.row(0), |incoming, gain| incoming * gain);
+    }
+
+    fn backward(self, gradient: HostView, out: &Tensor) {
+        let of_sample = |sample: usize| {
+            let means = self.means(
+                sample,
+                #[inline(always)]
+                |row, [incoming, normal, spare]| {
+                    self.carry_back(&gradient, row, [incoming, normal, spare]);
+                    zip_with(normal, incoming, |normal, incoming| normal * incoming);
+                },
+            );
+            means.map(|means| means.into_iter().map(|mean| mean as f32).collect::<Vec<_>>())
+        };
+        let means: Vec<_> = (0..self.x.rows / self.pixels).map(of_sample).collect();
+        fill_spans(
+            out,
+            self.x.columns,
+            #[inline(always)]
+            |row, _, out, [normal, spare]| {
+                let sample = row / self.pixels;
+                let [shifts, slopes] = &means[sample];
+                self.carry_back(&gradient, row, [out, normal, spare]);
+                zip_with(normal, slopes, |normal, slope| normal * slope);
+                zip_with(out, shifts, |incoming, shift| incoming - shift);
+                zip_with(out, normal, |incoming, along| incoming - along);
+                zip_with(out, self.moments.row(sample * 2 + 1), |value, inverse| value * inverse);
+            },
+        );
+    }
+}

@@ -1,0 +1,153 @@
+//! Lays a product's right operand out in the order in which `tile` reads it.
+
+use std::ops::Range;
+
+use super::{tile, vectorised};
+use crate::device::HostView;
+
+/// Values in a cache line.
+const LINE: usize = 16;
+
+/// fp32 scratch space that starts on a cache line.
+#[derive(Default)]
+pub struct Scratch(Vec<f32>);
+
+impl Scratch {
+    fn start(&self) -> usize {
+        self.0.as_ptr().align_offset(LINE * size_of::<f32>()).min(LINE)
+    }
+
+    /// `length` values, left as they were unless the space grows.
+    pub fn take(&mut self, length: usize) -> &mut [f32] {
+        if self.0.len() < length + LINE {
+            self.0 = vec![0.0; length + LINE];
+        }
+        let start = self.start();
+        &mut self.0[start..start + length]
+    }
+}
+
+/// `depth` terms of `width` columns, in strips of `tile::strip()` columns. The last strip's extra
+/// columns are zeros.
+#[derive(Default)]
+pub struct Right {
+    values: Scratch,
+    rows: Scratch,
+    depth: usize,
+    pitch: usize,
+    strip: usize,
+}
+
+impl Right {
+    pub fn depth(&self) -> usize {
+        self.depth
+    }
+
+    /// The width, rounded up to whole strips.
+    pub fn pitch(&self) -> usize {
+        self.pitch
+    }
+
+    pub fn strips(&self) -> impl Iterator<Item = &[f32]> {
+        self.values.0[self.values.start()..][..self.depth * self.pitch].chunks_exact(self.depth * self.strip)
+    }
+
+    fn resize(&mut self, depth: usize, width: usize) {
+        self.strip = tile::strip();
+        (self.depth, self.pitch) = (depth, width.next_multiple_of(self.strip));
+    }
+
+    /// Packs a block of `source` whose rows are the terms.
+    pub fn pack(&mut self, source: &HostView, rows: Range<usize>, columns: Range<usize>) {
+        self.resize(rows.len(), columns.len());
+        let (depth, strip) = (self.depth, self.strip);
+        let (packed, line) = (self.values.take(depth * self.pitch), self.rows.take(self.pitch));
+        line[columns.len()..].fill(0.0);
+        vectorised(
+            #[inline(always)]
+            || {
+                for (term, row) in rows.enumerate() {
+                    source.prefetch(row + 4, columns.start, columns.len());
+                    source.read(row, columns.start, &mut line[..columns.len()]);
+                    for (index, part) in line.chunks_exact(strip).enumerate() {
+                        let slot = &mut packed[(index * depth + term) * strip..][..strip];
+                        // Copies of a fixed size are moves; others are calls.
+                        for (to, from) in slot.as_chunks_mut::<8>().0.iter_mut().zip(part.as_chunks().0) {
+                            *to = std::hint::black_box(*from);
+                        }
+                    }
+                }
+            },
+        );
+    }
+
+    /// Packs a block of `source` whose columns are the terms. Rows past its end are zeros.
+    pub fn pack_transposed(&mut self, source: &HostView, rows: Range<usize>, columns: Range<usize>) {
+        self.resize(columns.len(), rows.len());
+        let (depth, strip) = (self.depth, self.strip);
+        let (packed, lines) = (self.values.take(depth * self.pitch), self.rows.take(8 * depth));
+        let end = rows.end.min(source.rows);
+        vectorised(
+            #[inline(always)]
+            || {
+                for first in (0..packed.len() / depth).step_by(8) {
+                    for (row, line) in (rows.start + first..).zip(lines.chunks_exact_mut(depth)) {
+                        source.prefetch(row + 8, columns.start, depth);
+                        if row < end { source.read(row, columns.start, line) } else { line.fill(0.0) }
+                    }
+                    transpose(lines, &mut packed[first / strip * strip * depth + first % strip..], strip);
+                }
+            },
+        );
+    }
+}
+
+/// Writes each column of eight equal `lines` to `out`, `pitch` after the one before.
+#[inline(always)]
+fn transpose(lines: &[f32], out: &mut [f32], pitch: usize) {
+    let depth = lines.len() / 8;
+    #[cfg(target_arch = "x86_64")]
+    let done = pulp::x86::V3::try_new().map_or(
+        0,
+        #[inline(always)]
+        |simd| transpose_by_eights(simd, lines, out, pitch),
+    );
+    #[cfg(not(target_arch = "x86_64"))]
+    let done = 0;
+    for term in done..depth {
+        for (line, value) in out[term * pitch..][..8].iter_mut().enumerate() {
+            *value = lines[line * depth + term];
+        }
+    }
+}
+
+/// Returns the columns done.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+fn transpose_by_eights(simd: pulp::x86::V3, lines: &[f32], out: &mut [f32], pitch: usize) -> usize {
+    use std::arch::x86_64::__m256;
+    let (avx, depth) = (simd.avx, lines.len() / 8);
+    for term in (0..depth / 8 * 8).step_by(8) {
+        let mut rows = [avx._mm256_setzero_ps(); 8];
+        for (line, row) in rows.iter_mut().enumerate() {
+            *row = bytemuck::pod_read_unaligned::<__m256>(bytemuck::cast_slice(&lines[line * depth + term..][..8]));
+        }
+        let mut quads = rows;
+        for half in [0, 4] {
+            let [a, b, c, d] = [rows[half], rows[half + 1], rows[half + 2], rows[half + 3]];
+            let (low, other_low) = (avx._mm256_unpacklo_ps(a, b), avx._mm256_unpacklo_ps(c, d));
+            let (high, other_high) = (avx._mm256_unpackhi_ps(a, b), avx._mm256_unpackhi_ps(c, d));
+            quads[half] = avx._mm256_shuffle_ps::<0x44>(low, other_low);
+            quads[half + 1] = avx._mm256_shuffle_ps::<0xee>(low, other_low);
+            quads[half + 2] = avx._mm256_shuffle_ps::<0x44>(high, other_high);
+            quads[half + 3] = avx._mm256_shuffle_ps::<0xee>(high, other_high);
+        }
+        for i in 0..4 {
+            let low: [f32; 8] = bytemuck::cast(avx._mm256_permute2f128_ps::<0x20>(quads[i], quads[i + 4]));
+            let high: [f32; 8] = bytemuck::cast(avx._mm256_permute2f128_ps::<0x31>(quads[i], quads[i + 4]));
+            out[(term + i) * pitch..][..8].copy_from_slice(&low);
+            out[(term + i + 4) * pitch..][..8].copy_from_slice(&high);
+        }
+    }
+    depth / 8 * 8
+}

@@ -1,0 +1,64 @@
+use lorakiln_shaders::UNITS;
+use lorakiln_shaders::activation::{activation_backward, activation_forward};
+use lorakiln_shaders::combine::combine;
+use lorakiln_shaders::sum_windows::sum_windows;
+
+use super::{GpuKernel, Launcher, cubes_for, matrix, units, window};
+use crate::ops::kernels::{Activate, Combine, SumWindows};
+
+impl GpuKernel for Combine<'_> {
+    fn on_gpu(&self, launcher: &Launcher) {
+        let Self { x, scale, addend, out } = *self;
+        let types = [x.unwrap_or(out), out].map(|tensor| tensor.dtype().element());
+        let (x, addend, client) = (launcher.optional(x), launcher.optional(addend), launcher.client_for(out));
+        // SAFETY: see the module above.
+        unsafe {
+            combine::launch_unchecked(client, cubes_for(out), units(UNITS), x, addend, matrix(out), scale, types)
+        };
+    }
+}
+
+impl GpuKernel for SumWindows<'_> {
+    fn on_gpu(&self, launcher: &Launcher) {
+        let Self { x, out, .. } = *self;
+        let (client, window, element) = (launcher.client_for(x), window(&self.window), x.dtype().element());
+        // SAFETY: see the module above.
+        unsafe {
+            sum_windows::launch_unchecked(client, cubes_for(out), units(UNITS), matrix(x), matrix(out), window, element)
+        };
+    }
+}
+
+impl GpuKernel for Activate<'_> {
+    fn on_gpu(&self, launcher: &Launcher) {
+        let Self { x, kind, gated, gradient, out } = *self;
+        let (client, cubes, element) =
+            (launcher.client_for(x), cubes_for(gradient.unwrap_or(out)), x.dtype().element());
+        // SAFETY: see the module above.
+        unsafe {
+            match gradient {
+                None => activation_forward::launch_unchecked(
+                    client,
+                    cubes,
+                    units(UNITS),
+                    matrix(x),
+                    matrix(out),
+                    kind,
+                    gated,
+                    element,
+                ),
+                Some(gradient) => activation_backward::launch_unchecked(
+                    client,
+                    cubes,
+                    units(UNITS),
+                    matrix(x),
+                    matrix(gradient),
+                    matrix(out),
+                    kind,
+                    gated,
+                    element,
+                ),
+            }
+        }
+    }
+}

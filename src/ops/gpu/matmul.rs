@@ -1,0 +1,70 @@
+use lorakiln_shaders::UNITS;
+use lorakiln_shaders::matmul::{TILE, matmul};
+use lorakiln_shaders::thin_matmul::{SPLIT, thin_matmul};
+
+use super::{GpuKernel, Launcher, MOST_CUBES, cubes, grid, matrix, units, window};
+use crate::device::DType;
+use crate::ops::kernels::{Kernel, Matmul, Transposed};
+use crate::ops::{Grid, Window};
+
+impl GpuKernel for Matmul<'_> {
+    fn on_gpu(&self, launcher: &Launcher) {
+        if self.frozen { tiled(self, launcher) } else { thin(self, launcher) }
+    }
+}
+
+fn tiled(product: &Matmul, launcher: &Launcher) {
+    let Matmul { a, b, out, .. } = *product;
+    let pixels = product.window.unwrap_or(Window::same(Grid { samples: out.rows(), height: 1, width: 1 }, 1));
+    let packed = a.dtype() == DType::F16 && launcher.gpu.packed_sums.get();
+    let tiles = out.rows().div_ceil(TILE);
+    let band = tiles.div_ceil(launcher.gpu.bands(product.flops())).min(MOST_CUBES);
+    for first in (0..tiles).step_by(band) {
+        let count = band.min(tiles - first);
+        // SAFETY: see the module above.
+        unsafe {
+            matmul::launch_unchecked(
+                launcher.client(product.flops() / tiles as u64 * count as u64),
+                grid(out.columns().div_ceil(TILE), count, 1),
+                units(UNITS),
+                matrix(a),
+                matrix(b),
+                launcher.optional(product.bias),
+                launcher.optional(product.addend),
+                matrix(out),
+                window(&pixels),
+                product.scale,
+                product.addend_repeat(),
+                first * TILE,
+                product.transposed == Transposed::B,
+                packed,
+                [a, b, out].map(|tensor| tensor.dtype().element()),
+            );
+        }
+    }
+}
+
+fn thin(product: &Matmul, launcher: &Launcher) {
+    let Matmul { a, b, out, transposed, .. } = *product;
+    // Only the product that expands an adapter's rank has short sums and a large result.
+    let split = if transposed == Transposed::Neither { 1 } else { SPLIT };
+    let blocks = out.rows().div_ceil(4) * out.columns() / 4;
+    // SAFETY: see the module above.
+    unsafe {
+        thin_matmul::launch_unchecked(
+            launcher.client(product.flops() * 4),
+            cubes((blocks * split).div_ceil(UNITS)),
+            units(UNITS),
+            matrix(a),
+            matrix(b),
+            launcher.optional(product.addend),
+            matrix(out),
+            product.depth().div_ceil(4),
+            product.scale,
+            transposed == Transposed::A,
+            transposed == Transposed::B,
+            split,
+            [a, b, out].map(|tensor| tensor.dtype().element()),
+        );
+    }
+}

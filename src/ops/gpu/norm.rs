@@ -1,0 +1,121 @@
+use lorakiln_shaders::UNITS;
+use lorakiln_shaders::group_norm::{
+    NormaliserLaunch, RUN, group_norm, group_norm_backward, merge_runs, run_gradients, run_moments,
+};
+use lorakiln_shaders::layer_norm::{self, layer_norm_backward};
+
+use super::{GpuKernel, Launcher, buffer, cubes, cubes_for, grid, matrix, units};
+use crate::device::{DType, Tensor};
+use crate::ops::kernels::{GroupNorm, LayerNorm};
+
+impl GpuKernel for LayerNorm<'_> {
+    fn on_gpu(&self, launcher: &Launcher) {
+        let Self { x, affine, epsilon, gradient, addend, out } = *self;
+        let (client, cubes, units) = (launcher.client_for(x), cubes(x.rows()), units(layer_norm::UNITS));
+        let element = x.dtype().element();
+        // SAFETY: see the module above.
+        unsafe {
+            match gradient {
+                None => layer_norm::layer_norm::launch_unchecked(
+                    client,
+                    cubes,
+                    units,
+                    matrix(x),
+                    matrix(affine),
+                    matrix(out),
+                    epsilon,
+                    element,
+                ),
+                Some(gradient) => layer_norm_backward::launch_unchecked(
+                    client,
+                    cubes,
+                    units,
+                    matrix(x),
+                    matrix(affine),
+                    matrix(gradient),
+                    launcher.optional(addend),
+                    matrix(out),
+                    epsilon,
+                    element,
+                ),
+            }
+        }
+    }
+}
+
+impl GpuKernel for GroupNorm<'_> {
+    fn on_gpu(&self, launcher: &Launcher) {
+        let Self { x, out, moments, .. } = *self;
+        let (pixels, element) = (self.pixels(), x.dtype().element());
+        let runs = self.samples() * pixels.div_ceil(RUN);
+        let figures = x.device().empty(runs * 2, x.columns(), DType::F32);
+        let by_run = || cubes((runs * x.columns() / 4).div_ceil(UNITS));
+        let norm = || NormaliserLaunch::new(matrix(moments), matrix(self.affine), pixels, self.activation);
+        let merge = |merged: &Tensor| {
+            let (client, cubes) = (launcher.client_for(&figures), grid(self.groups, self.samples(), 1));
+            // SAFETY: `figures` has two rows for each run, and `merged` two for each sample.
+            unsafe {
+                merge_runs::launch_unchecked(
+                    client,
+                    cubes,
+                    units(UNITS),
+                    buffer(&figures),
+                    buffer(merged),
+                    pixels,
+                    x.columns(),
+                    self.epsilon,
+                    self.gradient.is_none(),
+                );
+            }
+        };
+        let client = || launcher.client_for(x);
+        // SAFETY: see the module above.
+        unsafe {
+            if let Some(gradient) = self.gradient {
+                let means = moments.empty_like();
+                run_gradients::launch_unchecked(
+                    client(),
+                    by_run(),
+                    units(UNITS),
+                    matrix(x),
+                    norm(),
+                    matrix(gradient),
+                    matrix(&figures),
+                    element,
+                );
+                merge(&means);
+                group_norm_backward::launch_unchecked(
+                    client(),
+                    cubes_for(x),
+                    units(UNITS),
+                    matrix(x),
+                    norm(),
+                    matrix(gradient),
+                    matrix(&means),
+                    matrix(out),
+                    element,
+                );
+            } else {
+                run_moments::launch_unchecked(
+                    client(),
+                    by_run(),
+                    units(UNITS),
+                    matrix(x),
+                    matrix(&figures),
+                    pixels,
+                    element,
+                );
+                merge(moments);
+                group_norm::launch_unchecked(
+                    client(),
+                    cubes_for(x),
+                    units(UNITS),
+                    matrix(x),
+                    norm(),
+                    matrix(out),
+                    element,
+                );
+            }
+        }
+    }
+}

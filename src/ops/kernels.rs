@@ -1,0 +1,309 @@
+//! What each kernel computes. `cpu` and `gpu` each implement all of them.
+//!
+//! A kernel writes into tensors that its caller made, so that a rehearsal counts the same memory.
+//! An `addend` may be the output itself.
+
+use std::time::Instant;
+
+pub use lorakiln_shaders::activation::Activation;
+
+use super::cpu::CpuKernel;
+use super::gpu::GpuKernel;
+use super::window::Window;
+use crate::device::{Device, Engine, Tensor};
+
+pub trait Kernel: CpuKernel + GpuKernel {
+    /// The kind of op, in a profile.
+    fn name(&self) -> &'static str;
+    fn device(&self) -> &Device;
+
+    /// The multiplications and additions that the result needs, in products only.
+    fn flops(&self) -> u64 {
+        0
+    }
+
+    fn run(&self) {
+        let (device, meter) = (self.device(), self.device().meter());
+        meter.flops.update(|flops| flops + self.flops());
+        let start = meter.ops.borrow().is_some().then(Instant::now);
+        match device.engine() {
+            Engine::Cpu if !meter.is_exhausted() => {
+                meter.launches.update(|count| count + 1);
+                self.on_cpu();
+            }
+            Engine::Gpu(gpu) => self.on_gpu(&super::gpu::Launcher { gpu, meter }),
+            Engine::Cpu | Engine::Rehearsal => {}
+        }
+        if let (Some(start), Some(ops)) = (start, meter.ops.borrow_mut().as_mut()) {
+            // The step's own read reports a failure.
+            let _ = device.finish();
+            let totals = ops.entry(self.name()).or_default();
+            totals.calls += 1;
+            totals.flops += self.flops();
+            totals.seconds += start.elapsed().as_secs_f64();
+        }
+    }
+}
+
+/// Implements `Kernel` for one that does no product, on the device of its field `$tensor`.
+macro_rules! light_kernels {
+    ($($kernel:ident, $name:literal, $tensor:ident;)*) => {$(
+        impl Kernel for $kernel<'_> {
+            fn name(&self) -> &'static str {
+                $name
+            }
+
+            fn device(&self) -> &Device {
+                self.$tensor.device()
+            }
+        }
+    )*};
+}
+
+light_kernels! {
+    Combine, "copy and add", out;
+    SumWindows, "copy and add", out;
+    Activate, "activation", x;
+    LayerNorm, "layer norm", x;
+    GroupNorm, "group norm", x;
+    SumSquares, "update", x;
+    AdamW, "update", values;
+    MaxNorm, "update", values;
+}
+
+/// Which operand of a product is stored transposed.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Transposed {
+    Neither,
+    A,
+    B,
+}
+
+/// `out = scale * a * b + bias + addend`. Where the operands' sizes differ, the missing values are zeros.
+///
+/// With a `window`, a row of `a` is the pixels under each tap in turn, and `b` is
+/// `[outputs, taps * inputs]`: transposed it convolves, and as it is it carries a gradient back.
+#[derive(Clone, Copy)]
+pub struct Matmul<'a> {
+    pub a: &'a Tensor,
+    pub b: &'a Tensor,
+    pub transposed: Transposed,
+    pub window: Option<Window>,
+    /// `b` is a frozen weight. Other products are an adapter's: thin, and always summed in fp32.
+    pub frozen: bool,
+    pub scale: f32,
+    pub bias: Option<&'a Tensor>,
+    /// It may have fewer rows than `out`: each then serves a run of rows.
+    pub addend: Option<&'a Tensor>,
+    pub out: &'a Tensor,
+}
+
+impl<'a> Matmul<'a> {
+    pub fn new(a: &'a Tensor, b: &'a Tensor, transposed: Transposed, out: &'a Tensor) -> Self {
+        Self { a, b, transposed, window: None, frozen: false, scale: 1.0, bias: None, addend: None, out }
+    }
+
+    pub fn taps(&self) -> usize {
+        self.window.map_or(1, |window| window.size * window.size)
+    }
+
+    /// Terms of each sum, for one tap.
+    pub fn depth(&self) -> usize {
+        match self.transposed {
+            Transposed::Neither => self.a.columns().min(self.b.rows()),
+            Transposed::A => self.a.rows(),
+            Transposed::B => self.a.columns(),
+        }
+    }
+
+    pub fn addend_repeat(&self) -> usize {
+        self.addend.map_or(1, |addend| self.out.rows() / addend.rows())
+    }
+}
+
+impl Kernel for Matmul<'_> {
+    fn name(&self) -> &'static str {
+        match (self.frozen, self.taps()) {
+            (false, _) => "adapter matmul",
+            (true, 1) => "matmul",
+            (true, _) => "convolution",
+        }
+    }
+
+    fn device(&self) -> &Device {
+        self.out.device()
+    }
+
+    fn flops(&self) -> u64 {
+        2 * (self.out.rows() * self.out.columns()) as u64 * (self.taps() * self.depth()) as u64
+    }
+}
+
+/// The gradients that the backward pass of attention reads and writes.
+pub struct AttentionGradients<'a> {
+    pub out: &'a Tensor,
+    pub q: &'a Tensor,
+    pub k: &'a Tensor,
+    pub v: &'a Tensor,
+}
+
+/// `out = softmax(q * k' / sqrt(width)) * v` for each sample and head or, given `gradients`, its gradients.
+pub struct Attention<'a> {
+    pub q: &'a Tensor,
+    pub k: &'a Tensor,
+    pub v: &'a Tensor,
+    pub out: &'a Tensor,
+    /// The log of each softmax's denominator, by sample, head and query.
+    pub log_sums: &'a Tensor,
+    pub samples: usize,
+    pub heads: usize,
+    pub causal: bool,
+    pub gradients: Option<AttentionGradients<'a>>,
+}
+
+impl Attention<'_> {
+    pub fn queries(&self) -> usize {
+        self.q.rows() / self.samples
+    }
+
+    pub fn keys(&self) -> usize {
+        self.k.rows() / self.samples
+    }
+
+    pub fn head_width(&self) -> usize {
+        self.q.columns() / self.heads
+    }
+
+    pub fn scale(&self) -> f32 {
+        (self.head_width() as f32).sqrt().recip()
+    }
+
+    /// A query sees the keys before its own position plus this.
+    pub fn reach(&self) -> usize {
+        if self.causal { 1 } else { self.keys() }
+    }
+
+    pub fn flops_of_one_product(&self) -> u64 {
+        2 * (self.q.rows() * self.q.columns()) as u64 * self.keys() as u64
+    }
+}
+
+impl Kernel for Attention<'_> {
+    fn name(&self) -> &'static str {
+        if self.gradients.is_some() { "attention backward" } else { "attention" }
+    }
+
+    fn device(&self) -> &Device {
+        self.q.device()
+    }
+
+    /// Scores that the backward pass computes again are not counted.
+    fn flops(&self) -> u64 {
+        self.flops_of_one_product() * if self.gradients.is_some() { 4 } else { 2 }
+    }
+}
+
+/// `out = scale * x + addend`, where a missing operand is zeros. `x` may have another dtype.
+pub struct Combine<'a> {
+    pub x: Option<&'a Tensor>,
+    pub scale: f32,
+    pub addend: Option<&'a Tensor>,
+    pub out: &'a Tensor,
+}
+
+/// Each row of `out` is the sum of the rows of `x` under the window.
+pub struct SumWindows<'a> {
+    pub x: &'a Tensor,
+    pub window: Window,
+    pub out: &'a Tensor,
+}
+
+/// `out = f(x)`; when `gated`, the first half of `x` times `f` of the second. Given the gradient
+/// of that result, `out` is the gradient of `x` instead.
+pub struct Activate<'a> {
+    pub x: &'a Tensor,
+    pub kind: Activation,
+    pub gated: bool,
+    pub gradient: Option<&'a Tensor>,
+    pub out: &'a Tensor,
+}
+
+/// Normalises each row. Given the gradient of that result, `out` is the gradient of `x` plus `addend`.
+pub struct LayerNorm<'a> {
+    pub x: &'a Tensor,
+    /// The gain, and under it the bias.
+    pub affine: &'a Tensor,
+    pub epsilon: f32,
+    pub gradient: Option<&'a Tensor>,
+    pub addend: Option<&'a Tensor>,
+    pub out: &'a Tensor,
+}
+
+/// Normalises each group of channels over a sample, then activates, and writes `moments`. Given
+/// the gradient of that result, it reads `moments`, and `out` is the gradient of `x`.
+pub struct GroupNorm<'a> {
+    pub x: &'a Tensor,
+    pub affine: &'a Tensor,
+    pub groups: usize,
+    pub epsilon: f32,
+    pub activation: Activation,
+    /// Two rows a sample: each channel's mean, and its inverse deviation.
+    pub moments: &'a Tensor,
+    pub gradient: Option<&'a Tensor>,
+    pub out: &'a Tensor,
+}
+
+impl GroupNorm<'_> {
+    pub fn samples(&self) -> usize {
+        self.moments.rows() / 2
+    }
+
+    pub fn pixels(&self) -> usize {
+        self.x.rows() / self.samples()
+    }
+}
+
+/// Sums of the squares of `scale * x`, one fp32 row, in spans of `sum_squares::SPAN`.
+pub struct SumSquares<'a> {
+    pub x: &'a Tensor,
+    pub scale: f32,
+    pub sums: &'a Tensor,
+}
+
+/// Adam's moments for one chunk. Tensors of codes are fp32 only in size.
+pub enum Moments {
+    /// The means, and under them the squares.
+    Full(Tensor),
+    Bytes {
+        /// For each four values, a word of the means' codes and a word of the squares'.
+        codes: Tensor,
+        /// For each block, the largest mean and the largest square.
+        scales: Tensor,
+        /// The 256 levels of the means, then of the squares.
+        levels: Tensor,
+        /// For each ratio to the scale, the nearest level of a mean, and a byte above it of a square.
+        nearest: Tensor,
+    },
+}
+
+/// One step of AdamW on a chunk of one row.
+pub struct AdamW<'a> {
+    pub values: &'a Tensor,
+    pub gradients: &'a Tensor,
+    pub moments: &'a Moments,
+    /// A row for each block, none overlapping: first quad, quads, cohort.
+    pub blocks: &'a Tensor,
+    /// A row for each cohort: 1 if it moves, decay factor, step size, second moment's correction.
+    pub cohorts: &'a Tensor,
+    pub gradient_scale: f32,
+    pub betas: (f32, f32),
+    pub epsilon: f32,
+}
+
+/// Shrinks each low-rank pair in a chunk until its scaled product has a norm of at most `limit`.
+pub struct MaxNorm<'a> {
+    pub values: &'a Tensor,
+    /// A row of eight for each pair, none overlapping: first quad, rank, each factor's width in quads, scale.
+    pub pairs: &'a Tensor,
+    pub limit: f32,
+}

@@ -1,0 +1,42 @@
+//! Dynamic loss scaling, which keeps small fp16 gradients from rounding to zero.
+
+use super::Policy;
+use crate::error::{Error, Result};
+
+/// Good steps in a row after which the scale doubles, as in PyTorch.
+const GROWTH_INTERVAL: u32 = 2000;
+
+pub struct LossScale {
+    scale: f32,
+    dynamic: bool,
+    good_steps: u32,
+}
+
+impl LossScale {
+    pub fn new(policy: Policy, initial: f32) -> Self {
+        let dynamic = policy.needs_loss_scaling();
+        Self { scale: if dynamic { initial } else { 1.0 }, dynamic, good_steps: 0 }
+    }
+
+    pub fn get(&self) -> f32 {
+        self.scale
+    }
+
+    /// Whether a step with this unscaled gradient norm may be taken. An overflow lowers the scale.
+    pub fn accept(&mut self, norm: f64) -> Result<bool> {
+        if norm.is_finite() {
+            self.good_steps += u32::from(self.dynamic);
+            if self.good_steps == GROWTH_INTERVAL {
+                (self.scale, self.good_steps) = (self.scale * 2.0, 0);
+            }
+            return Ok(true);
+        }
+        if self.scale <= 1.0 {
+            return Err(Error::Run(
+                "The gradients are not finite, even without loss scaling. Lower learning_rate, or try mixed_precision = \"no\".".into(),
+            ));
+        }
+        (self.scale, self.good_steps) = (self.scale / 2.0, 0);
+        Ok(false)
+    }
+}

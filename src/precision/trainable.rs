@@ -1,0 +1,153 @@
+//! Values that train: fp32 by type, and stored in a few flat chunks.
+
+use std::ops::Range;
+
+use crate::device::{DType, Device, Tensor};
+
+/// The values in a chunk of 64 MiB. A single module that is larger gets a chunk of its own.
+const CHUNK_VALUES: usize = 16 << 20;
+
+/// A matrix that will be trained. Its values are fp32 on every backend and under every
+/// `mixed_precision`: there is no way to make one of another type, or to cast one.
+///
+/// ```
+/// lorakiln::Trainable::new(4, 8, |values: &mut [f32]| values.fill(1.0));
+/// ```
+///
+/// The same with fp16 values does not compile:
+///
+/// ```compile_fail,E0631
+/// lorakiln::Trainable::new(4, 8, |values: &mut [half::f16]| values.fill(half::f16::ONE));
+/// ```
+pub struct Trainable {
+    rows: usize,
+    columns: usize,
+    initialise: Box<dyn FnOnce(&mut [f32])>,
+}
+
+impl Trainable {
+    /// `initialise` is given the values, row by row and all zero, when they are placed on a device.
+    pub fn new(rows: usize, columns: usize, initialise: impl FnOnce(&mut [f32]) + 'static) -> Self {
+        Self { rows, columns, initialise: Box::new(initialise) }
+    }
+
+    fn count(&self) -> usize {
+        self.rows * self.columns
+    }
+}
+
+/// A placed `Trainable`: views of its values and its gradients, inside their chunk.
+#[derive(Clone)]
+pub struct Parameter {
+    values: Tensor,
+    gradients: Option<Tensor>,
+    pub chunk: usize,
+    /// Where it starts in its chunk.
+    pub start: usize,
+}
+
+impl Parameter {
+    pub fn values(&self) -> &Tensor {
+        &self.values
+    }
+
+    /// `None` for an adapter that is loaded only to draw with.
+    pub fn gradients(&self) -> Option<&Tensor> {
+        self.gradients.as_ref()
+    }
+
+    pub fn first_rows(&self, rows: usize) -> Self {
+        let gradients = self.gradients.as_ref().map(|gradients| gradients.slice_rows(0..rows));
+        Self { values: self.values.slice_rows(0..rows), gradients, ..*self }
+    }
+
+    /// Where `rows` lie in the chunk.
+    pub fn span(&self, rows: Range<usize>) -> Range<usize> {
+        self.start + rows.start * self.values.columns()..self.start + rows.end * self.values.columns()
+    }
+}
+
+/// Values that always move together, at one rate. Each cohort counts its own steps.
+#[derive(Clone, Debug)]
+pub struct Cohort {
+    pub rate: f64,
+    /// It moves only in steps that use at least this rank.
+    pub least_rank: usize,
+    /// Its places: a chunk, and values in that chunk.
+    pub spans: Vec<(usize, Range<usize>)>,
+}
+
+/// One row of values, and one of their gradients. A value that gets no gradient has a zero there.
+pub struct Chunk {
+    values: Tensor,
+    gradients: Option<Tensor>,
+}
+
+impl Chunk {
+    pub fn values(&self) -> &Tensor {
+        &self.values
+    }
+
+    pub fn gradients(&self) -> Option<&Tensor> {
+        self.gradients.as_ref()
+    }
+}
+
+pub struct Parameters {
+    chunks: Vec<Chunk>,
+}
+
+impl Parameters {
+    /// Places the matrices of each module one after the other, in one chunk.
+    pub fn place<const N: usize>(
+        device: &Device,
+        modules: Vec<[Trainable; N]>,
+        with_gradients: bool,
+    ) -> (Self, Vec<[Parameter; N]>) {
+        let mut groups: Vec<(usize, Vec<[Trainable; N]>)> = Vec::new();
+        for module in modules {
+            let count = module.iter().map(Trainable::count).sum::<usize>();
+            match groups.last_mut().filter(|(used, _)| used + count <= CHUNK_VALUES) {
+                Some((used, group)) => {
+                    *used += count;
+                    group.push(module);
+                }
+                None => groups.push((count, vec![module])),
+            }
+        }
+
+        let (mut chunks, mut placed) = (Vec::new(), Vec::new());
+        for (index, (count, group)) in groups.into_iter().enumerate() {
+            let shapes: Vec<_> =
+                group.iter().map(|module| module.each_ref().map(|matrix| (matrix.count(), matrix.columns))).collect();
+            let values = device.filled(1, count, DType::F32, |bytes| {
+                let mut rest: &mut [f32] = bytemuck::cast_slice_mut(bytes);
+                for matrix in group.into_iter().flatten() {
+                    let (own, after) = rest.split_at_mut(matrix.count());
+                    (matrix.initialise)(own);
+                    rest = after;
+                }
+            });
+            let gradients = with_gradients.then(|| device.zeros(1, count, DType::F32));
+            let mut end = 0;
+            placed.extend(shapes.into_iter().map(|shapes| {
+                shapes.map(|(count, columns)| {
+                    let start = end;
+                    end += count;
+                    let view = |chunk: &Tensor| chunk.slice_columns(start..end).reshape(columns);
+                    Parameter { values: view(&values), gradients: gradients.as_ref().map(view), chunk: index, start }
+                })
+            }));
+            chunks.push(Chunk { values, gradients });
+        }
+        (Self { chunks }, placed)
+    }
+
+    pub fn chunks(&self) -> &[Chunk] {
+        &self.chunks
+    }
+
+    pub fn count(&self) -> usize {
+        self.chunks.iter().map(|chunk| chunk.values.columns()).sum()
+    }
+}

@@ -1,0 +1,47 @@
+//! The noise of PyTorch's CPU generator, so that a seed draws what it draws in ComfyUI and diffusers.
+
+use std::f32::consts::TAU;
+
+use rand_mt::Mt;
+
+/// PyTorch turns uniform values into normal ones sixteen at a time, and has another way for fewer.
+pub const FEWEST: usize = 16;
+
+/// `torch.randn(count)` in fp32, for a `count` of at least `FEWEST`.
+pub fn torch_normal(seed: u64, count: usize) -> Vec<f32> {
+    let mut generator = Mt::new(seed as u32);
+    let mut uniform = move || (generator.next_u32() & 0xff_ffff) as f32 / (1 << 24) as f32;
+    let mut values: Vec<f32> = std::iter::repeat_with(&mut uniform).take(count).collect();
+    values.as_chunks_mut().0.iter_mut().for_each(box_muller);
+    if let Some(last) = values.last_chunk_mut().filter(|_| !count.is_multiple_of(FEWEST)) {
+        last.fill_with(uniform);
+        box_muller(last);
+    }
+    values
+}
+
+fn box_muller(values: &mut [f32; FEWEST]) {
+    let (radii, angles) = values.split_at_mut(FEWEST / 2);
+    for (first, second) in radii.iter_mut().zip(angles) {
+        let (radius, angle) = ((-2.0 * (1.0 - *first).ln()).sqrt(), TAU * *second);
+        (*first, *second) = (radius * angle.cos(), radius * angle.sin());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::testing::{assert_close, fixture};
+
+    #[test]
+    fn the_noise_is_pytorchs() {
+        for (name, expected) in fixture("noise.safetensors").tensors {
+            let (seed, count) = name.split_once('.').unwrap();
+            assert_close(
+                &name,
+                &super::torch_normal(seed.parse().unwrap(), count.parse().unwrap()),
+                &expected.to_vec(),
+                1e-6,
+            );
+        }
+    }
+}

@@ -1,0 +1,59 @@
+//! What the tests inside the crate share.
+
+use std::path::{Path, PathBuf};
+
+use crate::config::{Backend, DeviceChoice, Given, StepPlan};
+use crate::device::{self, Device};
+use crate::error::Problems;
+use crate::ops::check::relative_error;
+use crate::weights::Weights;
+
+/// Defines each test twice: `NAME::cpu`, and `NAME::gpu`, which `tests/run` includes where there is a GPU.
+macro_rules! on_each_device {
+    ($(fn $name:ident($device:ident) $body:block)*) => {$(
+        mod $name {
+            use super::*;
+
+            fn on($device: crate::device::Device) $body
+
+            #[test]
+            fn cpu() {
+                on(crate::device::Device::cpu());
+            }
+
+            #[test]
+            #[ignore = "needs Vulkan or Metal"]
+            fn gpu() {
+                on(crate::testing::gpu());
+            }
+        }
+    )*};
+}
+pub(crate) use on_each_device;
+
+pub fn gpu() -> Device {
+    device::open(DeviceChoice { backend: Backend::Wgpu, index: 0 }).unwrap()
+}
+
+pub fn fixture_path(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/parity/fixtures").join(name)
+}
+
+pub fn fixture(name: &str) -> Weights {
+    Weights::open(&fixture_path(name)).unwrap()
+}
+
+pub fn step_plan(toml: &str) -> StepPlan {
+    let (mut given, mut problems) = (Given::default(), Problems::default());
+    given.add_toml(toml, "the test").unwrap();
+    let plan = given.options(&mut problems).0.step(&mut problems);
+    problems.finish().unwrap();
+    plan
+}
+
+#[track_caller]
+pub fn assert_close(what: &str, actual: &[f32], expected: &[f32], bound: f64) {
+    let error = relative_error(actual, expected);
+    println!("{what}: {error:.1e}");
+    assert!(error <= bound, "{what} is off by {error:.2e}, over {bound:.0e}");
+}

@@ -1,0 +1,26 @@
+//! Reads a text file that a user wrote.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use crate::error::{Error, Result};
+
+/// UTF-8, or UTF-16 with its mark. `kind` says what the file should be.
+pub fn read(path: &Path, kind: &str, most_megabytes: u64) -> Result<String> {
+    let (mut bytes, limit) = (Vec::new(), most_megabytes << 20);
+    let read = File::open(path).and_then(|file| file.take(limit + 1).read_to_end(&mut bytes));
+    if read.map_err(|cause| Error::unreadable(path, cause))? as u64 > limit {
+        return Err(Error::input(format!(
+            "{} is over {most_megabytes} MB, too large for a {kind}. Check that it is the right file.",
+            path.display()
+        )));
+    }
+    match encoding_rs::UTF_8.decode(&bytes) {
+        (text, _, false) => Ok(text.into_owned()),
+        _ => Err(Error::input(format!(
+            "The {kind} {} is not UTF-8 text. Open it in an editor and save it as UTF-8.",
+            path.display()
+        ))),
+    }
+}

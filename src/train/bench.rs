@@ -1,0 +1,146 @@
+//! Runs the real training step on made-up pictures: to time it, or to compare two devices.
+
+use std::collections::BTreeMap;
+use std::time::Instant;
+
+use serde::Serialize;
+
+use super::Trainer;
+use super::memory::{Workload, stand_in};
+use crate::config::{Backend, MemoryPlan, StepPlan};
+use crate::device::{DType, Device, Engine, OpTotals};
+use crate::error::Result;
+use crate::models::{Checkpoint, Example, Size};
+use crate::nn::Loader;
+use crate::ops::check::{calibrate, relative_error};
+use crate::precision::{Policy, Role};
+use crate::progress::{Progress, Silent};
+use crate::random::Key;
+
+pub struct Bench<'a> {
+    pub checkpoint: &'a Checkpoint,
+    pub device: &'a Device,
+    pub plan: StepPlan,
+    pub memory: MemoryPlan,
+    pub size: Size,
+}
+
+#[derive(Serialize)]
+pub struct Timing {
+    pub device: String,
+    pub backend: Backend,
+    pub driver: String,
+    pub version: &'static str,
+    pub resolution: String,
+    pub compute_dtype: DType,
+    pub network_module: String,
+    pub segments: usize,
+    pub recomputed_segments: usize,
+    /// The median of the timed steps.
+    pub seconds_per_step: f64,
+    pub seconds: Vec<f64>,
+    /// Products that were really computed, recomputed ones included.
+    pub tflops: f64,
+    pub peak_bytes: u64,
+    pub estimated_peak_bytes: u64,
+    pub launches_per_step: u64,
+    pub read_backs_per_step: u64,
+    pub largest_submission_flops: Option<u64>,
+    pub skipped_steps: usize,
+    /// From one more step, in which each op is waited for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ops: Option<BTreeMap<&'static str, OpTotals>>,
+}
+
+fn batches(checkpoint: &Checkpoint, size: Size, step: usize) -> [Vec<Example>; 1] {
+    [vec![stand_in(checkpoint.family.facts(), size, Key::new(0, step, 0))]]
+}
+
+impl Bench<'_> {
+    /// Times `steps` steps, after one that warms up.
+    pub fn run(&self, steps: usize, by_op: bool, progress: &dyn Progress) -> Result<Timing> {
+        let Self { checkpoint, device, size, .. } = *self;
+        let (policy, other_precision) = Policy::choose(self.plan.precision, device);
+        other_precision.into_iter().chain(calibrate(device, policy)?).for_each(|warning| progress.warn(&warning));
+        let choice =
+            Workload { checkpoint, device, plan: self.plan.clone(), size, batch_size: 1 }.choose(self.memory)?;
+        progress.begin("Making random weights", None);
+        let mut trainer = Trainer::new(checkpoint, &Loader::new(device, policy), &self.plan, choice.recomputed)?;
+
+        progress.begin("Timing", Some(1 + steps + usize::from(by_op)));
+        let (meter, mut peak_bytes, mut skipped_steps) = (device.meter(), 0, 0);
+        let mut step = |number: usize| {
+            let start = Instant::now();
+            let metrics = trainer.step(number, &batches(checkpoint, size, number), progress)?;
+            device.finish()?;
+            (peak_bytes, skipped_steps) =
+                (metrics.peak_bytes.max(peak_bytes), skipped_steps + usize::from(metrics.skipped));
+            progress.advance(&format!("{:.2} s/step", metrics.seconds));
+            Ok(start.elapsed().as_secs_f64())
+        };
+        step(1)?;
+        let counters = [&meter.flops, &meter.launches, &meter.read_backs];
+        counters.iter().for_each(|counter| counter.set(0));
+        let seconds = (2..steps + 2).map(&mut step).collect::<Result<Vec<_>>>()?;
+        let [flops, launches_per_step, read_backs_per_step] =
+            counters.map(|counter| counter.get().div_ceil(steps as u64));
+        if by_op {
+            meter.ops.replace(Some(BTreeMap::new()));
+            step(steps + 2)?;
+        }
+
+        let mut sorted = seconds.clone();
+        sorted.sort_by(f64::total_cmp);
+        let seconds_per_step = sorted[steps / 2].midpoint(sorted[(steps - 1) / 2]);
+        let description = device.description();
+        Ok(Timing {
+            device: description.name.clone(),
+            backend: description.backend,
+            driver: description.driver.clone(),
+            version: env!("CARGO_PKG_VERSION"),
+            resolution: size.to_string(),
+            compute_dtype: policy.activations(Role::Ordinary),
+            network_module: self.plan.network.module.clone(),
+            segments: choice.segments,
+            recomputed_segments: choice.recomputed,
+            seconds_per_step,
+            seconds,
+            tflops: flops as f64 / seconds_per_step / 1e12,
+            peak_bytes,
+            estimated_peak_bytes: choice.footprint.peak_bytes,
+            launches_per_step,
+            read_backs_per_step,
+            largest_submission_flops: match device.engine() {
+                Engine::Gpu(gpu) => Some(gpu.largest_submission_flops.get()),
+                _ => None,
+            },
+            skipped_steps,
+            ops: meter.ops.take(),
+        })
+    }
+}
+
+/// The largest relative difference in loss or gradient norm, over two steps, between `device`
+/// under `policy` and the CPU in fp32.
+pub fn compare_step(
+    checkpoint: &Checkpoint,
+    device: &Device,
+    policy: Policy,
+    plan: &StepPlan,
+    size: Size,
+) -> Result<f64> {
+    let figures = |device: &Device, policy: Policy| {
+        let mut trainer = Trainer::new(checkpoint, &Loader::new(device, policy), plan, usize::MAX)?;
+        let steps = [1, 2].map(|number| trainer.step(number, &batches(checkpoint, size, number), &Silent));
+        steps
+            .into_iter()
+            .map(|metrics| metrics.map(|metrics| [metrics.loss as f32, metrics.grad_norm as f32]))
+            .collect::<Result<Vec<_>>>()
+    };
+    let (own, reference) = (figures(device, policy)?.concat(), figures(&Device::cpu(), Policy::FULL)?.concat());
+    Ok(own
+        .chunks(1)
+        .zip(reference.chunks(1))
+        .map(|(own, reference)| relative_error(own, reference))
+        .fold(0.0, f64::max))
+}

@@ -1,0 +1,140 @@
+//! The memory plan. It rehearses the real step, so it needs no formula for any model or adapter.
+
+use indicatif::BinaryBytes;
+
+use super::Trainer;
+use crate::config::{MemoryPlan, OptimizerKind, Precision, Recompute, StepPlan};
+use crate::device::{Device, Footprint};
+use crate::error::Result;
+use crate::models::{Checkpoint, Example, Facts, Framing, Image, Size};
+use crate::nn::Loader;
+use crate::precision::Policy;
+use crate::random::Key;
+
+/// A step, as far as its memory goes.
+#[derive(Clone)]
+pub struct Workload<'a> {
+    pub checkpoint: &'a Checkpoint,
+    pub device: &'a Device,
+    pub plan: StepPlan,
+    pub size: Size,
+    pub batch_size: usize,
+}
+
+#[derive(Clone, Copy)]
+pub struct Choice {
+    pub recomputed: usize,
+    pub segments: usize,
+    pub footprint: Footprint,
+    pub modules: usize,
+    pub trainable_values: usize,
+}
+
+/// An example of unit noise, where no picture is at hand.
+pub fn stand_in(facts: Facts, size: Size, key: Key) -> Example {
+    let mut distribution = Image::zeros(size.shrunk(facts.latent_side), 2 * facts.latent_channels);
+    distribution.values.chunks_mut(distribution.channels).for_each(|latent| latent[facts.latent_channels..].fill(1.0));
+    Example { distribution, caption: "a photo of a red circle".into(), framing: Framing::whole(size), key }
+}
+
+impl Workload<'_> {
+    fn policy(&self) -> Policy {
+        Policy::choose(self.plan.precision, self.device).0
+    }
+
+    fn rehearse(&self, recomputed: usize) -> Result<Choice> {
+        let batch = vec![stand_in(self.checkpoint.family.facts(), self.size, Key::new(0, 0, 0)); self.batch_size];
+        let (footprint, trainer) = self.device.rehearse(|device| {
+            let mut trainer =
+                Trainer::new(self.checkpoint, &Loader::new(device, self.policy()), &self.plan, recomputed)?;
+            trainer.gradients(&[batch], self.plan.network.rank).map(|_| trainer)
+        })?;
+        let (network, segments) = (trainer.network(), trainer.segments);
+        Ok(Choice {
+            recomputed: recomputed.min(segments),
+            segments,
+            footprint,
+            modules: network.modules(),
+            trainable_values: network.parameters.count(),
+        })
+    }
+
+    /// Recomputes as few segments as the budget allows, or refuses.
+    pub fn choose(&self, plan: MemoryPlan) -> Result<Choice> {
+        let budget = self.device.budget(plan.limit);
+        let mut best = self.rehearse(if plan.recompute == Recompute::None { 0 } else { usize::MAX })?;
+        let work = format!("Training at {} in batches of {}", self.size, self.batch_size);
+        budget.admit(&work, best.footprint, || self.advice(plan))?;
+        let mut too_few = 0;
+        while plan.recompute == Recompute::Auto && too_few < best.recomputed {
+            let tried = self.rehearse(too_few.midpoint(best.recomputed))?;
+            if tried.footprint.peak_bytes <= budget.bytes {
+                best = tried;
+            } else {
+                too_few = tried.recomputed + 1;
+            }
+        }
+        Ok(best)
+    }
+
+    /// What encoding a picture needs, or a refusal.
+    pub fn encoding(&self, plan: MemoryPlan) -> Result<Footprint> {
+        let (footprint, _) = self.device.rehearse(|device| {
+            self.checkpoint
+                .family
+                .image_encoder(&Loader::new(device, self.policy()))?
+                .encode(&Image::zeros(self.size, 4))
+        })?;
+        let work = format!("Encoding a picture of {}", self.size);
+        self.device.budget(plan.limit).admit(&work, footprint, || "Lower resolution.".into()).map(|()| footprint)
+    }
+
+    /// Tries the usual savings, one on top of the other, until the step fits.
+    fn advice(&self, plan: MemoryPlan) -> String {
+        type Saving = fn(&mut Workload) -> Option<String>;
+        let savings: [Saving; 6] = [
+            |work| {
+                (std::mem::replace(&mut work.batch_size, 1) > 1)
+                    .then(|| "train_batch_size = 1 (raise gradient_accumulation_steps instead)".into())
+            },
+            |work| {
+                (work.plan.precision == Precision::Fp32).then(|| {
+                    work.plan.precision = Precision::Fp16;
+                    "mixed_precision = \"fp16\"".into()
+                })
+            },
+            |work| {
+                (std::mem::replace(&mut work.plan.optimizer.kind, OptimizerKind::AdamW8bit) != OptimizerKind::AdamW8bit)
+                    .then(|| "optimizer_type = \"AdamW8bit\"".into())
+            },
+            |work| work.shrink_to(1024),
+            |work| work.shrink_to(768),
+            |work| work.shrink_to(512),
+        ];
+        let (budget, mut smaller) = (self.device.budget(plan.limit), self.clone());
+        let mut changes: Vec<String> =
+            (plan.recompute == Recompute::None).then(|| "recompute = \"auto\"".into()).into_iter().collect();
+        let mut savings = savings.into_iter();
+        while let Ok(Choice { footprint, .. }) = smaller.rehearse(usize::MAX) {
+            let needed = BinaryBytes(footprint.peak_bytes);
+            if budget.admit("", footprint, String::new).is_ok() {
+                return format!("It fits, in {needed}, with {}.", changes.join(", and "));
+            }
+            let Some(change) = savings.find_map(|saving| saving(&mut smaller)) else {
+                return format!(
+                    "Even at its smallest it needs {needed}. Free some memory, raise --max_memory, or use a larger device."
+                );
+            };
+            changes.retain(|earlier| !earlier.starts_with("resolution"));
+            changes.push(change);
+        }
+        "Lower resolution.".into()
+    }
+
+    fn shrink_to(&mut self, side: usize) -> Option<String> {
+        (self.size.area() > side * side).then(|| {
+            self.size = Size { width: side, height: side };
+            format!("resolution = {side}")
+        })
+    }
+}

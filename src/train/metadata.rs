@@ -1,0 +1,90 @@
+//! What an adapter's header says about its training: kohya's keys, which UIs read, and ModelSpec's.
+//!
+//! People publish these files, so nothing here holds a path.
+
+use std::collections::{BTreeMap, HashMap};
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use serde_json::{Map, Value, json};
+
+use super::Run;
+use crate::config::{Part, Plan, StepPlan};
+
+/// The version of the adapter's format.
+const FORMAT: u32 = 1;
+
+/// Text stays as it is, and everything else becomes JSON.
+fn as_strings(object: Value) -> HashMap<String, String> {
+    let entries = object.as_object().into_iter().flatten();
+    entries.map(|(key, value)| (key.clone(), value.as_str().map_or_else(|| value.to_string(), str::to_owned))).collect()
+}
+
+fn now() -> u64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |time| time.as_secs())
+}
+
+pub fn of_save(step: usize, epoch: usize, hash: String) -> HashMap<String, String> {
+    as_strings(json!({"ss_steps": step, "ss_epoch": epoch, "ss_training_finished_at": now(), "sshs_model_hash": hash}))
+}
+
+pub fn of_run(run: &Run) -> HashMap<String, String> {
+    let Plan { data, output, step: StepPlan { network, optimizer, precision, seed, .. }, .. } = &run.plan;
+    let (facts, (width, height)) = (run.checkpoint.family.facts(), data.resolution);
+    let settings = json!({
+        "lorakiln.format": FORMAT,
+        "lorakiln.version": env!("CARGO_PKG_VERSION"),
+        "modelspec.sai_model_spec": "1.0.1",
+        "modelspec.architecture": format!("{}/lora", facts.architecture),
+        "modelspec.implementation": "https://github.com/Stability-AI/generative-models",
+        "modelspec.title": output.name,
+        "modelspec.resolution": format!("{width}x{height}"),
+        "modelspec.prediction_type": "epsilon",
+        "ss_base_model_version": facts.kohya_version,
+        "ss_sd_model_name": run.plan.model.file_name().unwrap_or_default().to_string_lossy(),
+        "ss_output_name": output.name,
+        "ss_network_module": network.module,
+        "ss_network_dim": network.rank,
+        "ss_network_alpha": network.alpha,
+        "ss_network_args": network.dynamic_unit.map_or(json!({}), |unit| json!({"unit": unit.to_string()})),
+        "ss_scale_weight_norms": network.max_norm.map_or("None".into(), |norm| norm.to_string()),
+        "ss_optimizer": optimizer.kind,
+        "ss_learning_rate": network.main_rate(),
+        "ss_unet_lr": network.rate(Part::Denoiser),
+        "ss_text_encoder_lr": network.rate(Part::TextEncoder(0)),
+        "ss_lr_scheduler": "constant",
+        "ss_max_grad_norm": optimizer.max_grad_norm.unwrap_or(0.0),
+        "ss_mixed_precision": precision,
+        "ss_clip_skip": "None",
+        "ss_seed": seed,
+    });
+    let course = json!({
+        "ss_resolution": format!("({width}, {height})"),
+        "ss_enable_bucket": if data.buckets.is_some() { "True" } else { "False" },
+        "ss_batch_size_per_device": data.batch_size,
+        "ss_gradient_accumulation_steps": data.batches_per_step,
+        "ss_num_train_images": run.dataset.with_repeats(),
+        "ss_num_epochs": run.order.epochs(),
+        "ss_max_train_steps": run.order.steps,
+        "ss_training_started_at": now(),
+    });
+    [settings, course, of_dataset(run)].into_iter().flat_map(as_strings).collect()
+}
+
+fn of_dataset(run: &Run) -> Value {
+    let (mut tags, mut folders) = (Map::new(), Map::new());
+    for pictures in run.dataset.pictures.chunk_by(|a, b| a.folder == b.folder) {
+        let mut counts = BTreeMap::<_, usize>::new();
+        for tag in
+            pictures.iter().flat_map(|picture| picture.caption.split(',')).map(str::trim).filter(|tag| !tag.is_empty())
+        {
+            *counts.entry(tag.to_lowercase()).or_default() += 1;
+        }
+        tags.insert(pictures[0].folder.clone(), json!(counts));
+        folders
+            .insert(pictures[0].folder.clone(), json!({"n_repeats": pictures[0].repeats, "img_count": pictures.len()}));
+    }
+    let buckets = run.dataset.buckets().into_iter().enumerate().map(|(index, (size, pictures))| {
+        (index.to_string(), json!({"resolution": [size.width, size.height], "count": pictures.len()}))
+    });
+    json!({"ss_tag_frequency": tags, "ss_dataset_dirs": folders, "ss_bucket_info": {"buckets": buckets.collect::<Map<_, _>>()}})
+}

@@ -1,0 +1,89 @@
+//! A diffusers folder: a subfolder for each component, with its config and its weights.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use serde::de::DeserializeOwned;
+
+use super::Weights;
+use crate::error::{Error, Result};
+
+pub const INDEX: &str = "model_index.json";
+
+pub struct Folder {
+    pub path: PathBuf,
+}
+
+pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
+    let bytes = fs::read(path).map_err(|cause| Error::unreadable(path, cause))?;
+    serde_json::from_slice(&bytes)
+        .map_err(|cause| Error::input(format!("{} is damaged: {cause}. Download it again.", path.display())))
+}
+
+/// Of a component's file names, those that hold one variant of its weights: the first of
+/// `variants` ("" or ".fp16") that it has.
+pub fn weight_files<'a>(names: &[&'a str], variants: [&str; 2]) -> Vec<&'a str> {
+    let of_variant = |variant: &str| {
+        let fits = |name: &&str| {
+            let whole = split_shard(name).0;
+            ["diffusion_pytorch_model", "model"].iter().any(|stem| whole == format!("{stem}{variant}.safetensors"))
+        };
+        names.iter().copied().filter(fits).collect::<Vec<_>>()
+    };
+    variants.into_iter().map(of_variant).find(|files| !files.is_empty()).unwrap_or_default()
+}
+
+/// A file's name without its `-00001-of-00002`, and the number of shards.
+fn split_shard(name: &str) -> (String, usize) {
+    let split = name.split_once("-of-").and_then(|(before, after)| {
+        let (count, rest) = after.split_at_checked(5)?;
+        Some((format!("{}{rest}", before.rsplit_once('-')?.0), count.parse().ok()?))
+    });
+    split.unwrap_or_else(|| (name.to_owned(), 1))
+}
+
+impl Folder {
+    pub(super) fn open(path: PathBuf) -> Result<Self> {
+        if path.join(INDEX).is_file() {
+            return Ok(Self { path });
+        }
+        Err(Error::input(format!(
+            "{} is not a diffusers folder: it has no {INDEX}. Give that file's folder, or a .safetensors file.",
+            path.display()
+        )))
+    }
+
+    pub fn json<T: DeserializeOwned>(&self, file: &str) -> Result<T> {
+        read_json(&self.path.join(file))
+    }
+
+    pub fn index<T: DeserializeOwned>(&self) -> Result<T> {
+        self.json(INDEX)
+    }
+
+    /// The tensors of `components`, each named `COMPONENT.NAME`.
+    pub fn weights(&self, components: &[&str]) -> Result<Weights> {
+        let mut all = Weights { origin: self.path.display().to_string(), ..Weights::default() };
+        for component in components {
+            let folder = self.path.join(component);
+            let entries = fs::read_dir(&folder).map_err(|cause| Error::unreadable(&folder, cause))?;
+            let names: Vec<_> =
+                entries.flatten().map(|entry| entry.file_name().to_string_lossy().into_owned()).collect();
+            let files = weight_files(&names.iter().map(String::as_str).collect::<Vec<_>>(), ["", ".fp16"]);
+            let expected = files.first().map_or(1, |file| split_shard(file).1);
+            if files.len() < expected {
+                return Err(Error::input(format!(
+                    "{} holds {} of its {expected} .safetensors files. Download it again; .bin files are pickles and are never opened.",
+                    folder.display(),
+                    files.len()
+                )));
+            }
+            for file in files {
+                all.tensors.extend(
+                    Weights::open(&folder.join(file))?.renamed(|name| Some(format!("{component}.{name}"))).tensors,
+                );
+            }
+        }
+        Ok(all)
+    }
+}

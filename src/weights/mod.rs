@@ -1,0 +1,133 @@
+//! Tensors in files: reading them through a map, renaming them, fetching them and writing them.
+
+mod folder;
+mod hub;
+mod key_map;
+mod stored;
+mod write;
+
+use std::collections::{BTreeMap, HashMap};
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use memmap2::Mmap;
+use safetensors::{SafeTensorError, SafeTensors};
+
+pub use folder::{Folder, read_json};
+pub use key_map::KeyMap;
+pub use stored::Stored;
+pub use write::{Export, Saved, write_atomically};
+
+use crate::error::{Error, Result};
+use crate::progress::Progress;
+
+/// A model on the disk.
+pub enum Location {
+    File(PathBuf),
+    Folder(Folder),
+}
+
+/// Finds a model by its path or its Hub id, and downloads it if need be.
+pub fn locate(model: &Path, progress: &dyn Progress) -> Result<Location> {
+    let path = match hub::as_id(model) {
+        _ if model.exists() => model.to_owned(),
+        Some(id) => hub::download(id, progress)?,
+        None => {
+            return Err(Error::input(format!(
+                "The model {} does not exist. Give a .safetensors file, a diffusers folder or a Hub id such as owner/name.",
+                model.display()
+            )));
+        }
+    };
+    Ok(if path.is_dir() { Location::Folder(Folder::open(path)?) } else { Location::File(path) })
+}
+
+/// Named tensors whose values have not been read.
+#[derive(Clone, Default)]
+pub struct Weights {
+    /// What messages call them.
+    pub origin: String,
+    pub tensors: BTreeMap<String, Stored>,
+    pub metadata: HashMap<String, String>,
+}
+
+impl Weights {
+    /// Maps a safetensors file and reads its header.
+    pub fn open(path: &Path) -> Result<Self> {
+        let file = File::open(path).map_err(|cause| Error::unreadable(path, cause))?;
+        // SAFETY: a map is unsound only if the file changes meanwhile; our own writers replace files whole.
+        let map = Arc::new(unsafe { Mmap::map(&file) }.map_err(|cause| Error::unreadable(path, cause))?);
+        let (length, header) = SafeTensors::read_metadata(&map).map_err(|cause| diagnose(path, &map, &cause))?;
+        let tensors = header.tensors().into_iter().map(|(name, info)| {
+            (name, Stored::mapped(map.clone(), 8 + length + info.data_offsets.0, info.dtype, info.shape.clone()))
+        });
+        Ok(Self {
+            origin: path.display().to_string(),
+            tensors: tensors.collect(),
+            metadata: header.metadata().clone().unwrap_or_default(),
+        })
+    }
+
+    /// Random fp16 weights for a layout of lines such as `name<TAB>320x4x3x3`.
+    pub fn random(origin: &str, layout: &str) -> Self {
+        let tensors = layout.lines().enumerate().map(|(index, line)| {
+            let (name, shape) = line.split_once('\t').unwrap_or((line, ""));
+            let shape = shape.split('x').filter_map(|side| side.parse().ok()).collect();
+            (name.to_owned(), Stored::random(index, shape, name.ends_with("weight")))
+        });
+        Self { origin: origin.to_owned(), tensors: tensors.collect(), metadata: HashMap::new() }
+    }
+
+    pub fn get(&self, name: &str) -> Result<&Stored> {
+        let stored = self.tensors.get(name).ok_or_else(|| self.problem(&format!("has no tensor {name}")))?;
+        stored.check().map_err(|cause| self.problem(&format!("holds {name} {cause}")))?;
+        Ok(stored)
+    }
+
+    /// The tensors whose names start with `prefix`.
+    pub fn under<'a>(&'a self, prefix: &'a str) -> impl Iterator<Item = (&'a String, &'a Stored)> {
+        self.tensors.range(prefix.to_owned()..).take_while(move |(name, _)| name.starts_with(prefix))
+    }
+
+    pub fn has(&self, prefix: &str) -> bool {
+        self.under(prefix).next().is_some()
+    }
+
+    /// Gives each tensor the name that `rename` returns, and leaves out those that get none.
+    pub fn renamed(self, rename: impl Fn(&str) -> Option<String>) -> Self {
+        let tensors = self.tensors.into_iter().filter_map(|(name, stored)| Some((rename(&name)?, stored)));
+        Self { tensors: tensors.collect(), ..self }
+    }
+
+    pub fn problem(&self, what: &str) -> Error {
+        Error::input(format!("{} {what}. Download it again, or choose another file.", self.origin))
+    }
+}
+
+/// Says what a file is, when it is not whole safetensors.
+fn diagnose(path: &Path, bytes: &[u8], cause: &SafeTensorError) -> Error {
+    let is_cut_short = bytes.get(8) == Some(&b'{')
+        && matches!(cause, SafeTensorError::MetadataIncompleteBuffer | SafeTensorError::InvalidHeaderLength);
+    let what = match bytes {
+        _ if is_cut_short => "is incomplete: its size is not what its header says. Download it again".to_owned(),
+        [] => "is empty. Download it again".to_owned(),
+        [b'P', b'K', 3, 4, ..] | [0x80, 2..=5, 0x8a | b'}' | 0x95, ..] => {
+            "is a PyTorch pickle, which can run code and is never opened. Download its .safetensors version, or \
+             convert it with ComfyUI's Save Checkpoint node"
+                .to_owned()
+        }
+        _ if bytes.starts_with(b"version https://git-lfs") => "is a Git LFS pointer. Run `git lfs pull`".to_owned(),
+        [b'<', ..] => "is a web page, not a model. Download it again, signed in if the site asks for that".to_owned(),
+        _ => format!("is not a safetensors file ({cause}). Download it again, or choose another file"),
+    };
+    Error::input(format!("{} {what}.", path.display()))
+}
+
+/// Text that is built into the program.
+pub fn unpack(gzip: &[u8]) -> String {
+    let mut text = String::new();
+    flate2::read::GzDecoder::new(gzip).read_to_string(&mut text).expect("built-in text is whole");
+    text
+}

@@ -1,0 +1,154 @@
+//! One tensor in a mapped file, or a random stand-in for one.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use memmap2::Mmap;
+use safetensors::Dtype;
+
+use crate::device::DType;
+
+#[derive(Clone)]
+enum Source {
+    Mapped {
+        map: Arc<Mmap>,
+        start: usize,
+    },
+    /// Uniform within `spread` of `centre`.
+    Random {
+        seed: u32,
+        centre: f32,
+        spread: f32,
+    },
+}
+
+#[derive(Clone)]
+pub struct Stored {
+    source: Source,
+    dtype: Dtype,
+    pub shape: Vec<usize>,
+    /// A matrix whose file holds its columns one after the other.
+    by_columns: bool,
+}
+
+impl Stored {
+    pub(super) fn mapped(map: Arc<Mmap>, start: usize, dtype: Dtype, shape: Vec<usize>) -> Self {
+        Self { source: Source::Mapped { map, start }, dtype, shape, by_columns: false }
+    }
+
+    /// Values that keep activations near one: matrices scaled by their inputs, gains near 1, biases near 0.
+    pub(super) fn random(index: usize, shape: Vec<usize>, is_weight: bool) -> Self {
+        let (centre, spread) = match shape.as_slice() {
+            [] | [_] => (f32::from(is_weight), 0.02),
+            [_, inputs @ ..] => (0.0, (inputs.iter().product::<usize>() as f32).sqrt().recip()),
+        };
+        let seed = (index as u32).wrapping_mul(0x9e37_79b9);
+        Self { source: Source::Random { seed, centre, spread }, dtype: Dtype::F16, shape, by_columns: false }
+    }
+
+    pub(super) fn check(&self) -> Result<(), String> {
+        match self.dtype {
+            _ if self.count() == 0 => Err("with no values".to_owned()),
+            Dtype::F32 | Dtype::F16 | Dtype::BF16 => Ok(()),
+            other => Err(format!("as {other}, and only fp32, fp16 and bf16 weights can be read")),
+        }
+    }
+
+    pub fn dtype(&self) -> DType {
+        match self.dtype {
+            Dtype::F16 => DType::F16,
+            Dtype::BF16 => DType::BF16,
+            _ => DType::F32,
+        }
+    }
+
+    pub fn count(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    /// Part `index` of `parts` equal parts, along the first axis.
+    pub fn part(&self, index: usize, parts: usize) -> Self {
+        let mut part = self.clone();
+        if let Some(first) = part.shape.first_mut() {
+            *first /= parts;
+        }
+        let bytes = part.count() * self.dtype.bitsize() / 8;
+        match &mut part.source {
+            Source::Mapped { start, .. } => *start += index * bytes,
+            Source::Random { seed, .. } => *seed ^= (index as u32) << 28,
+        }
+        part
+    }
+
+    /// The transpose of a matrix.
+    pub fn transposed(&self) -> Self {
+        let by_columns = self.shape.len() == 2 && !self.by_columns;
+        Self { shape: self.shape.iter().rev().copied().collect(), by_columns, ..self.clone() }
+    }
+
+    /// Reads the values from number `first` on, in row-major order.
+    pub fn read(&self, first: usize, values: &mut [f32]) {
+        if !self.by_columns {
+            return self.read_as_stored(first, values);
+        }
+        let (rows, columns) = (self.shape[0], self.shape[1]);
+        for (index, value) in (first..).zip(values.chunks_mut(1)) {
+            self.read_as_stored(index % columns * rows + index / columns, value);
+        }
+    }
+
+    pub fn to_vec(&self) -> Vec<f32> {
+        let mut values = vec![0.0; self.count()];
+        self.read(0, &mut values);
+        values
+    }
+
+    fn read_as_stored(&self, first: usize, values: &mut [f32]) {
+        match self.source {
+            Source::Mapped { ref map, start } => {
+                let size = self.dtype().size();
+                let bytes = &map[start + first * size..][..values.len() * size];
+                // Older files do not align their tensors.
+                if bytes.as_ptr().addr().is_multiple_of(size) {
+                    self.dtype().decode(bytes, values);
+                } else {
+                    let aligned: Vec<u32> = bytemuck::pod_collect_to_vec(bytes);
+                    self.dtype().decode(&bytemuck::cast_slice(&aligned)[..bytes.len()], values);
+                }
+            }
+            Source::Random { seed, centre, spread } => {
+                // A hash of the position, since billions are drawn and in any order.
+                for (index, value) in (first as u32..).zip(values) {
+                    let bits = (index ^ seed).wrapping_mul(0x7feb_352d);
+                    let bits = (bits ^ bits >> 15).wrapping_mul(0x846c_a68b);
+                    *value = centre + spread * ((bits ^ bits >> 16) as i32 as f32 / i32::MAX as f32);
+                }
+            }
+        }
+    }
+
+    fn byte_range(&self, start: usize) -> Range<usize> {
+        start..start + self.count() * self.dtype.bitsize() / 8
+    }
+
+    /// The bytes in the file; none for a stand-in.
+    pub fn bytes(&self) -> &[u8] {
+        match &self.source {
+            Source::Mapped { map, start } => &map[self.byte_range(*start)],
+            Source::Random { .. } => &[],
+        }
+    }
+
+    /// Gives up the mapped pages, once the values live elsewhere. Windows trims them by itself.
+    pub fn release(&self) {
+        #[cfg(unix)]
+        if let Source::Mapped { map, start } = &self.source {
+            // The system maps the pages around each one that is read, so take the neighbours too.
+            const AROUND: usize = 2 << 20;
+            let range = self.byte_range(*start);
+            let (first, end) = (range.start.saturating_sub(AROUND), (range.end + AROUND).min(map.len()));
+            // SAFETY: the map is read-only and backed by its file, so a later read finds the same bytes.
+            let _ = unsafe { map.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, first, end - first) };
+        }
+    }
+}
