@@ -1,0 +1,65 @@
+//! `doctor`, `bench` and the memory plan. Nothing here is timed.
+
+use serde_json::{Value, json};
+
+use crate::support::{Studio, on_each_backend, sdxl_layout, write_hollow_model};
+
+const BENCH: &str = "bench --json --model model.safetensors --resolution 64 --steps 1 --mixed_precision no";
+
+fn number(result: &Value, key: &str) -> u64 {
+    result[key].as_u64().expect(key)
+}
+
+on_each_backend! {
+    fn the_doctor_passes(backend) {
+        let report = Studio::new().run(&format!("doctor --json --backend {backend}")).json();
+        assert_eq!((&report["passed"], &report["device"]["backend"]), (&json!(true), &json!(backend)));
+        let checks = report["checks"].as_array().unwrap();
+        assert!(checks.iter().any(|check| check["name"] == "two training steps" && check["dtype"] == "fp16"));
+    }
+
+    fn the_plan_recomputes_only_what_the_budget_demands(backend) {
+        let studio = Studio::new();
+        let bench = |flags: &str| studio.run(&format!("{BENCH} --backend {backend} {flags}")).json();
+        let (none, all) = (bench(""), bench("--recompute all"));
+        let budget = number(&none, "peak_bytes").midpoint(number(&all, "peak_bytes"));
+        let some = bench(&format!("--max_memory {budget}B"));
+        assert_eq!((number(&none, "recomputed_segments"), &all["recomputed_segments"]), (0, &all["segments"]));
+        assert!((1..number(&all, "segments")).contains(&number(&some, "recomputed_segments")));
+        for result in [&none, &some, &all] {
+            let ratio = number(result, "peak_bytes") as f64 / number(result, "estimated_peak_bytes") as f64;
+            assert!((0.98..=1.02).contains(&ratio), "{result}");
+        }
+        assert!(number(&some, "peak_bytes") <= budget);
+    }
+
+    fn a_step_at_full_depth_takes_few_launches_and_one_read(backend) {
+        let studio = Studio::new();
+        let narrow = |side: usize| if side >= 128 && side != 49408 { side / 16 } else { side };
+        let layout: Vec<_> = sdxl_layout().into_iter().map(|(name, shape)| (name, shape.into_iter().map(narrow).collect())).collect();
+        let sizes = json!({"lorakiln.norm_groups": "4", "lorakiln.unet_head_width": "40", "lorakiln.text_head_width": "16"});
+        write_hollow_model(&studio.path("model.safetensors"), &layout, sizes);
+        let result = studio.run(&format!("{BENCH} --backend {backend} --recompute all")).json();
+        println!("{result}");
+        assert_eq!((number(&result, "recomputed_segments"), number(&result, "read_backs_per_step")), (87, 1));
+        assert!(number(&result, "launches_per_step") <= 12_000);
+    }
+}
+
+#[test]
+fn results_are_compared_side_by_side() {
+    let studio = Studio::new();
+    let ours = studio.run(&format!("{BENCH} --backend cpu --ops")).json();
+    assert!(ours["tflops"].as_f64().unwrap() > 0.0 && number(&ours["ops"]["convolution"], "flops") > 0);
+    studio.write("ours.json", ours.to_string());
+    studio.write("theirs.json", r#"{"seconds_per_step": 1000.5, "peak_bytes": 2147483648, "device": "a|b"}"#);
+    let text = studio.run("bench --compare theirs.json ours.json").ok().stdout;
+    assert!(
+        text.find("| ours") < text.find("| theirs")
+            && text.contains("a\\|b")
+            && text.contains("█ 1000.500")
+            && text.contains("█ 2.00 GiB"),
+        "{text}"
+    );
+    studio.run("bench --compare ours.json run.toml").refuses(&["run.toml", "bench --json"]);
+}
