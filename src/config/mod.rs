@@ -11,9 +11,7 @@ use std::path::PathBuf;
 
 pub use foreign::FOREIGN;
 pub use options::{Backend, DEFINITIONS, Definition, OptimizerKind, Options, Precision, Recompute};
-pub use plan::{
-    Buckets, DataPlan, DeviceChoice, LatentStore, Length, MemoryPlan, NetworkPlan, OptimizerPlan, Part, Plan, StepPlan,
-};
+pub use plan::*;
 pub use read::{FORMAT_KEY, Given};
 pub use setting::Arity;
 

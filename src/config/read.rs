@@ -33,7 +33,7 @@ impl Given {
 
     pub fn add_toml(&mut self, text: &str, origin: &str) -> Result<()> {
         let mut table: Table = text.parse().map_err(|cause: toml::de::Error| {
-            let hint = if cause.message().contains("escape") {
+            let hint = if cause.to_string().contains('\\') {
                 "Write Windows paths in 'single quotes'."
             } else {
                 "Mend that line."

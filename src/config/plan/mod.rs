@@ -1,0 +1,134 @@
+//! The checked form of a run's options. Each part of the program receives its own slice.
+
+mod data;
+mod network;
+mod optimizer;
+mod output;
+
+use std::path::{self, Path, PathBuf};
+
+pub use data::*;
+pub use network::*;
+pub use optimizer::*;
+pub use output::*;
+
+use super::options::{Backend, Options, Precision, Recompute};
+use super::read::{FORMAT, FORMAT_KEY, Given};
+use super::setting::Count;
+use crate::error::{Problems, Result};
+use crate::progress::Progress;
+
+pub struct Plan {
+    pub model: PathBuf,
+    pub data: DataPlan,
+    pub step: StepPlan,
+    pub length: Length,
+    pub output: OutputPlan,
+    pub device: DeviceChoice,
+    pub memory: MemoryPlan,
+    /// A config that repeats this run, from any folder.
+    pub resolved: String,
+    pub warnings: Vec<String>,
+}
+
+/// Everything that decides one training step, given its pictures.
+#[derive(Clone)]
+pub struct StepPlan {
+    pub network: NetworkPlan,
+    pub optimizer: OptimizerPlan,
+    pub precision: Precision,
+    pub initial_loss_scale: f32,
+    pub seed: u64,
+}
+
+#[derive(Clone, Copy)]
+pub enum Length {
+    Epochs(usize),
+    Steps(usize),
+}
+
+#[derive(Clone, Copy)]
+pub struct DeviceChoice {
+    pub backend: Backend,
+    pub index: usize,
+}
+
+#[derive(Clone, Copy)]
+pub struct MemoryPlan {
+    pub limit: Option<u64>,
+    pub recompute: Recompute,
+}
+
+impl Plan {
+    /// Warnings are shown at once, since a mistyped key often explains the error that follows.
+    pub fn new(given: &Given, progress: &dyn Progress) -> Result<Self> {
+        let mut problems = Problems::default();
+        let (mut options, warnings) = given.options(&mut problems);
+        warnings.iter().for_each(|warning| progress.warn(warning));
+        options.seed.get_or_insert_with(|| rand::random::<u32>().into());
+        let mut required = |name: &str, path: &Option<PathBuf>| {
+            path.clone().unwrap_or_else(|| {
+                problems.add(format!("{name} is not set. Set it in the config, or pass --{name}."));
+                PathBuf::new()
+            })
+        };
+        let model = required("pretrained_model_name_or_path", &options.pretrained_model_name_or_path);
+        let (data_folder, output_folder) =
+            (required("train_data_dir", &options.train_data_dir), required("output_dir", &options.output_dir));
+        let plan = Self {
+            model,
+            data: options.data(data_folder, &mut problems),
+            step: options.step(&mut problems),
+            length: match (options.max_train_epochs, options.max_train_steps) {
+                (Some(Count(epochs)), _) => Length::Epochs(epochs),
+                (None, steps) => Length::Steps(steps.map_or(1600, |steps| steps.0)),
+            },
+            output: options.output(output_folder, &mut problems),
+            device: options.device(),
+            memory: options.memory(),
+            resolved: options.resolved(),
+            warnings,
+        };
+        problems.finish().map(|()| plan)
+    }
+}
+
+impl Options {
+    pub fn device(&self) -> DeviceChoice {
+        DeviceChoice { backend: self.backend, index: self.device as usize }
+    }
+
+    pub fn memory(&self) -> MemoryPlan {
+        MemoryPlan { limit: self.max_memory.map(|bytes| bytes.0), recompute: self.recompute }
+    }
+
+    pub fn precision(&self) -> Precision {
+        self.mixed_precision
+    }
+
+    pub fn step(&self, problems: &mut Problems) -> StepPlan {
+        if self.initial_loss_scale < 1.0 {
+            problems.add("initial_loss_scale is under 1. Raise it, or remove it.");
+        }
+        StepPlan {
+            network: self.network(problems),
+            optimizer: self.optimizer(problems),
+            precision: self.mixed_precision,
+            initial_loss_scale: self.initial_loss_scale as f32,
+            seed: self.seed.unwrap_or_default(),
+        }
+    }
+
+    fn resolved(&self) -> String {
+        let absolute = |path: &Path| path::absolute(path).unwrap_or_else(|_| path.to_owned());
+        // A model that is no path is a Hub id.
+        let model = |path: &Path| if path.exists() { absolute(path) } else { path.to_owned() };
+        let options = Self {
+            pretrained_model_name_or_path: self.pretrained_model_name_or_path.as_deref().map(model),
+            train_data_dir: self.train_data_dir.as_deref().map(absolute),
+            output_dir: self.output_dir.as_deref().map(absolute),
+            ..self.clone()
+        };
+        format!("{FORMAT_KEY} = {FORMAT}\n\n{}", options.to_table())
+    }
+}
