@@ -32,7 +32,9 @@ macro_rules! on_each_device {
 pub(crate) use on_each_device;
 
 pub fn gpu() -> Device {
-    device::open(DeviceChoice { backend: Backend::Wgpu, index: 0 }).unwrap()
+    let device = device::open(DeviceChoice { backend: Backend::Wgpu, index: 0 }).unwrap();
+    device.fast_kernels().set(device.offered_kernels(device::DType::F16));
+    device
 }
 
 pub fn fixture_path(name: &str) -> PathBuf {

@@ -26,8 +26,9 @@ pub struct Heads {
     pub width: usize,
     pub queries: usize,
     pub keys: usize,
-    /// A query sees the keys before its own position plus this: 1 when causal, else `keys`.
-    pub reach: usize,
+    /// A query sees no later key.
+    #[cube(comptime)]
+    pub causal: bool,
     pub scale: f32,
     /// The row tile at which this band starts.
     pub first_tile: usize,
@@ -52,8 +53,9 @@ impl Heads {
         head * self.queries + min(query, self.queries - 1)
     }
 
-    pub fn sees(&self, query: usize, key: usize) -> bool {
-        key < min(self.keys, query + self.reach)
+    /// What is added to a score, to hide a key that comes after its query.
+    pub fn mask(&self, query: usize, key: usize, otherwise: f32) -> f32 {
+        if comptime![self.causal] { select(key > query, HIDDEN, otherwise) } else { otherwise }
     }
 }
 
@@ -140,13 +142,13 @@ pub fn attention<E: Float>(
         #[unroll]
         for i in 0..comptime![tiling.sums()] {
             let (row, quad) = place_of_sum(i, tiling);
-            let mut score = scores[i] * splat(heads.scale);
+            let mut masks = splat(0.0f32);
             #[unroll]
             for lane in 0..4usize {
-                let seen = heads.sees(first_query + row, first_key + quad * 4 + lane);
-                score.insert(lane, select(seen, score.extract(lane), HIDDEN));
+                let key = first_key + quad * 4 + lane;
+                masks.insert(lane, heads.mask(first_query + row, key, select(key < heads.keys, 0.0f32, HIDDEN)));
             }
-            scores[i] = score;
+            scores[i] = fma(scores[i], splat(heads.scale), masks);
         }
         #[unroll]
         for i in 0..tiling.rows_per_unit {

@@ -58,7 +58,7 @@ pub fn attention_backward<E: Float>(
     let (own_rows, other_rows) = query_and_key(heads.queries, heads.keys, for_keys);
     let (owned, others) = (heads.region(own_rows), heads.region(other_rows));
     let first_own = (heads.first_tile + CUBE_POS_X as usize) * comptime![tiling.rows()];
-    let slice = heads.slice();
+    let (slice, log_boost) = (heads.slice(), boost.ln());
     let mut left = Shared::<[Quad<E>]>::new_slice(comptime![tiling.rows() * tiling.left_pitch()]);
     let mut right = Shared::<[Quad<E>]>::new_slice(SIDE * SIDE_QUADS);
     let mut sums = zeros::<f32>(comptime![tiling.sums()]);
@@ -70,15 +70,14 @@ pub fn attention_backward<E: Float>(
         #[unroll]
         for i in 0..comptime![tiling.sums()] {
             let (row, quad) = place_of_sum(i, tiling);
-            let mut values = weights[i];
+            let mut shifts = splat(0.0f32);
             #[unroll]
             for lane in 0..4usize {
                 let (query, key) = query_and_key(first_own + row, first + quad * 4 + lane, for_keys);
-                let weight = (values.extract(lane) * heads.scale - log_sums[heads.figure(query)]).exp();
-                let seen = heads.sees(query, key) && query < heads.queries;
-                values.insert(lane, select(seen, weight * boost, 0.0f32));
+                shifts.insert(lane, heads.mask(query, key, log_boost - log_sums[heads.figure(query)]));
             }
-            weights[i] = values;
+            // Rows past the end are zeros and so add nothing, provided that their weights are finite.
+            weights[i] = min(fma(weights[i], splat(heads.scale), shifts), splat(log_boost)).exp();
         }
         if for_keys {
             weigh_rows::<E>(&weights, other_second, &others, first, slice, &mut left, &mut right, &mut v_sums, tiling);

@@ -32,20 +32,17 @@ pub struct Region {
 
 #[cube]
 impl<E: Float> Matrix<E> {
-    /// The quad `offset` after the first, or zero. It has no branch, so that a unit's loads overlap.
+    /// The quad `offset` after the first, or zero, for a matrix that has rows. It has no branch, so
+    /// that a unit's loads overlap, and multiplies, which masks two fp16 values at once.
     pub fn read_if(&self, inside: bool, offset: usize) -> Quad<E> {
-        let value = self.data[select(inside, self.start + offset, 0usize)];
-        select(inside, value, Quad::<E>::zeroed())
-    }
-
-    pub fn read_in(&self, region: &Region, row: usize, quad: usize) -> Quad<E> {
-        let offset = (region.row + row) * self.pitch + region.quad + quad;
-        self.read_if(row < region.rows && quad < region.width, offset)
+        let value = self.data[self.start + select(inside, offset, 0usize)];
+        value * Quad::<E>::new(select(inside, E::new(1.0f32), E::new(0.0f32)))
     }
 
     pub fn get(&self, row: usize, quad: usize) -> Quad<f32> {
         let inside = row < self.rows && quad < self.width;
-        Quad::<f32>::cast_from(self.read_if(inside, row * self.pitch + quad))
+        let value = self.data[select(inside, self.start + row * self.pitch + quad, 0usize)];
+        select(inside, Quad::<f32>::cast_from(value), splat(0.0f32))
     }
 
     pub fn set(&mut self, row: usize, quad: usize, value: Quad<f32>) {

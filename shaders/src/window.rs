@@ -19,6 +19,8 @@ pub struct Window {
     pub size: usize,
     pub stride: usize,
     pub pad: usize,
+    /// Positions above the first output, in a band that starts with a line of the band before.
+    pub skip: usize,
     pub shift: usize,
     pub gaps: usize,
 }
@@ -28,7 +30,7 @@ impl Window {
     /// The source row that `tap` of output row `row` reads, and whether there is one.
     pub fn source_row(&self, row: usize, tap: usize) -> (bool, usize) {
         let line = row / self.out_width;
-        let y = line % self.out_height * self.stride + tap / self.size;
+        let y = line % self.out_height * self.stride + tap / self.size + self.skip;
         let x = row % self.out_width * self.stride + tap % self.size;
         let past_pad = y >= self.pad && x >= self.pad;
         let (y, x) = (max(y, self.pad) - self.pad, max(x, self.pad) - self.pad);

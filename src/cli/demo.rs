@@ -94,7 +94,7 @@ pub fn run(matches: &ArgMatches, console: &Console) -> Result<()> {
         .map(|(seed, prompt)| Request { prompt: prompt.into(), negative: None, steps: 20, guidance: 3.0, seed, size })
         .collect();
     let draw = |adapters| {
-        Artist { family: &*checkpoint.family, adapters, policy: Policy::FULL }.draw(&requests, &device, console)
+        Artist { family: &*checkpoint.family, adapters, policy: Policy::FULL }.draw(&requests, &device, 1, console)
     };
     let path = folder.join("before-after.png");
     save_png(&sheet(&[draw(&[])?, draw(&adapter)?]), &path)?;

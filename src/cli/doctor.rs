@@ -50,6 +50,10 @@ pub fn run(matches: &ArgMatches, console: &Console) -> Result<()> {
         let (dtype, (policy, unsupported)) = (DType::from(precision), Policy::choose(precision, &device));
         if unsupported.is_none() {
             console.begin(&format!("Checking {dtype}"), None);
+            // What training would use, which may be less than the device offers.
+            device.fast_kernels().set(device::FastKernels::NONE);
+            check::calibrate(&device, policy)?.iter().for_each(|warning| console.warn(warning));
+            console.note(&format!("{dtype}: {:?}", device.fast_kernels().get()));
             checks.extend(check::all(&device, dtype).collect::<Result<Vec<_>>>()?);
             let error = compare_step(&checkpoint, &device, policy, &plan, Size { width: 56, height: 40 });
             let error = error.inspect_err(|error| console.warn(&error.to_string())).unwrap_or(f64::INFINITY);

@@ -85,18 +85,19 @@ pub fn run(matches: &ArgMatches, console: &Console) -> Result<()> {
     let request = Request { prompt, negative, steps: steps.into(), guidance: cfg, seed, size };
     let (policy, other_precision) = Policy::choose(options.precision(), &device);
     let artist = Artist { family: &*checkpoint.family, adapters: &adapters, policy };
-    artist.check(&request, &device, options.memory().limit)?;
+    let bands = artist.check(&request, &device, options.memory().limit)?;
 
     console.note(&format!("Device: {}", one_line(device.description())));
     let is_cut = [&request.prompt].into_iter().chain(&request.negative).any(|text| checkpoint.family.truncates(text));
     let cut = is_cut.then(|| "The prompt is longer than the text encoders read, and loses its end.".to_owned());
     let unused = (request.negative.is_some() && cfg <= 1.0)
         .then(|| "--negative does nothing unless --cfg is above 1.".to_owned());
-    [other_precision, cut, unused, calibrate(&device, policy)?]
-        .iter()
+    [other_precision, cut, unused]
+        .into_iter()
         .flatten()
-        .for_each(|warning| console.warn(warning));
-    save_png(&artist.draw(&[request], &device, console)?[0], out)?;
+        .chain(calibrate(&device, policy)?)
+        .for_each(|warning| console.warn(&warning));
+    save_png(&artist.draw(&[request], &device, bands, console)?[0], out)?;
     console.result(&json!({"picture": out.to_string_lossy(), "seed": seed}), &format!("Saved {}", out.display()));
     Ok(())
 }

@@ -77,11 +77,12 @@ fn describe(plan: &Summary) -> String {
         format!("Pictures: {} files, {} with repeats, in {}", plan.image_files, plan.images, buckets.join(", ")),
         format!("Length:   {} steps over {} epochs, seed {}", plan.steps, plan.epochs, plan.seed),
         format!(
-            "Memory:   {} of {}, recomputing {} of {} segments",
+            "Memory:   {} of {}, recomputing {} of {} segments, VAE in {} band(s)",
             BinaryBytes(plan.peak_bytes),
             BinaryBytes(plan.memory_budget_bytes),
             plan.recomputed_segments,
-            plan.segments
+            plan.segments,
+            plan.vae_bands
         ),
     ]
     .join("\n")

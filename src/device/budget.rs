@@ -40,6 +40,19 @@ impl Device {
 }
 
 impl Budget<'_> {
+    /// The fewest bands in which `work` fits, or the most that help, and what it needs in those.
+    pub fn fewest_bands(&self, work: impl Fn(&Device, usize) -> Result<()>) -> Result<(usize, Footprint)> {
+        const MOST_BANDS: usize = 64;
+        let mut bands = 1;
+        loop {
+            let (footprint, ()) = self.device.rehearse(|device| work(device, bands))?;
+            if bands == MOST_BANDS || self.admit("", footprint, String::new).is_ok() {
+                return Ok((bands, footprint));
+            }
+            bands *= 2;
+        }
+    }
+
     /// Refuses `work` that does not fit. `advice` says what would make it smaller.
     pub fn admit(&self, work: &str, footprint: Footprint, advice: impl FnOnce() -> String) -> Result<()> {
         let (name, most) = (&self.device.description().name, self.device.description().max_buffer_bytes);

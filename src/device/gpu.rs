@@ -21,8 +21,7 @@ const SUBMISSION_FLOPS: u64 = 500_000_000_000;
 pub struct Gpu {
     pub client: Client,
     pub runtime_device: cubecl::Device,
-    /// Whether frozen fp16 products may fold short fp16 sums into their fp32 ones.
-    pub packed_sums: Cell<bool>,
+
     /// Bound in place of an operand that a kernel is not given.
     pub nothing: Handle,
     pending_flops: Cell<u64>,
@@ -83,7 +82,7 @@ impl Found {
             nothing: client.create_from_slice(&[0; 16]),
             client,
             runtime_device: self.runtime_device,
-            packed_sums: Cell::new(true),
+
             pending_flops: Cell::new(0),
             largest_submission_flops: Cell::new(0),
         };
@@ -99,6 +98,12 @@ impl Found {
 }
 
 impl Gpu {
+    pub(super) fn has_matrix_cores(&self, dtype: DType) -> bool {
+        let mut shapes = self.client.properties().features.matmul.cmma.iter();
+        dtype != DType::F32
+            && shapes.any(|shape| shape.a_type == dtype.element() && shape.cd_type == DType::F32.element())
+    }
+
     /// How many bands a launch of `flops` must be cut into.
     pub fn bands(&self, flops: u64) -> usize {
         flops.div_ceil(SUBMISSION_FLOPS).max(1) as usize

@@ -30,6 +30,13 @@ pub(super) fn describe() -> Description {
     }
 }
 
+pub fn has_bf16_dot_products() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return is_x86_feature_detected!("avx512bf16");
+    #[cfg(not(target_arch = "x86_64"))]
+    false
+}
+
 /// Zeroed bytes that several threads may write at once, each in its own part.
 pub(super) struct HostBuffer {
     start: NonNull<u8>,
@@ -91,6 +98,11 @@ impl<'a> HostView<'a> {
     pub fn bytes(&self, row: usize, column: usize, count: usize) -> &'a [u8] {
         // SAFETY: the span is inside the buffer, and writers promise not to overlap readers.
         unsafe { &*self.span(row, column, count) }
+    }
+
+    /// The same bytes, with each two 16-bit values as one of 32 bits.
+    pub fn as_pairs(&self) -> Self {
+        Self { pitch: self.pitch / 2, columns: self.columns / 2, dtype: DType::F32, ..*self }
     }
 
     /// A whole row, as it is stored.

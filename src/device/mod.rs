@@ -9,15 +9,16 @@ mod meter;
 mod tensor;
 mod wgpu;
 
+use std::cell::Cell;
 use std::rc::Rc;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 pub use budget::Footprint;
 pub use discover::{list, open};
 pub use dtype::DType;
 pub use gpu::Gpu;
-pub use host::HostView;
+pub use host::{HostView, has_bf16_dot_products};
 pub use meter::{Meter, OpTotals};
 pub use tensor::Tensor;
 
@@ -49,10 +50,23 @@ pub enum Engine {
     Rehearsal,
 }
 
+/// Kernels that are faster than the plain ones, and that a device may lack or get wrong.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct FastKernels {
+    /// Two 16-bit products an instruction: short fp16 sums on a GPU, bf16 dot products on the CPU.
+    pub packed: bool,
+    pub matrix_cores: bool,
+}
+
+impl FastKernels {
+    pub const NONE: Self = Self { packed: false, matrix_cores: false };
+}
+
 struct Shared {
     engine: Engine,
     description: Description,
     meter: Meter,
+    fast_kernels: Cell<FastKernels>,
 }
 
 /// An open device. It and its tensors stay on the thread that opened it.
@@ -61,7 +75,12 @@ pub struct Device(Rc<Shared>);
 
 impl Device {
     fn new(engine: Engine, description: Description) -> Self {
-        Self(Rc::new(Shared { engine, description, meter: Meter::default() }))
+        Self(Rc::new(Shared {
+            engine,
+            description,
+            meter: Meter::default(),
+            fast_kernels: Cell::new(FastKernels::NONE),
+        }))
     }
 
     pub fn cpu() -> Self {
@@ -105,8 +124,24 @@ impl Device {
         }
     }
 
+    /// Those in use: none, until `ops::check::calibrate` has tried them.
+    pub fn fast_kernels(&self) -> &Cell<FastKernels> {
+        &self.0.fast_kernels
+    }
+
+    /// Those that the device says it has for `dtype`.
+    pub fn offered_kernels(&self, dtype: DType) -> FastKernels {
+        match self.engine() {
+            Engine::Gpu(gpu) => FastKernels { packed: dtype == DType::F16, matrix_cores: gpu.has_matrix_cores(dtype) },
+            Engine::Cpu => FastKernels { packed: dtype == DType::BF16 && has_bf16_dot_products(), matrix_cores: false },
+            Engine::Rehearsal => FastKernels::NONE,
+        }
+    }
+
     /// Makes every later product sum in fp32. False if they all did already.
     pub fn widen_sums(&self) -> bool {
-        matches!(self.engine(), Engine::Gpu(gpu) if gpu.packed_sums.replace(false))
+        let before = self.fast_kernels().get();
+        self.fast_kernels().set(FastKernels { packed: false, ..before });
+        before.packed
     }
 }

@@ -158,6 +158,11 @@ impl Tensor {
         Self { start: self.start + range.start, columns: range.len(), ..self.clone() }
     }
 
+    /// The first row, `rows` times.
+    pub fn repeat_row(&self, rows: usize) -> Self {
+        Self { rows, pitch: 0, ..self.clone() }
+    }
+
     /// The same values in rows of another width.
     pub fn reshape(&self, columns: usize) -> Self {
         let count = self.rows * self.columns;

@@ -104,8 +104,8 @@ on_each_device! {
     fn the_vae_matches(device) {
         let expected = fixture("step.safetensors");
         // fp16 too, where the policy must keep the VAE wide.
-        for (model, precision) in [("sdxl", Precision::Fp32), ("sdxl.safetensors", Precision::Fp16)] {
-            let (family, loader) = (Checkpoint::open(&fixture_path(model), &Silent).unwrap().family, loader(&device, precision));
+        for (model, precision, bands) in [("sdxl", Precision::Fp32, 1), ("sdxl.safetensors", Precision::Fp16, 4), ("sdxl", Precision::Fp32, 64)] {
+            let (family, loader) = (Checkpoint::open(&fixture_path(model), &Silent).unwrap().family, loader(&device, precision).in_bands(bands));
             let (encoder, decoder) = (family.image_encoder(&loader).unwrap(), family.image_decoder(&loader).unwrap());
             let [pixels, means, log_variances, decoded] = ["pixels", "vae.mean", "vae.logvar", "vae.decoded"].map(|name| images(&expected, name));
             for sample in 0..pixels.len() {
@@ -171,7 +171,7 @@ fn full_width_blocks(device: &Device, precision: Precision) -> [Vec<f32>; 2] {
     let tape = Tape::recording(0);
     let step = Step { tape: &tape, adapters: &network.adapters, rank: None };
     let pixels = block.forward(&step, &input(grid.rows(), 1280), &input(77, 2048), 1);
-    let result = resnet.forward(&step, Pictures { pixels, grid }, Some(&input(1, 1280))).pixels;
+    let result = resnet.forward(&step, Pictures { pixels, grid }, &input(1, 1280)).pixels;
     let output = result.value.to_vec().unwrap();
     tape.backward(result, input(grid.rows(), 1280).value);
     [output, network.export_gradients().unwrap().into_iter().flat_map(|gradient| gradient.values).collect()]

@@ -1,7 +1,7 @@
 //! The residual block of the U-Net and the VAE.
 
 use crate::error::Result;
-use crate::nn::{Builder, Conv, GroupNorm, Linear, Pictures, Step};
+use crate::nn::{Bands, Builder, Conv, GroupNorm, Linear, Pictures, Resize, Step};
 use crate::ops::{Activation, Var};
 
 /// What all the blocks of one network have in common.
@@ -51,9 +51,18 @@ impl Resnet {
         self.conv2.outputs()
     }
 
+    /// For a block without a time embedding.
+    pub fn forward_in_bands(&self, step: &Step, mut x: Bands) -> Result<Bands> {
+        let hidden = x.clone().convolve(step, Some(&self.norm1), &self.conv1, Resize::Keep, None)?;
+        if let Some(shortcut) = &self.shortcut {
+            x = x.convolve(step, None, shortcut, Resize::Keep, None)?;
+        }
+        hidden.convolve(step, Some(&self.norm2), &self.conv2, Resize::Keep, Some(x))
+    }
+
     /// `time` has a row for each sample, and has been through its activation.
-    pub fn forward(&self, step: &Step, mut x: Pictures, time: Option<&Var>) -> Pictures {
-        let shift = self.time.as_ref().zip(time).map(|(projection, time)| projection.forward(step, time));
+    pub fn forward(&self, step: &Step, mut x: Pictures, time: &Var) -> Pictures {
+        let shift = self.time.as_ref().map(|projection| projection.forward(step, time));
         let mut hidden = self.conv1.forward_onto(step, &self.norm1.forward(step, &x), shift.as_ref());
         if let Some(shortcut) = &self.shortcut {
             x = shortcut.forward(step, &x);

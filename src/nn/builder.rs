@@ -16,13 +16,19 @@ use crate::weights::{Stored, Weights};
 pub struct Loader {
     pub device: Device,
     pub policy: Policy,
+    /// How many bands an autoencoder cuts a picture into.
+    bands: usize,
     pub(super) sites: RefCell<Vec<Site>>,
     used: RefCell<HashSet<String>>,
 }
 
 impl Loader {
     pub fn new(device: &Device, policy: Policy) -> Self {
-        Self { device: device.clone(), policy, sites: RefCell::default(), used: RefCell::default() }
+        Self { device: device.clone(), policy, bands: 1, sites: RefCell::default(), used: RefCell::default() }
+    }
+
+    pub fn in_bands(self, bands: usize) -> Self {
+        Self { bands, ..self }
     }
 
     pub fn builder<'a>(&'a self, weights: &'a Weights, path: &str, role: Role) -> Builder<'a> {
@@ -50,6 +56,10 @@ impl<'a> Builder<'a> {
 
     pub fn device(&self) -> &Device {
         &self.loader.device
+    }
+
+    pub fn bands(&self) -> usize {
+        self.loader.bands
     }
 
     /// The dtype of this part's activations.

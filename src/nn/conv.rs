@@ -17,6 +17,19 @@ impl Pictures {
     }
 }
 
+#[derive(Clone, Copy)]
+pub enum Resize {
+    Keep,
+    /// A stride of two, with `pad` pixels before the picture.
+    Halve {
+        pad: usize,
+    },
+    /// Nearest-neighbour upsampling first, which is never stored: to twice the size, or to `exactly`.
+    Double {
+        exactly: Option<Grid>,
+    },
+}
+
 pub struct Conv {
     affine: Affine,
     size: usize,
@@ -46,17 +59,20 @@ impl Conv {
         self.over(step, x, Window::same(x.grid, self.size), addend.into())
     }
 
-    /// With a stride of two, and `pad` pixels before the picture.
-    pub fn halve(&self, step: &Step, x: &Pictures, pad: usize) -> Pictures {
-        self.over(step, x, Window::halving(x.grid, self.size, pad), None)
+    pub fn resize(&self, step: &Step, x: &Pictures, resize: Resize) -> Pictures {
+        self.over(step, x, self.window(x.grid, resize), None)
     }
 
-    /// After nearest-neighbour upsampling to `grid`, which is never stored.
-    pub fn double(&self, step: &Step, x: &Pictures, grid: Grid) -> Pictures {
-        self.over(step, x, Window::doubling(x.grid, grid, self.size), None)
+    pub(super) fn window(&self, grid: Grid, resize: Resize) -> Window {
+        let doubled = Grid { height: 2 * grid.height, width: 2 * grid.width, ..grid };
+        match resize {
+            Resize::Keep => Window::same(grid, self.size),
+            Resize::Halve { pad } => Window::halving(grid, self.size, pad),
+            Resize::Double { exactly } => Window::doubling(grid, exactly.unwrap_or(doubled), self.size),
+        }
     }
 
-    fn over(&self, step: &Step, x: &Pictures, window: Window, addend: Option<&Var>) -> Pictures {
+    pub(super) fn over(&self, step: &Step, x: &Pictures, window: Window, addend: Option<&Var>) -> Pictures {
         Pictures { pixels: frozen_product(step.tape, &x.pixels, &self.affine, Some(window), addend), grid: window.out }
     }
 }

@@ -1,13 +1,15 @@
 //! Layers: frozen weights behind differentiable ops, with places for adapters.
 
+mod bands;
 mod builder;
 mod conv;
 mod linear;
 mod norm;
 mod step;
 
+pub use bands::Bands;
 pub use builder::{Builder, Loader};
-pub use conv::{Conv, Pictures};
+pub use conv::{Conv, Pictures, Resize};
 pub use linear::{Linear, Site};
 pub use norm::{GroupNorm, LayerNorm};
 pub use step::{Adapter, Adapters, Step};

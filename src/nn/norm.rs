@@ -2,7 +2,7 @@
 
 use super::{Builder, Pictures, Step};
 use crate::error::Result;
-use crate::ops::{Activation, Var, group_norm, layer_norm};
+use crate::ops::{self, Activation, Var, layer_norm};
 use crate::precision::Frozen;
 
 fn gain_and_bias(builder: &Builder, width: usize) -> Result<Frozen> {
@@ -27,12 +27,7 @@ impl LayerNorm {
 }
 
 /// A group norm and the activation after it.
-pub struct GroupNorm {
-    affine: Frozen,
-    groups: usize,
-    epsilon: f32,
-    activation: Activation,
-}
+pub struct GroupNorm(pub(super) ops::GroupNorm);
 
 impl GroupNorm {
     pub fn new(
@@ -45,17 +40,10 @@ impl GroupNorm {
         if !channels.is_multiple_of(groups) {
             return Err(builder.problem(&format!("has {channels} channels, which do not divide into {groups} groups")));
         }
-        Ok(Self { affine: gain_and_bias(builder, channels)?, groups, epsilon, activation })
+        Ok(Self(ops::GroupNorm { affine: gain_and_bias(builder, channels)?, groups, epsilon, activation }))
     }
 
     pub fn forward(&self, step: &Step, x: &Pictures) -> Pictures {
-        x.with(group_norm(
-            step.tape,
-            &x.pixels,
-            &self.affine,
-            (x.grid.samples, self.groups),
-            self.epsilon,
-            self.activation,
-        ))
+        x.with(self.0.forward(step.tape, &x.pixels, x.grid.samples))
     }
 }

@@ -8,7 +8,7 @@ use std::time::Instant;
 pub use lorakiln_shaders::activation::Activation;
 
 use super::cpu::CpuKernel;
-use super::gpu::GpuKernel;
+use super::gpu::{GpuKernel, Launcher};
 use super::window::Window;
 use crate::device::{Device, Engine, Tensor};
 
@@ -31,7 +31,7 @@ pub trait Kernel: CpuKernel + GpuKernel {
                 meter.launches.update(|count| count + 1);
                 self.on_cpu();
             }
-            Engine::Gpu(gpu) => self.on_gpu(&super::gpu::Launcher { gpu, meter }),
+            Engine::Gpu(gpu) => self.on_gpu(&Launcher { gpu, meter, fast: device.fast_kernels().get() }),
             Engine::Cpu | Engine::Rehearsal => {}
         }
         if let (Some(start), Some(ops)) = (start, meter.ops.borrow_mut().as_mut()) {
@@ -178,11 +178,6 @@ impl Attention<'_> {
         (self.head_width() as f32).sqrt().recip()
     }
 
-    /// A query sees the keys before its own position plus this.
-    pub fn reach(&self) -> usize {
-        if self.causal { 1 } else { self.keys() }
-    }
-
     pub fn flops_of_one_product(&self) -> u64 {
         2 * (self.q.rows() * self.q.columns()) as u64 * self.keys() as u64
     }
@@ -239,8 +234,17 @@ pub struct LayerNorm<'a> {
     pub out: &'a Tensor,
 }
 
-/// Normalises each group of channels over a sample, then activates, and writes `moments`. Given
-/// the gradient of that result, it reads `moments`, and `out` is the gradient of `x`.
+#[derive(Clone, Copy)]
+pub enum NormPass<'a> {
+    /// Writes the moments.
+    Measure,
+    /// Reads them, and writes the result to this tensor.
+    Apply(&'a Tensor),
+    /// Reads them and the result's gradient, and writes the gradient of `x`.
+    Backward { gradient: &'a Tensor, out: &'a Tensor },
+}
+
+/// Normalises each group of channels over a sample, then activates.
 pub struct GroupNorm<'a> {
     pub x: &'a Tensor,
     pub affine: &'a Tensor,
@@ -249,8 +253,7 @@ pub struct GroupNorm<'a> {
     pub activation: Activation,
     /// Two rows a sample: each channel's mean, and its inverse deviation.
     pub moments: &'a Tensor,
-    pub gradient: Option<&'a Tensor>,
-    pub out: &'a Tensor,
+    pub pass: NormPass<'a>,
 }
 
 impl GroupNorm<'_> {

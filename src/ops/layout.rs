@@ -4,7 +4,7 @@ use super::kernels::{Combine, Kernel};
 use super::{Tape, Var};
 use crate::device::{DType, Tensor};
 
-fn copy(x: &Tensor, out: &Tensor) {
+pub fn copy(x: &Tensor, out: &Tensor) {
     Combine { x: Some(x), scale: 1.0, addend: None, out }.run();
 }
 

@@ -1,8 +1,9 @@
 //! Layer and group normalisation with a frozen gain and bias. Their statistics are fp32.
 
-use super::kernels::{Activation, Combine, GroupNorm, Kernel, LayerNorm};
+use super::kernels::{self, Activation, Combine, Kernel, LayerNorm, NormPass};
 use super::{Tape, Var};
 use crate::device::{DType, Tensor};
+use crate::error::Result;
 use crate::precision::Frozen;
 
 /// `affine` holds the gain, and under it the bias.
@@ -25,31 +26,69 @@ pub fn layer_norm(tape: &Tape, x: &Var, affine: &Frozen, epsilon: f32) -> Var {
     })
 }
 
-/// Normalises `groups` groups of channels over each of `samples` pictures, then activates.
-pub fn group_norm(
-    tape: &Tape,
-    x: &Var,
-    affine: &Frozen,
-    (samples, groups): (usize, usize),
-    epsilon: f32,
-    activation: Activation,
-) -> Var {
-    let (Var { value: x, gradient: to_x }, affine) = (x.clone(), affine.clone());
-    let moments = x.device().empty(samples * 2, x.columns(), DType::F32);
-    let run = move |gradient: Option<&Tensor>| {
-        let out = x.empty_like();
-        GroupNorm {
-            x: &x,
-            affine: &affine.fetch(),
-            groups,
-            epsilon,
-            activation,
-            moments: &moments,
-            gradient,
-            out: &out,
+/// A group norm and the activation after it.
+#[derive(Clone)]
+pub struct GroupNorm {
+    /// The gain, and under it the bias.
+    pub affine: Frozen,
+    pub groups: usize,
+    pub epsilon: f32,
+    pub activation: Activation,
+}
+
+impl GroupNorm {
+    fn run(&self, x: &Tensor, moments: &Tensor, pass: NormPass) {
+        let Self { groups, epsilon, activation, .. } = *self;
+        kernels::GroupNorm { x, affine: &self.affine.fetch(), groups, epsilon, activation, moments, pass }.run();
+    }
+
+    fn measure(&self, x: &Tensor, samples: usize) -> Tensor {
+        let moments = x.device().empty(samples * 2, x.columns(), DType::F32);
+        self.run(x, &moments, NormPass::Measure);
+        moments
+    }
+
+    /// Normalises each of `samples` pictures.
+    pub fn forward(&self, tape: &Tape, x: &Var, samples: usize) -> Var {
+        let (Var { value: x, gradient: to_x }, norm) = (x.clone(), self.clone());
+        let (moments, out) = (self.measure(&x, samples), x.empty_like());
+        self.apply(&x, &moments, &out);
+        tape.record_one(out, to_x, move |gradient, to_x| {
+            let out = x.empty_like();
+            norm.run(&x, &moments, NormPass::Backward { gradient: &gradient, out: &out });
+            to_x.add(out);
+        })
+    }
+
+    /// The moments of one picture that is held in `parts`, for `apply`.
+    pub fn moments_of_parts(&self, parts: &[&Tensor]) -> Result<Tensor> {
+        let mut each: Vec<_> = parts.iter().map(|part| self.measure(part, 1)).collect();
+        if each.len() == 1 {
+            return Ok(each.remove(0));
         }
-        .run();
-        out
-    };
-    tape.record_one(run(None), to_x, move |gradient, to_x| to_x.add(run(Some(&gradient))))
+        let (device, channels, rows) =
+            (parts[0].device(), parts[0].columns(), parts.iter().map(|part| part.rows()).sum::<usize>());
+        let each = device.read(&each.iter().collect::<Vec<_>>())?;
+        Ok(device.filled(2, channels, DType::F32, |bytes| {
+            let (means, inverses) = bytemuck::cast_slice_mut::<_, f32>(bytes).split_at_mut(channels);
+            for channel in 0..channels {
+                let figures = parts.iter().zip(&each).map(|(part, moments)| {
+                    (
+                        part.rows() as f64 / rows as f64,
+                        f64::from(moments[channel]),
+                        f64::from(moments[channels + channel]),
+                    )
+                });
+                let mean: f64 = figures.clone().map(|(share, mean, _)| share * mean).sum();
+                // Each part's variance has epsilon in it already.
+                let variance: f64 =
+                    figures.map(|(share, own, inverse)| share * (inverse.powi(-2) + (own - mean).powi(2))).sum();
+                (means[channel], inverses[channel]) = (mean as f32, variance.sqrt().recip() as f32);
+            }
+        }))
+    }
+
+    pub fn apply(&self, x: &Tensor, moments: &Tensor, out: &Tensor) {
+        self.run(x, moments, NormPass::Apply(out));
+    }
 }

@@ -26,6 +26,8 @@ pub struct Window {
     pub size: usize,
     pub stride: usize,
     pub pad: usize,
+    /// Positions above the first output, in a band that starts with a line of the band before.
+    pub skip: usize,
     pub shift: usize,
     pub gaps: bool,
 }
@@ -33,7 +35,17 @@ pub struct Window {
 impl Window {
     /// A stride of one, padded to keep the size.
     pub fn same(grid: Grid, size: usize) -> Self {
-        Self { source: grid, stretched: grid, out: grid, size, stride: 1, pad: size / 2, shift: 0, gaps: false }
+        Self {
+            source: grid,
+            stretched: grid,
+            out: grid,
+            size,
+            stride: 1,
+            pad: size / 2,
+            skip: 0,
+            shift: 0,
+            gaps: false,
+        }
     }
 
     /// A stride of two, with `pad` before the picture and one after it.
@@ -60,6 +72,7 @@ impl Window {
             size: self.size,
             stride: 1,
             pad,
+            skip: 0,
             shift,
             gaps: shift > 0,
         }
@@ -73,7 +86,7 @@ impl Window {
     /// The source row that `tap` of output row `row` reads.
     pub fn source_row(&self, row: usize, tap: usize) -> Option<usize> {
         let line = row / self.out.width;
-        let y = (line % self.out.height * self.stride + tap / self.size).checked_sub(self.pad)?;
+        let y = (line % self.out.height * self.stride + tap / self.size + self.skip).checked_sub(self.pad)?;
         let x = (row % self.out.width * self.stride + tap % self.size).checked_sub(self.pad)?;
         let inside = y < self.stretched.height && x < self.stretched.width && !(self.gaps && (y | x) & 1 == 1);
         let source_line = line / self.out.height * self.source.height + (y >> self.shift);

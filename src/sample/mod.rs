@@ -35,23 +35,33 @@ pub struct Artist<'a> {
 }
 
 impl Artist<'_> {
-    /// Refuses a request that the model cannot draw, or that does not fit in memory.
-    pub fn check(&self, request: &Request, device: &Device, memory_limit: Option<u64>) -> Result<()> {
+    /// Refuses a request that the model cannot draw, or that does not fit in memory. Returns the
+    /// bands in which to decode it.
+    pub fn check(&self, request: &Request, device: &Device, memory_limit: Option<u64>) -> Result<usize> {
         let (facts, size) = (self.family.facts(), request.size);
         facts.check_sides("--width or --height", &[size.width, size.height])?;
         if size.shrunk(facts.latent_side).area() * facts.latent_channels < noise::FEWEST {
             return Err(Error::input(format!("{size} is too small to draw. Raise --width and --height.")));
         }
         let one_step = [Request { steps: 1, ..request.clone() }];
-        let (footprint, _) = device.rehearse(|device| self.draw(&one_step, device, &Silent))?;
-        device.budget(memory_limit).admit(&format!("Drawing {size}"), footprint, || {
+        let budget = device.budget(memory_limit);
+        let (bands, footprint) =
+            budget.fewest_bands(|device, bands| self.draw(&one_step, device, bands, &Silent).map(drop))?;
+        budget.admit(&format!("Drawing {size}"), footprint, || {
             "Lower --width and --height, or pass --mixed_precision fp16.".into()
-        })
+        })?;
+        Ok(bands)
     }
 
     /// The denoiser is dropped before the decoder is loaded.
-    pub fn draw(&self, requests: &[Request], device: &Device, progress: &dyn Progress) -> Result<Vec<RgbImage>> {
-        let loader = Loader::new(device, self.policy);
+    pub fn draw(
+        &self,
+        requests: &[Request],
+        device: &Device,
+        bands: usize,
+        progress: &dyn Progress,
+    ) -> Result<Vec<RgbImage>> {
+        let loader = Loader::new(device, self.policy).in_bands(bands);
         let latents = {
             progress.begin("Loading the model", None);
             let (model, mut adapters) = (self.family.model(&loader)?, Adapters::default());

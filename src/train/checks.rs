@@ -21,6 +21,7 @@ pub struct Run {
     pub(super) device: Device,
     pub(super) policy: Policy,
     pub(super) memory: Choice,
+    pub(super) bands: usize,
     peak_bytes: u64,
     warnings: Vec<String>,
 }
@@ -51,6 +52,7 @@ pub struct Summary<'a> {
     pub memory_budget_bytes: u64,
     pub segments: usize,
     pub recomputed_segments: usize,
+    pub vae_bands: usize,
     pub warnings: &'a [String],
 }
 
@@ -98,10 +100,10 @@ impl Run {
             Workload { checkpoint: &checkpoint, device: &device, plan: plan.step.clone(), size, batch_size }
         };
         let memory = heaviest(|(size, count)| size.area() * count).choose(plan.memory)?;
-        let peak_bytes =
-            heaviest(|(size, _)| size.area()).encoding(plan.memory)?.peak_bytes.max(memory.footprint.peak_bytes);
+        let (bands, encoding) = heaviest(|(size, _)| size.area()).encoding(plan.memory)?;
+        let peak_bytes = encoding.peak_bytes.max(memory.footprint.peak_bytes);
         let order = Order::new(&dataset, &plan.data, plan.length, plan.step.seed);
-        Ok(Self { plan, checkpoint, dataset, order, device, policy, memory, peak_bytes, warnings })
+        Ok(Self { plan, checkpoint, dataset, order, device, policy, memory, bands, peak_bytes, warnings })
     }
 
     pub fn summary(&self) -> Summary<'_> {
@@ -124,6 +126,7 @@ impl Run {
             memory_budget_bytes: self.device.budget(self.plan.memory.limit).bytes,
             segments: self.memory.segments,
             recomputed_segments: self.memory.recomputed,
+            vae_bands: self.bands,
             warnings: &self.warnings,
         }
     }

@@ -77,16 +77,15 @@ impl Workload<'_> {
         Ok(best)
     }
 
-    /// What encoding a picture needs, or a refusal.
-    pub fn encoding(&self, plan: MemoryPlan) -> Result<Footprint> {
-        let (footprint, _) = self.device.rehearse(|device| {
-            self.checkpoint
-                .family
-                .image_encoder(&Loader::new(device, self.policy()))?
-                .encode(&Image::zeros(self.size, 4))
+    /// The bands in which to encode a picture and what that needs, or a refusal.
+    pub fn encoding(&self, plan: MemoryPlan) -> Result<(usize, Footprint)> {
+        let budget = self.device.budget(plan.limit);
+        let (bands, footprint) = budget.fewest_bands(|device, bands| {
+            let encoder = self.checkpoint.family.image_encoder(&Loader::new(device, self.policy()).in_bands(bands))?;
+            encoder.encode(&Image::zeros(self.size, 4)).map(drop)
         })?;
-        let work = format!("Encoding a picture of {}", self.size);
-        self.device.budget(plan.limit).admit(&work, footprint, || "Lower resolution.".into()).map(|()| footprint)
+        budget.admit(&format!("Encoding a picture of {}", self.size), footprint, || "Lower resolution.".into())?;
+        Ok((bands, footprint))
     }
 
     /// Tries the usual savings, one on top of the other, until the step fits.

@@ -37,7 +37,7 @@ pub struct Outcome {
 impl Run {
     pub fn train(&self, progress: &dyn Progress) -> Result<Outcome> {
         let mut saver = Saver::start(self, progress)?;
-        let (plan, loader) = (&self.plan, Loader::new(&self.device, self.policy));
+        let (plan, loader) = (&self.plan, Loader::new(&self.device, self.policy).in_bands(self.bands));
         let latents = Latents::prepare(
             &self.dataset,
             plan.data.store,

@@ -10,7 +10,7 @@ use transformer::Transformer;
 
 use super::resnet::{Resnet, ResnetStyle};
 use crate::error::Result;
-use crate::nn::{Builder, Conv, GroupNorm, Pictures, Step};
+use crate::nn::{Builder, Conv, GroupNorm, Pictures, Resize, Step};
 use crate::ops::{Var, join_columns};
 
 /// What tensor shapes do not tell.
@@ -121,7 +121,7 @@ impl Unet {
                 skips.push(x.clone());
             }
             if let Some(conv) = &level.resample {
-                x = conv.halve(step, &x, 1);
+                x = conv.resize(step, &x, Resize::Halve { pad: 1 });
                 skips.push(x.clone());
             }
         }
@@ -133,7 +133,7 @@ impl Unet {
                 x = layer.forward(step, x, skips.pop(), &time, &context);
             }
             if let Some((conv, next)) = level.resample.as_ref().zip(skips.last()) {
-                x = conv.double(step, &x, next.grid);
+                x = conv.resize(step, &x, Resize::Double { exactly: Some(next.grid) });
             }
         }
         self.conv_out.forward(step, &self.norm_out.forward(step, &x))
@@ -154,7 +154,7 @@ impl Layer {
             let joined = skip
                 .as_ref()
                 .map_or_else(|| x.clone(), |skip| x.with(join_columns(step.tape, &x.pixels, &skip.pixels)));
-            self.resnet.forward(step, joined, Some(&time)).pixels
+            self.resnet.forward(step, joined, &time).pixels
         });
         let x = Pictures { pixels, grid };
         match &self.transformer {

@@ -6,8 +6,8 @@ use super::resnet::{Resnet, ResnetStyle};
 use super::{Image, ImageDecoder, ImageEncoder};
 use crate::device::{DType, Device};
 use crate::error::Result;
-use crate::nn::{Adapters, Builder, Conv, GroupNorm, Linear, Step};
-use crate::ops::{Activation, Grid, Heads, Tape, attention};
+use crate::nn::{Adapters, Bands, Builder, Conv, GroupNorm, Linear, Resize, Step};
+use crate::ops::{Activation, Heads, Tape, attention};
 
 const COLOURS: usize = 3;
 
@@ -20,10 +20,7 @@ pub struct VaeConfig {
 }
 
 enum Layer {
-    Conv(Conv),
-    Halve(Conv),
-    Double(Conv),
-    Norm(GroupNorm),
+    Conv { norm: Option<GroupNorm>, conv: Conv, resize: Resize },
     Resnet(Box<Resnet>),
     Attention { norm: GroupNorm, qkv: Linear, out: Linear },
 }
@@ -35,6 +32,7 @@ struct Stack {
     width: usize,
     style: ResnetStyle,
     latent_scale: f32,
+    bands: usize,
     device: Device,
     dtype: DType,
 }
@@ -47,15 +45,16 @@ impl Stack {
             width,
             style,
             latent_scale: config.latent_scale,
+            bands: builder.bands(),
             device: builder.device().clone(),
             dtype: builder.dtype(),
         }
     }
 
-    fn conv(&mut self, builder: &Builder, outputs: Option<usize>, size: usize, kind: fn(Conv) -> Layer) -> Result<()> {
+    fn conv(&mut self, builder: &Builder, outputs: Option<usize>, size: usize, resize: Resize) -> Result<()> {
         let conv = Conv::new(builder, self.width, outputs, size)?;
         self.width = conv.outputs();
-        self.layers.push(kind(conv));
+        self.layers.push(Layer::Conv { norm: None, conv, resize });
         Ok(())
     }
 
@@ -67,11 +66,11 @@ impl Stack {
     }
 
     /// Each level but the last ends in its `resampler`.
-    fn levels(&mut self, levels: &[Builder], resampler: &str, kind: fn(Conv) -> Layer) -> Result<()> {
+    fn levels(&mut self, levels: &[Builder], resampler: &str, resize: Resize) -> Result<()> {
         for (index, level) in levels.iter().enumerate() {
             level.list("resnets").iter().try_for_each(|resnet| self.resnet(resnet))?;
             if index + 1 < levels.len() {
-                self.conv(&level.at(resampler), None, 3, kind)?;
+                self.conv(&level.at(resampler), None, 3, resize)?;
             }
         }
         Ok(())
@@ -95,29 +94,29 @@ impl Stack {
     }
 
     fn end(&mut self, builder: &Builder, outputs: usize) -> Result<()> {
-        self.layers.push(Layer::Norm(self.style.norm(&builder.at("conv_norm_out"), self.width)?));
-        self.conv(&builder.at("conv_out"), Some(outputs), 3, Layer::Conv)?;
+        let norm = Some(self.style.norm(&builder.at("conv_norm_out"), self.width)?);
+        let conv = Conv::new(&builder.at("conv_out"), self.width, outputs, 3)?;
+        self.width = outputs;
+        self.layers.push(Layer::Conv { norm, conv, resize: Resize::Keep });
         builder.check_all_used()
     }
 
     fn forward(&self, input: Image) -> Result<Image> {
         let adapters = Adapters::default();
         let step = &Step { tape: &Tape::off(), adapters: &adapters, rank: None };
-        let input = Image::upload(&[input], &self.device, self.dtype);
-        Image::download(&self.layers.iter().fold(input, |x, layer| match layer {
-            Layer::Conv(conv) => conv.forward(step, &x),
-            Layer::Halve(conv) => conv.halve(step, &x, 0),
-            Layer::Double(conv) => {
-                conv.double(step, &x, Grid { height: 2 * x.grid.height, width: 2 * x.grid.width, ..x.grid })
-            }
-            Layer::Norm(norm) => norm.forward(step, &x),
-            Layer::Resnet(resnet) => resnet.forward(step, x, None),
+        let halvings =
+            self.layers.iter().filter(|layer| matches!(layer, Layer::Conv { resize: Resize::Halve { .. }, .. }));
+        let input = Bands::split(&Image::upload(&[input], &self.device, self.dtype), self.bands, 1 << halvings.count());
+        let output = self.layers.iter().try_fold(input, |x, layer| match layer {
+            Layer::Conv { norm, conv, resize } => x.convolve(step, norm.as_ref(), conv, *resize, None),
+            Layer::Resnet(resnet) => resnet.forward_in_bands(step, x),
             Layer::Attention { norm, qkv, out } => {
-                let qkv = qkv.forward(step, &norm.forward(step, &x).pixels);
-                let heads = Heads { samples: x.grid.samples, count: 1, causal: false };
-                x.with(out.forward_onto(step, &attention(step.tape, &qkv, None, heads), &x.pixels))
+                let (x, heads) = (x.join(), Heads { samples: 1, count: 1, causal: false });
+                let attended = attention(step.tape, &qkv.forward(step, &norm.forward(step, &x).pixels), None, heads);
+                Ok(Bands::split(&x.with(out.forward_onto(step, &attended, &x.pixels)), self.bands, 1))
             }
-        }))
+        });
+        Image::download(&output?.join())
     }
 }
 
@@ -127,11 +126,11 @@ impl Encoder {
     pub fn new(builder: &Builder, config: VaeConfig) -> Result<Self> {
         let (half, moments) = (builder.at("encoder"), 2 * config.latent_channels);
         let mut stack = Stack::new(builder, config, COLOURS);
-        stack.conv(&half.at("conv_in"), None, 3, Layer::Conv)?;
-        stack.levels(&half.list("down_blocks"), "downsamplers.0.conv", Layer::Halve)?;
+        stack.conv(&half.at("conv_in"), None, 3, Resize::Keep)?;
+        stack.levels(&half.list("down_blocks"), "downsamplers.0.conv", Resize::Halve { pad: 0 })?;
         stack.middle(&half.at("mid_block"))?;
         stack.end(&half, moments)?;
-        stack.conv(&builder.at("quant_conv"), Some(moments), 1, Layer::Conv)?;
+        stack.conv(&builder.at("quant_conv"), Some(moments), 1, Resize::Keep)?;
         Ok(Self(stack))
     }
 }
@@ -153,10 +152,10 @@ impl Decoder {
     pub fn new(builder: &Builder, config: VaeConfig) -> Result<Self> {
         let half = builder.at("decoder");
         let mut stack = Stack::new(builder, config, config.latent_channels);
-        stack.conv(&builder.at("post_quant_conv"), Some(config.latent_channels), 1, Layer::Conv)?;
-        stack.conv(&half.at("conv_in"), None, 3, Layer::Conv)?;
+        stack.conv(&builder.at("post_quant_conv"), Some(config.latent_channels), 1, Resize::Keep)?;
+        stack.conv(&half.at("conv_in"), None, 3, Resize::Keep)?;
         stack.middle(&half.at("mid_block"))?;
-        stack.levels(&half.list("up_blocks"), "upsamplers.0.conv", Layer::Double)?;
+        stack.levels(&half.list("up_blocks"), "upsamplers.0.conv", Resize::Double { exactly: None })?;
         stack.end(&half, COLOURS)?;
         Ok(Self(stack))
     }

@@ -106,6 +106,10 @@ pub fn packed() -> Vec<Case> {
     vec![faint, attention("attention", 1, 1, 64, 67, None, false)]
 }
 
+pub fn matrix_cores() -> Vec<Case> {
+    vec![linear(77, 256, 384), linear(269, 332, 140)]
+}
+
 fn linear(rows: usize, inputs: usize, outputs: usize) -> Case {
     case(
         format!("linear, {rows}x{inputs}x{outputs}"),
@@ -224,7 +228,10 @@ fn group_norm(kind: Activation, pixels: usize, channels: usize, groups: usize) -
     case(
         format!("group norm, {kind:?}"),
         &[values(samples * pixels, channels), input(Role::Fp32, 2, channels)],
-        move |tape, x| ops::group_norm(tape, &x[0].var, &frozen(&x[1]), (samples, groups), 1e-5, kind),
+        move |tape, x| {
+            ops::GroupNorm { affine: frozen(&x[1]), groups, epsilon: 1e-5, activation: kind }
+                .forward(tape, &x[0].var, samples)
+        },
         move |x| {
             let by_group = x[0]
                 .clone()

@@ -7,7 +7,7 @@ use rayon::prelude::*;
 use super::math::{dot, exp, largest, map, sum, zip_with};
 use super::pack::{Right, Scratch};
 use super::tile::{self, Left, multiply};
-use super::{CpuKernel, share, vectorised};
+use super::{CpuKernel, is_paired, share, vectorised};
 use crate::device::HostView;
 use crate::ops::kernels::Attention;
 
@@ -27,7 +27,9 @@ struct Head<'a> {
     first_log_sum: usize,
     queries: usize,
     keys: usize,
+    /// A query sees the keys before its own position plus this.
     reach: usize,
+    paired: bool,
     scale: f32,
 }
 
@@ -43,7 +45,8 @@ impl CpuKernel for Attention<'_> {
             first_log_sum: index * queries,
             queries,
             keys,
-            reach: self.reach(),
+            reach: if self.causal { 1 } else { keys },
+            paired: is_paired(self.q),
             scale: self.scale(),
         };
         let heads: Vec<_> = (0..self.samples * self.heads).map(head).collect();
@@ -111,11 +114,10 @@ impl Head<'_> {
     fn forward(&self, queries: Range<usize>) {
         let [q, k, v, out] = &self.values;
         let (width, pitch) = (self.columns.len(), self.pitch());
-        let mut q = self.read(q, &queries);
-        map(&mut q, |value| value * self.scale);
+        let (q, scale) = (self.read(q, &queries), self.scale);
         let mut sums = vec![0.0; queries.len() * pitch];
         let (mut peaks, mut totals) = (vec![f32::MIN; queries.len()], vec![0.0; queries.len()]);
-        let (mut keys_across, mut values, mut scores) = <(Right, Right, Scratch)>::default();
+        let ([mut keys_across, mut values], mut scores) = ([self.paired; 2].map(Right::new), Scratch::default());
 
         for keys in tiles(self.keys, TILE_KEYS) {
             keys_across.pack_transposed(k, shifted(&keys, self.first_key), self.columns.clone());
@@ -126,12 +128,12 @@ impl Head<'_> {
                 multiply(Left::new(&q[rows.start * width..], rows.len(), width), &keys_across, scores, false);
                 for (row, scores) in rows.clone().zip(scores.chunks_exact_mut(across)) {
                     let scores = self.seen(queries.start + row, &keys, scores);
-                    let peak = largest(scores).max(peaks[row]);
+                    let peak = peaks[row].max(largest(scores) * scale);
                     let fade = exp(std::mem::replace(&mut peaks[row], peak) - peak);
                     map(
                         scores,
                         #[inline(always)]
-                        |score| exp(score - peak),
+                        |score| exp(score.mul_add(scale, -peak)),
                     );
                     totals[row] = totals[row] * fade + sum(scores);
                     map(&mut sums[row * pitch..][..pitch], |sum| sum * fade);
@@ -161,14 +163,14 @@ impl Head<'_> {
         let mut log_sums = vec![0.0; self.queries];
         self.log_sums.read(0, self.first_log_sum, &mut log_sums);
         let pack = |source: &HostView, rows: &Range<usize>| {
-            let mut packed = Right::default();
+            let mut packed = Right::new(self.paired);
             packed.pack(source, shifted(rows, self.first_query), self.columns.clone());
             packed
         };
         let query_tiles: Vec<_> =
             tiles(self.queries, TILE_QUERIES).map(|rows| (pack(q, &rows), pack(from_out, &rows), rows)).collect();
         let mut q_sums = vec![0.0; self.queries * pitch];
-        let (mut keys_across, mut values_across, mut keys_down) = <(Right, Right, Right)>::default();
+        let [mut keys_across, mut values_across, mut keys_down] = [self.paired; 3].map(Right::new);
         let (mut weights, mut slopes, mut k_sums, mut v_sums) = <(Scratch, Scratch, Scratch, Scratch)>::default();
 
         for keys in tiles(self.keys, TILE_KEYS) {

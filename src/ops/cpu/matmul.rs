@@ -8,7 +8,7 @@ use rayon::prelude::*;
 use super::math::{map, zip_with};
 use super::pack::{Right, Scratch};
 use super::tile::{self, Left};
-use super::{CpuKernel, share, vectorised};
+use super::{CpuKernel, is_paired, share, vectorised};
 use crate::device::{HostView, Tensor};
 use crate::ops::Window;
 use crate::ops::kernels::{Kernel, Matmul, Transposed};
@@ -44,6 +44,7 @@ struct Product<'a> {
     depth: usize,
     scale: f32,
     addend_repeat: usize,
+    paired: bool,
 }
 
 impl CpuKernel for Matmul<'_> {
@@ -60,6 +61,7 @@ impl CpuKernel for Matmul<'_> {
             depth: self.depth(),
             scale: self.scale,
             addend_repeat: self.addend_repeat(),
+            paired: self.frozen && is_paired(self.a) && is_paired(self.b),
         };
         let (rows, columns, strip) = (self.out.rows(), self.out.columns(), tile::strip());
         let threads = if self.flops() < THREADED_FLOPS { 1 } else { rayon::current_num_threads() };
@@ -90,6 +92,7 @@ impl Product<'_> {
         let sums = workspace.sums.take(rows.len() * pitch);
         let (steps, tap_width) = (self.depth.div_ceil(BLOCK_DEPTH), self.b.columns / self.taps);
         let offset = |range: &Range<usize>, tap: usize| tap * tap_width + range.start..tap * tap_width + range.end;
+        workspace.right.paired = self.paired;
         for tap in 0..self.taps {
             for step in 0..steps {
                 let terms = share(self.depth, 8, steps, step);

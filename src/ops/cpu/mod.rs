@@ -6,6 +6,7 @@ mod math;
 mod matmul;
 mod norm;
 mod pack;
+mod pairs;
 mod tile;
 mod update;
 
@@ -13,7 +14,7 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
-use crate::device::Tensor;
+use crate::device::{DType, Tensor};
 
 pub trait CpuKernel {
     fn on_cpu(&self);
@@ -26,6 +27,11 @@ const TASK_VALUES: usize = 1 << 14;
 #[inline(always)]
 fn vectorised<R>(work: impl FnOnce() -> R) -> R {
     pulp::Arch::new().dispatch(work)
+}
+
+/// Whether products with `operand` use bf16 dot products.
+fn is_paired(operand: &Tensor) -> bool {
+    operand.dtype() == DType::BF16 && operand.device().fast_kernels().get().packed
 }
 
 /// Part `index` of `0..length`, cut into `parts` nearly equal parts at multiples of `grain`.

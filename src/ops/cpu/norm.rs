@@ -5,7 +5,7 @@ use rayon::prelude::*;
 use super::math::{dot, map, sum, with_activation, zip_with};
 use super::{CpuKernel, fill_spans, vectorised};
 use crate::device::{HostView, Tensor};
-use crate::ops::kernels::{Activation, GroupNorm, LayerNorm};
+use crate::ops::kernels::{Activation, GroupNorm, LayerNorm, NormPass};
 
 /// Pixels that are summed in fp32, before their sums are merged in fp64.
 const RUN: usize = 256;
@@ -62,9 +62,10 @@ impl CpuKernel for GroupNorm<'_> {
             size: self.x.columns() / self.groups,
             activation: self.activation,
         };
-        match self.gradient {
-            None => groups.forward(self.epsilon, self.out),
-            Some(gradient) => groups.backward(gradient.host(), self.out),
+        match self.pass {
+            NormPass::Measure => groups.measure(self.epsilon),
+            NormPass::Apply(out) => groups.apply(out),
+            NormPass::Backward { gradient, out } => groups.backward(gradient.host(), out),
         }
     }
 }
@@ -112,7 +113,7 @@ impl Groups<'_> {
         zip_with(shifted, self.affine.row(1), |value, bias| value + bias);
     }
 
-    fn forward(self, epsilon: f32, out: &Tensor) {
+    fn measure(self, epsilon: f32) {
         for sample in 0..self.x.rows / self.pixels {
             // Sums about a typical value of the group do not cancel.
             let mut pivots = vec![0.0; self.x.columns];
@@ -138,6 +139,9 @@ impl Groups<'_> {
                 self.moments.write(sample * 2 + 1, 0, &inverses);
             }
         }
+    }
+
+    fn apply(self, out: &Tensor) {
         fill_spans(
             out,
             self.x.columns,

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::pairs::pair;
 use super::{tile, vectorised};
 use crate::device::HostView;
 
@@ -36,9 +37,22 @@ pub struct Right {
     depth: usize,
     pitch: usize,
     strip: usize,
+    /// Whether to pack bf16 pairs, from a bf16 source.
+    pub paired: bool,
+    terms: usize,
 }
 
 impl Right {
+    pub fn new(paired: bool) -> Self {
+        Self { paired, ..Self::default() }
+    }
+
+    /// If it holds pairs, the terms in them.
+    pub fn paired_terms(&self) -> Option<usize> {
+        self.paired.then_some(self.terms)
+    }
+
+    /// Slots in a column.
     pub fn depth(&self) -> usize {
         self.depth
     }
@@ -52,7 +66,9 @@ impl Right {
         self.values.0[self.values.start()..][..self.depth * self.pitch].chunks_exact(self.depth * self.strip)
     }
 
-    fn resize(&mut self, depth: usize, width: usize) {
+    fn resize(&mut self, terms: usize, width: usize) {
+        self.terms = terms;
+        let depth = if self.paired { terms.div_ceil(2) } else { terms };
         self.strip = tile::strip();
         (self.depth, self.pitch) = (depth, width.next_multiple_of(self.strip));
     }
@@ -60,15 +76,25 @@ impl Right {
     /// Packs a block of `source` whose rows are the terms.
     pub fn pack(&mut self, source: &HostView, rows: Range<usize>, columns: Range<usize>) {
         self.resize(rows.len(), columns.len());
-        let (depth, strip) = (self.depth, self.strip);
+        let (depth, strip, paired) = (self.depth, self.strip, self.paired);
         let (packed, line) = (self.values.take(depth * self.pitch), self.rows.take(self.pitch));
         line[columns.len()..].fill(0.0);
         vectorised(
             #[inline(always)]
             || {
-                for (term, row) in rows.enumerate() {
+                let halves =
+                    |row: usize| bytemuck::cast_slice::<_, u16>(source.bytes(row, columns.start, columns.len()));
+                for (term, row) in rows.clone().step_by(1 + usize::from(paired)).enumerate() {
                     source.prefetch(row + 4, columns.start, columns.len());
-                    source.read(row, columns.start, &mut line[..columns.len()]);
+                    if paired {
+                        source.prefetch(row + 5, columns.start, columns.len());
+                        let (next, mask) = if row + 1 < rows.end { (row + 1, u16::MAX) } else { (row, 0) };
+                        for ((slot, &first), &second) in line.iter_mut().zip(halves(row)).zip(halves(next)) {
+                            *slot = pair(first, second & mask);
+                        }
+                    } else {
+                        source.read(row, columns.start, &mut line[..columns.len()]);
+                    }
                     for (index, part) in line.chunks_exact(strip).enumerate() {
                         let slot = &mut packed[(index * depth + term) * strip..][..strip];
                         // Copies of a fixed size are moves; others are calls.
@@ -84,6 +110,8 @@ impl Right {
     /// Packs a block of `source` whose columns are the terms. Rows past its end are zeros.
     pub fn pack_transposed(&mut self, source: &HostView, rows: Range<usize>, columns: Range<usize>) {
         self.resize(columns.len(), rows.len());
+        let (source, columns) =
+            if self.paired { (source.as_pairs(), columns.start / 2..columns.end / 2) } else { (*source, columns) };
         let (depth, strip) = (self.depth, self.strip);
         let (packed, lines) = (self.values.take(depth * self.pitch), self.rows.take(8 * depth));
         let end = rows.end.min(source.rows);

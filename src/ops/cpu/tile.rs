@@ -1,8 +1,12 @@
 //! The product of two blocks of fp32 values: the inner loop of matmul, convolution and attention.
 
+use std::cell::RefCell;
+
 use pulp::{Arch, Simd, WithSimd};
 
-use super::pack::Right;
+use super::pack::{Right, Scratch};
+use super::pairs::{self, round_pair};
+use super::vectorised;
 
 /// Rows of the result that stay in registers.
 pub const ROWS: usize = 6;
@@ -46,19 +50,54 @@ impl<'a> Left<'a> {
     pub fn transposed(values: &'a [f32], rows: usize, pitch: usize) -> Self {
         Self { values, rows, row_step: 1, term_step: pitch }
     }
+
+    /// Its first `terms` terms as pairs of bf16.
+    fn in_pairs(self, terms: usize, scratch: &mut Scratch) -> Left<'_> {
+        let Self { values, rows, row_step, term_step } = self;
+        let (depth, whole) = (terms.div_ceil(2), terms / 2);
+        let paired = scratch.take(rows * depth);
+        vectorised(
+            #[inline(always)]
+            || {
+                if term_step == 1 {
+                    for (row, out) in paired.chunks_exact_mut(depth).enumerate() {
+                        let row = &values[row * row_step..][..terms];
+                        out[depth - 1] = round_pair(row[terms - 1], 0.0);
+                        for (out, [first, second]) in out.iter_mut().zip(row.as_chunks().0) {
+                            *out = round_pair(*first, *second);
+                        }
+                    }
+                } else {
+                    for (pair, out) in paired.chunks_exact_mut(rows).enumerate() {
+                        let line = |term: usize| &values[term * term_step..][..rows];
+                        for ((out, first), second) in
+                            out.iter_mut().zip(line(2 * pair)).zip(line((2 * pair + 1).min(terms - 1)))
+                        {
+                            *out = round_pair(*first, if pair < whole { *second } else { 0.0 });
+                        }
+                    }
+                }
+            },
+        );
+        if term_step == 1 { Left::new(paired, rows, depth) } else { Left::transposed(paired, rows, rows) }
+    }
 }
 
 /// `out = left * right`, or `out += left * right`. The rows of `out` are `right.pitch()` apart.
 pub fn multiply(left: Left, right: &Right, out: &mut [f32], accumulate: bool) {
+    thread_local!(static PAIRS: RefCell<Scratch> = RefCell::default());
     if left.rows == 0 || right.depth() == 0 {
         return;
     }
-    assert!((left.rows - 1) * left.row_step + (right.depth() - 1) * left.term_step < left.values.len());
-    assert!(left.rows * right.pitch() <= out.len());
-    Arch::new().dispatch(Product { left, right, out, accumulate });
+    match right.paired_terms() {
+        None => Arch::new().dispatch(Product::new(left, right, out, accumulate)),
+        Some(terms) => PAIRS.with_borrow_mut(|scratch| {
+            pairs::multiply(Product::new(left.in_pairs(terms, scratch), right, out, accumulate))
+        }),
+    }
 }
 
-struct Product<'a> {
+pub struct Product<'a> {
     left: Left<'a>,
     right: &'a Right,
     out: &'a mut [f32],
@@ -70,17 +109,35 @@ impl WithSimd for Product<'_> {
 
     #[inline(always)]
     fn with_simd<S: Simd>(mut self, simd: S) {
-        match vectors(S::F32_LANES) {
-            2 => self.by_strips::<S, 2>(simd),
-            4 => self.by_strips::<S, 4>(simd),
-            _ => self.by_strips::<S, 8>(simd),
-        }
+        self.by_strips(
+            simd,
+            #[inline(always)]
+            |left, right, sums| simd.mul_add_e_f32s(left, right, sums),
+        );
     }
 }
 
-impl Product<'_> {
+/// Multiplies two vectors, and adds the result to a third.
+pub trait MultiplyAdd<S: Simd>: Copy + Fn(S::f32s, S::f32s, S::f32s) -> S::f32s {}
+impl<S: Simd, F: Copy + Fn(S::f32s, S::f32s, S::f32s) -> S::f32s> MultiplyAdd<S> for F {}
+
+impl<'a> Product<'a> {
+    fn new(left: Left<'a>, right: &'a Right, out: &'a mut [f32], accumulate: bool) -> Self {
+        assert!((left.rows - 1) * left.row_step + (right.depth() - 1) * left.term_step < left.values.len());
+        Self { left, right, out, accumulate }
+    }
+
     #[inline(always)]
-    fn by_strips<S: Simd, const V: usize>(&mut self, simd: S) {
+    pub fn by_strips<S: Simd>(&mut self, simd: S, step: impl MultiplyAdd<S>) {
+        match vectors(S::F32_LANES) {
+            2 => self.by_rows::<S, 2>(simd, step),
+            4 => self.by_rows::<S, 4>(simd, step),
+            _ => self.by_rows::<S, 8>(simd, step),
+        }
+    }
+
+    #[inline(always)]
+    fn by_rows<S: Simd, const V: usize>(&mut self, simd: S, step: impl MultiplyAdd<S>) {
         for (index, strip) in self.right.strips().enumerate() {
             let strip = S::as_simd_f32s(strip).0.as_chunks::<V>().0;
             let column = index * V * S::F32_LANES;
@@ -88,12 +145,12 @@ impl Product<'_> {
             while row < self.left.rows {
                 // A last tile of one or two rows would wait on its own sums, so eight rows go as four and four.
                 row += match self.left.rows - row {
-                    1 => self.in_registers::<S, 1, V>(simd, row, column, strip),
-                    2 => self.in_registers::<S, 2, V>(simd, row, column, strip),
-                    3 => self.in_registers::<S, 3, V>(simd, row, column, strip),
-                    4 | 7 | 8 => self.in_registers::<S, 4, V>(simd, row, column, strip),
-                    5 => self.in_registers::<S, 5, V>(simd, row, column, strip),
-                    _ => self.in_registers::<S, ROWS, V>(simd, row, column, strip),
+                    1 => self.in_registers::<S, 1, V>(simd, step, row, column, strip),
+                    2 => self.in_registers::<S, 2, V>(simd, step, row, column, strip),
+                    3 => self.in_registers::<S, 3, V>(simd, step, row, column, strip),
+                    4 | 7 | 8 => self.in_registers::<S, 4, V>(simd, step, row, column, strip),
+                    5 => self.in_registers::<S, 5, V>(simd, step, row, column, strip),
+                    _ => self.in_registers::<S, ROWS, V>(simd, step, row, column, strip),
                 };
             }
         }
@@ -104,6 +161,7 @@ impl Product<'_> {
     fn in_registers<S: Simd, const R: usize, const V: usize>(
         &mut self,
         simd: S,
+        step: impl MultiplyAdd<S>,
         row: usize,
         column: usize,
         strip: &[[S::f32s; V]],
@@ -113,10 +171,10 @@ impl Product<'_> {
         let mut terms = values.as_ptr().wrapping_add(row * row_step);
         for right in strip {
             for (r, sums) in sums.iter_mut().enumerate() {
-                // SAFETY: `multiply` checked the last row's last term. A check here would halve the speed.
+                // SAFETY: `new` checked the last row's last term. A check here would halve the speed.
                 let factor = simd.splat_f32s(unsafe { *terms.add(r * row_step) });
                 for v in 0..V {
-                    sums[v] = simd.mul_add_e_f32s(factor, right[v], sums[v]);
+                    sums[v] = step(factor, right[v], sums[v]);
                 }
             }
             terms = terms.wrapping_add(term_step);

@@ -11,7 +11,8 @@ use crate::ops::kernels::{Attention, AttentionGradients};
 impl GpuKernel for Attention<'_> {
     fn on_gpu(&self, launcher: &Launcher) {
         let dtype = self.q.dtype();
-        let tiling = tiling(dtype.size(), dtype == DType::F16 && launcher.gpu.packed_sums.get());
+        // Only text is causal, and it is too short to gain from packing.
+        let tiling = tiling(dtype.size(), dtype == DType::F16 && launcher.fast.packed && !self.causal);
         if let Some(gradients) = &self.gradients {
             return backward(self, gradients, tiling, launcher);
         }
@@ -39,7 +40,7 @@ impl GpuKernel for Attention<'_> {
 }
 
 fn heads(op: &Attention, first_tile: usize) -> HeadsLaunch {
-    HeadsLaunch::new(op.heads, op.head_width() / 4, op.queries(), op.keys(), op.reach(), op.scale(), first_tile)
+    HeadsLaunch::new(op.heads, op.head_width() / 4, op.queries(), op.keys(), op.causal, op.scale(), first_tile)
 }
 
 /// Launches a kernel that does `products` products for each score, over `rows` rows a sample.

@@ -2,21 +2,25 @@ use lorakiln_shaders::UNITS;
 use lorakiln_shaders::matmul::{TILE, matmul};
 use lorakiln_shaders::thin_matmul::{SPLIT, thin_matmul};
 
-use super::{GpuKernel, Launcher, MOST_CUBES, cubes, grid, matrix, units, window};
+use super::{GpuKernel, Launcher, MOST_CUBES, cubes, grid, matrix, matrix_cores, units, window};
 use crate::device::DType;
 use crate::ops::kernels::{Kernel, Matmul, Transposed};
 use crate::ops::{Grid, Window};
 
 impl GpuKernel for Matmul<'_> {
     fn on_gpu(&self, launcher: &Launcher) {
-        if self.frozen { tiled(self, launcher) } else { thin(self, launcher) }
+        if !self.frozen {
+            thin(self, launcher);
+        } else if !(launcher.fast.matrix_cores && matrix_cores::multiply(self, launcher)) {
+            tiled(self, launcher);
+        }
     }
 }
 
 fn tiled(product: &Matmul, launcher: &Launcher) {
     let Matmul { a, b, out, .. } = *product;
     let pixels = product.window.unwrap_or(Window::same(Grid { samples: out.rows(), height: 1, width: 1 }, 1));
-    let packed = a.dtype() == DType::F16 && launcher.gpu.packed_sums.get();
+    let packed = a.dtype() == DType::F16 && launcher.fast.packed;
     let tiles = out.rows().div_ceil(TILE);
     let band = tiles.div_ceil(launcher.gpu.bands(product.flops())).min(MOST_CUBES);
     for first in (0..tiles).step_by(band) {

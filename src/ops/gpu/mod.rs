@@ -7,6 +7,7 @@
 mod attention;
 mod elementwise;
 mod matmul;
+mod matrix_cores;
 mod norm;
 mod update;
 
@@ -17,7 +18,7 @@ use lorakiln_shaders::matrix::MatrixLaunch;
 use lorakiln_shaders::window::WindowLaunch;
 
 use super::Window;
-use crate::device::{Gpu, Meter, Tensor};
+use crate::device::{FastKernels, Gpu, Meter, Tensor};
 
 pub trait GpuKernel {
     fn on_gpu(&self, launcher: &Launcher);
@@ -29,6 +30,7 @@ const MOST_CUBES: usize = 65_535;
 pub struct Launcher<'a> {
     pub gpu: &'a Gpu,
     pub meter: &'a Meter,
+    pub fast: FastKernels,
 }
 
 impl Launcher<'_> {
@@ -68,7 +70,7 @@ fn matrix<E: Float>(tensor: &Tensor) -> MatrixLaunch<E> {
 }
 
 fn window(window: &Window) -> WindowLaunch {
-    let Window { source, stretched, out, size, stride, pad, shift, gaps } = *window;
+    let Window { source, stretched, out, size, stride, pad, skip, shift, gaps } = *window;
     WindowLaunch::new(
         source.height,
         source.width,
@@ -79,6 +81,7 @@ fn window(window: &Window) -> WindowLaunch {
         size,
         stride,
         pad,
+        skip,
         shift,
         gaps.into(),
     )

@@ -6,7 +6,7 @@ use lorakiln_shaders::layer_norm::{self, layer_norm_backward};
 
 use super::{GpuKernel, Launcher, buffer, cubes, cubes_for, grid, matrix, units};
 use crate::device::{DType, Tensor};
-use crate::ops::kernels::{GroupNorm, LayerNorm};
+use crate::ops::kernels::{GroupNorm, LayerNorm, NormPass};
 
 impl GpuKernel for LayerNorm<'_> {
     fn on_gpu(&self, launcher: &Launcher) {
@@ -45,68 +45,47 @@ impl GpuKernel for LayerNorm<'_> {
 
 impl GpuKernel for GroupNorm<'_> {
     fn on_gpu(&self, launcher: &Launcher) {
-        let Self { x, out, moments, .. } = *self;
+        let Self { x, moments, .. } = *self;
         let (pixels, element) = (self.pixels(), x.dtype().element());
         let runs = self.samples() * pixels.div_ceil(RUN);
-        let figures = x.device().empty(runs * 2, x.columns(), DType::F32);
+        let new_figures = || x.device().empty(runs * 2, x.columns(), DType::F32);
         let by_run = || cubes((runs * x.columns() / 4).div_ceil(UNITS));
         let norm = || NormaliserLaunch::new(matrix(moments), matrix(self.affine), pixels, self.activation);
-        let merge = |merged: &Tensor| {
-            let (client, cubes) = (launcher.client_for(&figures), grid(self.groups, self.samples(), 1));
+        let merge = |figures: &Tensor, merged: &Tensor| {
+            let (client, cubes) = (launcher.client_for(figures), grid(self.groups, self.samples(), 1));
             // SAFETY: `figures` has two rows for each run, and `merged` two for each sample.
             unsafe {
                 merge_runs::launch_unchecked(
                     client,
                     cubes,
                     units(UNITS),
-                    buffer(&figures),
+                    buffer(figures),
                     buffer(merged),
                     pixels,
                     x.columns(),
                     self.epsilon,
-                    self.gradient.is_none(),
+                    matches!(self.pass, NormPass::Measure),
                 );
             }
         };
         let client = || launcher.client_for(x);
         // SAFETY: see the module above.
         unsafe {
-            if let Some(gradient) = self.gradient {
-                let means = moments.empty_like();
-                run_gradients::launch_unchecked(
-                    client(),
-                    by_run(),
-                    units(UNITS),
-                    matrix(x),
-                    norm(),
-                    matrix(gradient),
-                    matrix(&figures),
-                    element,
-                );
-                merge(&means);
-                group_norm_backward::launch_unchecked(
-                    client(),
-                    cubes_for(x),
-                    units(UNITS),
-                    matrix(x),
-                    norm(),
-                    matrix(gradient),
-                    matrix(&means),
-                    matrix(out),
-                    element,
-                );
-            } else {
-                run_moments::launch_unchecked(
-                    client(),
-                    by_run(),
-                    units(UNITS),
-                    matrix(x),
-                    matrix(&figures),
-                    pixels,
-                    element,
-                );
-                merge(moments);
-                group_norm::launch_unchecked(
+            match self.pass {
+                NormPass::Measure => {
+                    let figures = new_figures();
+                    run_moments::launch_unchecked(
+                        client(),
+                        by_run(),
+                        units(UNITS),
+                        matrix(x),
+                        matrix(&figures),
+                        pixels,
+                        element,
+                    );
+                    merge(&figures, moments);
+                }
+                NormPass::Apply(out) => group_norm::launch_unchecked(
                     client(),
                     cubes_for(x),
                     units(UNITS),
@@ -114,7 +93,32 @@ impl GpuKernel for GroupNorm<'_> {
                     norm(),
                     matrix(out),
                     element,
-                );
+                ),
+                NormPass::Backward { gradient, out } => {
+                    let (figures, means) = (new_figures(), moments.empty_like());
+                    run_gradients::launch_unchecked(
+                        client(),
+                        by_run(),
+                        units(UNITS),
+                        matrix(x),
+                        norm(),
+                        matrix(gradient),
+                        matrix(&figures),
+                        element,
+                    );
+                    merge(&figures, &means);
+                    group_norm_backward::launch_unchecked(
+                        client(),
+                        cubes_for(x),
+                        units(UNITS),
+                        matrix(x),
+                        norm(),
+                        matrix(gradient),
+                        matrix(&means),
+                        matrix(out),
+                        element,
+                    );
+                }
             }
         }
     }

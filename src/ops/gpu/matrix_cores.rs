@@ -1,0 +1,60 @@
+//! A frozen Linear through Burn's matmul, which uses a device's matrix cores.
+
+use burn::tensor::DType as BurnDType;
+use burn_cubecl::kernel::matmul::{MatmulStrategy, matmul};
+
+use burn_cubecl::tensor::CubeTensor;
+
+use super::{GpuKernel, Launcher};
+use crate::device::{DType, Tensor};
+use crate::ops::kernels::{Combine, Kernel, Matmul, Transposed};
+
+/// Below this many rows a product is bound by reading the weight, and gains nothing.
+const FEWEST_ROWS: usize = 64;
+
+/// Whether it computed `product`. It leaves convolutions and views to our own kernel.
+pub fn multiply(product: &Matmul, launcher: &Launcher) -> bool {
+    let Matmul { a, b, out, bias, addend, .. } = *product;
+    let dtype = match a.dtype() {
+        DType::F16 => BurnDType::F16,
+        DType::BF16 => BurnDType::BF16,
+        DType::F32 => return false,
+    };
+    let is_whole = |tensor: &&Tensor| tensor.start_and_pitch() == (0, tensor.columns()) && tensor.dtype() == a.dtype();
+    let is_plain = product.window.is_none() && product.addend_repeat() == 1 && product.scale == 1.0;
+    if !is_plain
+        || out.rows() < FEWEST_ROWS
+        || launcher.gpu.bands(product.flops()) > 1
+        || ![a, b, out].iter().all(is_whole)
+    {
+        return false;
+    }
+
+    let as_burns = |tensor: &Tensor| {
+        let (gpu, shape) = (launcher.gpu, [tensor.rows(), tensor.columns()].into());
+        CubeTensor::new_contiguous(
+            gpu.client.clone(),
+            gpu.runtime_device.clone(),
+            shape,
+            tensor.handle().clone(),
+            dtype,
+        )
+    };
+    let mut weight = as_burns(b);
+    if product.transposed == Transposed::B {
+        weight.meta.swap(0, 1);
+    }
+    // The addend may be the output itself.
+    let sums = if addend.is_some() { out.empty_like() } else { out.clone() };
+    launcher.client(product.flops());
+    if matmul(as_burns(a), weight, Some(as_burns(&sums)), MatmulStrategy::Cube, dtype).is_err() {
+        return false;
+    }
+    if let Some(bias) = bias {
+        Combine { x: Some(&bias.repeat_row(out.rows())), scale: 1.0, addend: Some(&sums), out: &sums }.on_gpu(launcher);
+    }
+    if addend.is_some() {
+        Combine { x: Some(&sums), scale: 1.0, addend, out }.on_gpu(launcher);
+    }
+    true
+}
