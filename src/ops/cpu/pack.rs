@@ -135,11 +135,11 @@ impl Right {
 fn transpose(lines: &[f32], out: &mut [f32], pitch: usize) {
     let depth = lines.len() / 8;
     #[cfg(target_arch = "x86_64")]
-    let done = pulp::x86::V3::try_new().map_or(
-        0,
-        #[inline(always)]
-        |simd| transpose_by_eights(simd, lines, out, pitch),
-    );
+    // A closure here would not be compiled with the caller's instruction set.
+    let done = match pulp::x86::V3::try_new() {
+        Some(simd) => transpose_by_eights(simd, lines, out, pitch),
+        None => 0,
+    };
     #[cfg(not(target_arch = "x86_64"))]
     let done = 0;
     for term in done..depth {
