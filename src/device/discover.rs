@@ -1,13 +1,28 @@
 //! Lists the machine's devices, and opens the one that the user chose.
 
-use super::{Device, wgpu};
+use super::gpu::Found;
+use super::{Device, cuda, rocm, wgpu};
 use crate::config::{Backend, DeviceChoice};
 use crate::error::{Error, Result};
 
 /// Every device, opened, or the reason why it cannot be used. The CPU comes last.
 pub fn list() -> Vec<Result<Device>> {
-    let gpus = wgpu::adapters().into_iter().enumerate().map(|(index, adapter)| adapter.open(index));
-    gpus.chain([Ok(Device::cpu())]).collect()
+    let mut devices = open_each(Ok(wgpu::adapters()), wgpu::Adapter::open);
+    if cfg!(feature = "cuda") {
+        devices.extend(open_each(cuda::cards(), cuda::Card::open));
+    }
+    if cfg!(feature = "rocm") {
+        devices.extend(open_each(rocm::cards(), rocm::Card::open));
+    }
+    devices.push(Ok(Device::cpu()));
+    devices
+}
+
+fn open_each<Card>(cards: Result<Vec<Card>>, open: fn(Card, usize) -> Result<Device>) -> Vec<Result<Device>> {
+    match cards {
+        Ok(cards) => cards.into_iter().zip(0..).map(|(card, index)| open(card, index)).collect(),
+        Err(error) => vec![Err(error)],
+    }
 }
 
 pub fn open(choice: DeviceChoice) -> Result<Device> {
@@ -16,14 +31,13 @@ pub fn open(choice: DeviceChoice) -> Result<Device> {
         Backend::Cpu if index == 0 => Ok(Device::cpu()),
         Backend::Cpu => Err(Error::input(format!("--device {index} does not exist: the CPU is device 0."))),
         Backend::Auto | Backend::Wgpu => open_wgpu(index, backend == Backend::Wgpu),
-        Backend::Cuda | Backend::Rocm => Err(Error::input(format!(
-            "--backend {backend} is not in this build. Use --backend wgpu, which serves every vendor."
-        ))),
+        Backend::Cuda => choose(cuda::cards()?, index, |card| &card.found)?.open(index),
+        Backend::Rocm => choose(rocm::cards()?, index, |card| &card.found)?.open(index),
     }
 }
 
 fn open_wgpu(index: usize, allow_software: bool) -> Result<Device> {
-    let (mut usable, software): (Vec<_>, Vec<_>) =
+    let (usable, software): (Vec<_>, Vec<_>) =
         wgpu::adapters().into_iter().partition(|adapter| allow_software || !adapter.found.software);
     if usable.is_empty() {
         let seen = match software.first() {
@@ -34,10 +48,13 @@ fn open_wgpu(index: usize, allow_software: bool) -> Result<Device> {
             "There is no usable GPU: {seen}. Install your card's driver, or pass --backend cpu, which is far slower."
         )));
     }
-    if index >= usable.len() {
-        let names: Vec<_> =
-            usable.iter().enumerate().map(|(i, adapter)| format!("{i} ({})", adapter.found.name)).collect();
+    choose(usable, index, |adapter| &adapter.found)?.open(index)
+}
+
+fn choose<Card>(mut cards: Vec<Card>, index: usize, found: fn(&Card) -> &Found) -> Result<Card> {
+    if index >= cards.len() {
+        let names: Vec<_> = cards.iter().enumerate().map(|(i, card)| format!("{i} ({})", found(card).name)).collect();
         return Err(Error::input(format!("--device {index} does not exist. Choose one of: {}.", names.join(", "))));
     }
-    usable.swap_remove(index).open(index)
+    Ok(cards.swap_remove(index))
 }

@@ -1,11 +1,13 @@
 //! Devices: finding and opening them, and the tensors that live on them.
 
 mod budget;
+mod cuda;
 mod discover;
 mod dtype;
 mod gpu;
 mod host;
 mod meter;
+mod rocm;
 mod tensor;
 mod wgpu;
 

@@ -1,5 +1,6 @@
 //! Runs the `lorakiln` program as its users do.
 
+mod backends;
 mod bad_input;
 mod data;
 mod hub;
