@@ -1,0 +1,74 @@
+//! The list of kernels: each with every set of compile-time arguments that `src/ops/gpu` gives it.
+//!
+//! To add one, call `list.add(module::function::Function::new, units, (compile-time arguments,))`.
+//! A new `CubeLaunch` struct among its run-time arguments also needs a line in `placeholder.rs`.
+
+use cubecl::ir::{ElemType, FloatKind};
+use lorakiln_shaders::activation::Activation::{Gelu, Identity, QuickGelu, Silu};
+use lorakiln_shaders::*;
+
+use crate::variant::List;
+
+const F32: ElemType = ElemType::Float(FloatKind::F32);
+const F16: ElemType = ElemType::Float(FloatKind::F16);
+const BF16: ElemType = ElemType::Float(FloatKind::BF16);
+
+pub fn list() -> List {
+    let mut list = List::default();
+
+    list.add(adamw::adamw::Adamw::new, adamw::UNITS, ());
+    list.add(adamw::adamw_8bit::Adamw8bit::new, adamw::UNITS, ());
+    list.add(max_norm::max_norm::MaxNorm::new, UNITS, ());
+    list.add(sum_squares::sum_squares::SumSquares::new, UNITS, ());
+    for moments in [false, true] {
+        list.add(group_norm::merge_runs::MergeRuns::new, UNITS, (moments,));
+    }
+
+    for element in [F32, F16, BF16] {
+        list.add(group_norm::run_moments::RunMoments::new, UNITS, (element,));
+        list.add(layer_norm::layer_norm::LayerNorm::new, layer_norm::UNITS, (element,));
+        list.add(layer_norm::layer_norm_backward::LayerNormBackward::new, layer_norm::UNITS, (element,));
+        list.add(sum_windows::sum_windows::SumWindows::new, UNITS, (element,));
+        for causal in [false, true] {
+            list.add_with(causal, attention_backward::output_dots::OutputDots::new, UNITS, (element,));
+        }
+        for out in [F32, F16, BF16] {
+            list.add(combine::combine::Combine::new, UNITS, ([element, out],));
+        }
+        for (kind, gated) in [(Silu, false), (Gelu, false), (QuickGelu, false), (Gelu, true)] {
+            list.add(activation::activation_forward::ActivationForward::new, UNITS, (kind, gated, element));
+            list.add(activation::activation_backward::ActivationBackward::new, UNITS, (kind, gated, element));
+        }
+        for kind in [Identity, Silu] {
+            list.add_with(kind, group_norm::group_norm::GroupNorm::new, UNITS, (element,));
+            list.add_with(kind, group_norm::run_gradients::RunGradients::new, UNITS, (element,));
+            list.add_with(kind, group_norm::group_norm_backward::GroupNormBackward::new, UNITS, (element,));
+        }
+        for constants in [
+            (false, true, thin_matmul::SPLIT, [element, F32, F32]),
+            (true, false, thin_matmul::SPLIT, [F32, element, F32]),
+            (false, false, 1, [F32, F32, element]),
+        ] {
+            list.add(thin_matmul::thin_matmul::ThinMatmul::new, UNITS, constants);
+        }
+    }
+
+    for (element, packed) in [(F32, false), (F16, false), (F16, true), (BF16, false)] {
+        let tiling = attention::tiling(element.size(), packed);
+        // Causal attention is never packed.
+        for &causal in if packed { &[false][..] } else { &[false, true] } {
+            list.add_with(causal, attention::attention::Attention::new, tiling.units(), (tiling, element));
+            for for_keys in [false, true] {
+                let new = attention_backward::attention_backward::AttentionBackward::new;
+                list.add_with(causal, new, tiling.units(), (for_keys, tiling, element));
+            }
+        }
+        // An fp32 run keeps its frozen weights in the type of their file.
+        for &weight in if element == F32 { &[F32, F16, BF16] } else { std::slice::from_ref(&element) } {
+            for transposed in [false, true] {
+                list.add(matmul::matmul::Matmul::new, UNITS, (transposed, packed, [element, weight, element]));
+            }
+        }
+    }
+    list
+}

@@ -1,0 +1,55 @@
+//! Stand-ins for a kernel's run-time arguments, whose values do not reach its source.
+
+use cubecl::prelude::{BufferCompilationArg, Float};
+use lorakiln_shaders::activation::Activation;
+use lorakiln_shaders::adamw::UpdateCompilationArg;
+use lorakiln_shaders::attention::HeadsCompilationArg;
+use lorakiln_shaders::group_norm::NormaliserCompilationArg;
+use lorakiln_shaders::matrix::MatrixCompilationArg;
+use lorakiln_shaders::window::WindowCompilationArg;
+
+/// `Field` is the value of a `#[cube(comptime)]` field, for the structs that have one.
+pub trait Placeholder<Field> {
+    fn new(field: Field) -> Self;
+}
+
+/// A scalar.
+impl<Field> Placeholder<Field> for () {
+    fn new(_: Field) {}
+}
+
+impl<Field> Placeholder<Field> for BufferCompilationArg {
+    fn new(_: Field) -> Self {
+        Self { inplace: None }
+    }
+}
+
+macro_rules! structs {
+    ($($name:ident $(<$float:ident>)? { $($member:ident),* })*) => {$(
+        impl<Field: Copy $(, $float: Float)?> Placeholder<Field> for $name $(<$float>)? {
+            fn new(field: Field) -> Self {
+                Self { $($member: Placeholder::new(field)),* }
+            }
+        }
+    )*};
+}
+
+structs! {
+    MatrixCompilationArg<E> { data, start, pitch, rows, width }
+    UpdateCompilationArg { blocks, cohorts, gradients, gradient_scale, beta1, beta2, epsilon }
+    WindowCompilationArg {
+        source_height, source_width, height, width, out_height, out_width, size, stride, pad, shift, gaps, skip
+    }
+}
+
+impl Placeholder<bool> for HeadsCompilationArg {
+    fn new(causal: bool) -> Self {
+        Self { count: (), width: (), queries: (), keys: (), causal, scale: (), first_tile: () }
+    }
+}
+
+impl Placeholder<Activation> for NormaliserCompilationArg {
+    fn new(activation: Activation) -> Self {
+        Self { moments: Placeholder::new(()), affine: Placeholder::new(()), pixels: (), activation }
+    }
+}
