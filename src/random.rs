@@ -17,6 +17,13 @@ pub enum Purpose {
     Noise = 5,
     Timestep = 6,
     StandIn = 7,
+    Flip = 20,
+    Crop = 21,
+    Colour = 22,
+    CaptionDropout = 23,
+    Wildcard = 24,
+    TagOrder = 25,
+    TagDropout = 26,
 }
 
 /// A seed with a place, such as a step and a sample's position in it.

@@ -3,6 +3,7 @@
 mod bench;
 mod compare;
 mod console;
+mod dataset;
 mod demo;
 mod devices;
 mod doctor;
@@ -20,10 +21,11 @@ use crate::error::{Error, Result};
 
 type Action = fn(&ArgMatches, &Console) -> Result<()>;
 
-fn commands() -> [(Command, Action); 6] {
+fn commands() -> [(Command, Action); 7] {
     [
         (demo::command(), demo::run),
         (train::command(), train::run),
+        (dataset::command(), dataset::run),
         (sample::command(), sample::run),
         (devices::command(), devices::run),
         (doctor::command(), doctor::run),

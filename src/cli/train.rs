@@ -12,12 +12,19 @@ use crate::error::Result;
 use crate::progress::Progress;
 use crate::train::{Outcome, Run, Summary};
 
-pub fn command() -> Command {
+/// The two ways to name a config.
+pub fn config_arguments() -> [Arg; 2] {
     let path = |name: &'static str| Arg::new(name).value_name("CONFIG").value_parser(value_parser!(PathBuf));
+    [
+        path("config").help("A kohya config in TOML, or a preset of its GUI in JSON. A flag beats it"),
+        path("config_file").long("config_file").conflicts_with("config").help("The same as CONFIG"),
+    ]
+}
+
+pub fn command() -> Command {
     Command::new("train")
         .about("Train an adapter")
-        .arg(path("config").help("A kohya config in TOML. A flag beats it"))
-        .arg(path("config_file").long("config_file").conflicts_with("config").help("The same as CONFIG"))
+        .args(config_arguments())
         .arg(
             flags::flag("dry_run", Arity::Switch)
                 .value_parser(value_parser!(bool))
@@ -26,7 +33,8 @@ pub fn command() -> Command {
         .args(flags::every_flag())
 }
 
-pub fn run(matches: &ArgMatches, console: &Console) -> Result<()> {
+/// The config, and then the flags.
+pub fn given(matches: &ArgMatches) -> Result<Given> {
     let mut given = Given::default();
     if let Some(path) = matches.get_one::<PathBuf>("config").or(matches.get_one("config_file")) {
         // kohya lets the ending be left out.
@@ -34,7 +42,11 @@ pub fn run(matches: &ArgMatches, console: &Console) -> Result<()> {
         given.add_file(if !path.exists() && with_ending.exists() { &with_ending } else { path })?;
     }
     flags::add_to(&mut given, matches);
+    Ok(given)
+}
 
+pub fn run(matches: &ArgMatches, console: &Console) -> Result<()> {
+    let given = given(matches)?;
     if matches.get_one("dry_run") == Some(&true) {
         let run = check(&given, true, console)?;
         console.result(&run.summary(), &describe(&run.summary()));

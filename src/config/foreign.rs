@@ -47,7 +47,7 @@ pub const FOREIGN: &[Foreign] = &[
         names: "dynamo_backend max_data_loader_n_workers vae_batch_size text_encoder_batch_size blocks_to_swap \
             clip_skip ddp_timeout console_log_level console_log_file huber_c huber_schedule huber_scale \
             multires_noise_discount lr_scheduler_num_cycles lr_scheduler_power lr_scheduler_timescale \
-            lr_scheduler_min_lr_ratio prior_loss_weight keep_tokens token_warmup_min caption_separator \
+            lr_scheduler_min_lr_ratio \
             sample_sampler log_prefix log_tracker_name wandb_api_key wandb_run_name huggingface_token \
             huggingface_repo_type huggingface_repo_visibility huggingface_path_in_repo tokenizer_cache_dir \
             validation_seed",
@@ -75,8 +75,8 @@ pub const FOREIGN: &[Foreign] = &[
         treatment: Treatment::Refuse { unless: None },
         arity: Arity::Switch,
         names: "v2 v_parameterization zero_terminal_snr scale_v_pred_loss_like_noise_pred debiased_estimation_loss \
-            masked_loss alpha_mask shuffle_caption weighted_captions enable_wildcard flip_aug color_aug \
-            random_crop cache_text_encoder_outputs cache_text_encoder_outputs_to_disk dim_from_weights fp8_base \
+            weighted_captions \
+            cache_text_encoder_outputs cache_text_encoder_outputs_to_disk dim_from_weights fp8_base \
             fp8_base_unet use_8bit_adam use_lion_optimizer no_token_padding resume_from_huggingface \
             skip_until_initial_step with_prior_preservation train_text_encoder scale_lr debug_dataset \
             train_inpainting",
@@ -84,13 +84,12 @@ pub const FOREIGN: &[Foreign] = &[
     Foreign {
         treatment: Treatment::Refuse { unless: None },
         arity: Arity::Many,
-        names: "dataset_config dataset_class dataset_name in_json reg_data_dir conditioning_data_dir \
+        names: "dataset_class dataset_name \
             instance_data_dir instance_prompt class_data_dir rank lora_layers vae ae clip_l t5xxl resume \
             resume_from_checkpoint initial_epoch initial_step network_weights base_weights network_dropout \
             min_snr_gamma noise_offset adaptive_noise_scale multires_noise_iterations ip_noise_gamma \
-            v_pred_like_loss min_timestep caption_dropout_rate caption_dropout_every_n_epochs \
-            caption_tag_dropout_rate caption_prefix caption_suffix keep_tokens_separator secondary_separator \
-            token_warmup_step face_crop_aug_range resize_interpolation skip_image_resolution lr_warmup_steps \
+            v_pred_like_loss min_timestep \
+            face_crop_aug_range skip_image_resolution lr_warmup_steps \
             lr_decay_steps lr_scheduler_type lr_scheduler_args learning_rate_te learning_rate_te1 \
             learning_rate_te2 block_lr loraplus_lr_ratio validation_split controlnet_model_name_or_path \
             conditioning_image_column cond_emb_dim",
@@ -99,7 +98,8 @@ pub const FOREIGN: &[Foreign] = &[
     only("loss_type", "l2"),
     only("max_token_length", "75"),
     only("max_timestep", "1000"),
-    only("dataset_repeats", "1"),
+    only("network_multiplier", "1"),
+    only("image_column", "image"),
     only("quantize", "none"),
     only("adapter_layout", "kohya"),
 ];

@@ -1,16 +1,21 @@
-//! Options: each defined once, read from TOML and flags, and checked into a `Plan` of plain data.
+//! Options: each defined once, read from TOML, JSON and flags, and checked into a `Plan` of plain data.
 
 mod arguments;
+mod dataset_config;
+mod document;
 mod foreign;
+mod gui_preset;
 mod options;
 mod plan;
 mod read;
 mod setting;
+#[cfg(test)]
+mod tests;
 
 use std::path::PathBuf;
 
 pub use foreign::FOREIGN;
-pub use options::{Backend, DEFINITIONS, Definition, OptimizerKind, Options, Precision, Recompute};
+pub use options::{Backend, DEFINITIONS, Definition, Interpolation, OptimizerKind, Options, Precision, Recompute};
 pub use plan::*;
 pub use read::{FORMAT_KEY, Given};
 pub use setting::Arity;

@@ -5,9 +5,11 @@ use std::path::PathBuf;
 
 use toml::{Table, Value};
 
-use super::setting::{Arity, Bytes, Count, Resolution, Setting, Side, choices};
+use super::dataset_config::DatasetConfig;
+use super::setting::{Arity, Bytes, Chance, Count, Resolution, Separator, Setting, Side, choices};
 
 choices!(Backend { Auto = "auto", Wgpu = "wgpu", Cuda = "cuda", Rocm = "rocm", Cpu = "cpu", });
+choices!(Interpolation { Lanczos = "lanczos", Nearest = "nearest", Bilinear = "bilinear" | "linear", Bicubic = "bicubic" | "cubic", Area = "area" | "box", });
 choices!(Precision { Fp32 = "no" | "float" | "fp32", Fp16 = "fp16", Bf16 = "bf16", });
 choices!(SavePrecision { Float = "float" | "fp32", Fp16 = "fp16", Bf16 = "bf16", });
 choices!(SaveFormat { Safetensors = "safetensors", });
@@ -89,8 +91,16 @@ options! {
     "Data" {
         /// A folder of folders named `REPEATS_name`, or one folder of pictures.
         train_data_dir: Option<PathBuf> = None;
-        /// The ending of caption files. Unset, .caption and then .txt are tried.
-        caption_extension: Option<String> = None;
+        /// kohya's file of datasets and subsets, in TOML or JSON. It takes the place of `train_data_dir`.
+        dataset_config: Option<DatasetConfig> = None;
+        /// A .json or .jsonl file that lists the pictures in `train_data_dir` with their captions.
+        in_json: Option<PathBuf> = None;
+        /// How often an epoch shows each picture whose folder or subset does not say.
+        dataset_repeats: u64 = 1;
+        /// Regularisation pictures, laid out as `train_data_dir` is. They repeat until they match the others in number.
+        reg_data_dir: Option<PathBuf> = None;
+        /// What the loss of a regularisation picture is multiplied by.
+        prior_loss_weight: f64 = 1.0;
         /// The training size; with buckets, its area is the limit.
         resolution: Option<Resolution> = None;
         /// Train each picture at the size nearest to its shape, instead of cropping all to one.
@@ -103,10 +113,58 @@ options! {
         bucket_reso_steps: Side = Count(64);
         /// Make a bucket for each picture's own size, and never enlarge one.
         bucket_no_upscale: bool = false;
+        /// The filter that resizes pictures.
+        resize_interpolation: Interpolation = Interpolation::Lanczos;
         /// Keep latents in memory. Without either cache option they go to a temporary folder.
         cache_latents: bool = false;
         /// Keep latents in the user's cache folder, for later runs too.
         cache_latents_to_disk: bool = false;
+    }
+    "Captions" {
+        /// The ending of caption files. Unset, .caption and then .txt are tried.
+        caption_extension: Option<String> = None;
+        /// The key of the captions in metadata.jsonl or `in_json`. Unset, caption and then text are tried.
+        caption_column: Option<String> = None;
+        /// Put before every caption, with a space.
+        caption_prefix: Option<String> = None;
+        /// Put after every caption, with a space.
+        caption_suffix: Option<String> = None;
+        /// Draw one line of each caption, and one choice of each `{a|b}` in it.
+        enable_wildcard: bool = false;
+        /// Shuffle a caption's tags each time.
+        shuffle_caption: bool = false;
+        /// What separates tags.
+        caption_separator: Separator = Separator(",".into());
+        /// This many tags stay in front, and are never dropped singly.
+        keep_tokens: u64 = 0;
+        /// Tags before this mark stay in front, and tags after a second one stay behind. It beats `keep_tokens`.
+        keep_tokens_separator: Option<String> = None;
+        /// Joins tags that are shuffled and dropped as one. It becomes `caption_separator`.
+        secondary_separator: Option<String> = None;
+        /// The chance that a picture trains with an empty caption.
+        caption_dropout_rate: Chance = Chance(0.0);
+        /// Every caption is empty in each epoch whose number is a multiple of this.
+        caption_dropout_every_n_epochs: Option<Count> = None;
+        /// The chance that a tag is left out.
+        caption_tag_dropout_rate: Chance = Chance(0.0);
+        /// Captions grow to their full length over this many steps; under 1, over this share of the run.
+        token_warmup_step: f64 = 0.0;
+        /// The tags that such a caption starts with, beside those that are kept.
+        token_warmup_min: u64 = 1;
+    }
+    "Augmentation and masks" {
+        /// Mirror a picture half of the time.
+        flip_aug: bool = false;
+        /// Cut a picture to its bucket at a random place instead of the middle. The VAE then runs in each step.
+        random_crop: bool = false;
+        /// Shift the hue or the gamma a little, a third of the time. The VAE then runs in those steps.
+        color_aug: bool = false;
+        /// Weigh the loss by the red channel of the masks in `conditioning_data_dir`.
+        masked_loss: bool = false;
+        /// A folder with a mask for each picture, under the picture's name.
+        conditioning_data_dir: Option<PathBuf> = None;
+        /// Weigh the loss by each picture's opacity, instead of laying the picture on white.
+        alpha_mask: bool = false;
     }
     "Adapter" {
         /// The kind of adapter. `network_dim` alone implies a LoRA.

@@ -1,22 +1,25 @@
 //! Gathers values from a config file and from flags, and turns them into `Options`.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
-use toml::{Table, Value};
+use toml::Value;
 
+use super::document::{self, Document};
 use super::foreign::{FOREIGN, Treatment};
+use super::gui_preset;
 use super::options::{DEFINITIONS, Options};
-use super::setting::{Setting, is_blank, number};
+use super::setting::{Setting, is_off, number};
 use crate::error::{Error, Problems, Result};
-use crate::text_file;
 
 /// A resolved config holds the version of its format under this key.
 pub const FORMAT_KEY: &str = "lorakiln_format";
 pub(super) const FORMAT: i64 = 1;
-const MOST_MEGABYTES: u64 = 16;
+/// More unknown keys than these, or longer ones, are no typos.
+const MOST_TYPOS: usize = 200;
+const LONGEST_TYPO: usize = 64;
 
 struct Entry {
-    name: String,
     value: Value,
     /// Where it was written, to start a sentence.
     place: String,
@@ -24,81 +27,145 @@ struct Entry {
 
 /// Values as the user wrote them. A later one beats an earlier one.
 #[derive(Default)]
-pub struct Given(Vec<Entry>);
+pub struct Given {
+    entries: BTreeMap<String, Entry>,
+    /// A GUI preset's `epoch`, which counts only if nothing else gives the length.
+    spare_epochs: Option<Entry>,
+}
 
 impl Given {
     pub fn add_file(&mut self, path: &Path) -> Result<()> {
-        self.add_toml(&text_file::read(path, "config", MOST_MEGABYTES)?, &path.display().to_string())
+        let (mut document, origin) = (document::read(path)?, path.display().to_string());
+        if document::is_json(path) && gui_preset::is_preset(&document) {
+            let preset = gui_preset::translate(document, &origin)?;
+            self.spare_epochs = preset.epochs.map(|value| Entry { value, place: format!("In {origin}, epoch") });
+            document = preset.options;
+        }
+        self.add_document(document, &origin)
     }
 
     pub fn add_toml(&mut self, text: &str, origin: &str) -> Result<()> {
-        let mut table: Table = text.parse().map_err(|cause: toml::de::Error| {
-            let hint = if cause.to_string().contains('\\') {
-                "Write Windows paths in 'single quotes'."
-            } else {
-                "Mend that line."
-            };
-            Error::input(format!("{origin} is not valid TOML: {cause}{hint}"))
-        })?;
-        if table.remove(FORMAT_KEY).is_some_and(|format| format.as_integer().is_none_or(|format| format > FORMAT)) {
-            return Err(Error::input(format!("{origin} was written by a later lorakiln. Update lorakiln.")));
+        self.add_document(document::from_toml(text, origin)?, origin)
+    }
+
+    fn add_document(&mut self, document: Document, origin: &str) -> Result<()> {
+        for (key, value) in document {
+            match key.as_str() {
+                FORMAT_KEY if value.as_integer().is_some_and(|format| format <= FORMAT) => {}
+                FORMAT_KEY => {
+                    return Err(Error::input(format!("{origin} was written by a later lorakiln. Update lorakiln.")));
+                }
+                "datasets" => {
+                    return Err(Error::input(format!(
+                        "{origin} is a dataset config, not a training config. Give it as --dataset_config."
+                    )));
+                }
+                _ => self.add_key(&key, value, origin),
+            }
         }
-        if table.contains_key("datasets") {
-            return Err(Error::input(format!(
-                "{origin} is a dataset config, not a training config. Give the run's config, with train_data_dir."
-            )));
-        }
-        self.add_table(table, origin);
         Ok(())
     }
 
-    /// The names of sections mean nothing.
-    fn add_table(&mut self, table: Table, origin: &str) {
-        for (key, value) in table {
-            match value {
-                Value::Table(section) => self.add_table(section, origin),
-                value => self.add(&key.replace('-', "_"), value, format!("In {origin}, {key}")),
+    /// The names of sections mean nothing, apart from the dataset config that a resolved config holds.
+    fn add_key(&mut self, key: &str, value: Value, origin: &str) {
+        match value {
+            Value::Table(section) if key != "dataset_config" || !section.contains_key("datasets") => {
+                section.into_iter().for_each(|(key, value)| self.add_key(&key, value, origin));
             }
+            value => drop(self.entries.insert(usual_name(key), Entry { value, place: format!("In {origin}, {key}") })),
         }
     }
 
     pub fn add_flag(&mut self, name: &str, value: Value) {
-        self.add(name, value, format!("--{name}"));
-    }
-
-    fn add(&mut self, name: &str, value: Value, place: String) {
-        self.0.retain(|entry| entry.name != name);
-        self.0.push(Entry { name: name.to_owned(), value, place });
+        self.entries.insert(usual_name(name), Entry { value, place: format!("--{name}") });
     }
 
     /// The options and the warnings about them. A wrong value is noted in `problems` and left at its default.
     pub fn options(&self, problems: &mut Problems) -> (Options, Vec<String>) {
-        let (mut options, mut warnings, mut unknown) = (Options::default(), Vec::new(), Vec::new());
-        for Entry { name, value, place } in &self.0 {
-            if let Some(definition) = DEFINITIONS.iter().find(|definition| definition.name == name) {
-                if options.set(name, value).is_none() {
-                    problems.add(format!("{place} is {value}, but must be {}.", (definition.expected)()));
-                }
-                continue;
-            }
-            let is_off = is_blank(value) || bool::read(value) == Some(false) || number(value) == Some(0.0);
-            match FOREIGN.iter().find(|group| group.names().any(|known| known == name)).map(|group| group.treatment) {
-                None => unknown
-                    .push(nearest_name(name).map_or(name.clone(), |near| format!("{name} (did you mean {near}?)"))),
-                Some(Treatment::Warn(why)) if !is_off => warnings.push(format!("{name} does nothing: {why}.")),
-                Some(Treatment::Refuse { unless })
-                    if !is_off && !unless.is_some_and(|usual| is_written(value, usual)) =>
-                {
-                    let fix = unless.map_or("Remove it".to_owned(), |usual| format!("Set it to {usual}"));
-                    problems.add(format!("{place} is {value}, which lorakiln does not support, and which would change the adapter. {fix}."));
-                }
-                Some(_) => {}
+        let (mut options, mut reader) = (Options::default(), Reader::new(problems));
+        for (name, Entry { value, place }) in &self.entries {
+            if !reader.set(&mut options, name, value, place) {
+                let own = DEFINITIONS.iter().map(|definition| definition.name);
+                reader.unknown(name, own.chain(FOREIGN.iter().flat_map(|group| group.names())));
             }
         }
+        if let (None, None, Some(Entry { value, place })) =
+            (options.max_train_epochs, options.max_train_steps, &self.spare_epochs)
+        {
+            reader.set(&mut options, "max_train_epochs", value, place);
+        }
+        (options, reader.warnings("These keys"))
+    }
+}
+
+/// kohya still takes an old misspelling.
+pub(super) fn usual_name(key: &str) -> String {
+    key.replace('-', "_").replace("caption_extention", "caption_extension")
+}
+
+/// Reads values into options, and keeps what there is to say about them.
+pub(super) struct Reader<'a> {
+    pub problems: &'a mut Problems,
+    warnings: Vec<String>,
+    /// Each with the nearest known name.
+    unknown: BTreeMap<String, Option<&'static str>>,
+}
+
+impl<'a> Reader<'a> {
+    pub fn new(problems: &'a mut Problems) -> Self {
+        Self { problems, warnings: Vec::new(), unknown: BTreeMap::new() }
+    }
+
+    /// Whether `name` is an option of lorakiln or of another trainer.
+    pub fn set(&mut self, options: &mut Options, name: &str, value: &Value, place: &str) -> bool {
+        if let Some(definition) = DEFINITIONS.iter().find(|definition| definition.name == name) {
+            if options.set(name, value).is_none() {
+                self.problems.add(format!("{place} is {value}, but must be {}.", (definition.expected)()));
+            }
+            return true;
+        }
+        let Some(group) = FOREIGN.iter().find(|group| group.names().any(|known| known == name)) else { return false };
+        match group.treatment {
+            _ if is_off(value) => {}
+            Treatment::Warn(why) => self.warnings.push(format!("{name} does nothing: {why}.")),
+            Treatment::Refuse { unless } if !unless.is_some_and(|usual| is_written(value, usual)) => {
+                let fix = unless.map_or("Remove it".to_owned(), |usual| format!("Set it to {usual}"));
+                self.problems.add(format!(
+                    "{place} is {value}, which lorakiln does not support, and which would change the adapter. {fix}."
+                ));
+            }
+            _ => {}
+        }
+        true
+    }
+
+    /// A value that is no option's. `None` if it is not set, or wrong.
+    pub fn value<T: Setting>(&mut self, value: &Value, place: &str) -> Option<T> {
+        if T::is_unset(value) {
+            return None;
+        }
+        T::read(value).or_else(|| {
+            self.problems.add(format!("{place} is {value}, but must be {}.", T::expected()));
+            None
+        })
+    }
+
+    pub fn unknown(&mut self, name: &str, known: impl Iterator<Item = &'static str>) {
+        let may_be_a_typo = self.unknown.len() < MOST_TYPOS && name.len() <= LONGEST_TYPO;
+        self.unknown.entry(name.to_owned()).or_insert_with(|| may_be_a_typo.then(|| nearest(name, known)).flatten());
+    }
+
+    /// `keys` starts the one sentence about all unknown keys.
+    pub fn warnings(mut self, keys: &str) -> Vec<String> {
+        let describe = |(name, near): (String, Option<&str>)| match near {
+            Some(near) => format!("{name} (did you mean {near}?)"),
+            None => name,
+        };
+        let unknown: Vec<_> = self.unknown.into_iter().map(describe).collect();
         if !unknown.is_empty() {
-            warnings.push(format!("These keys are unknown and do nothing: {}.", unknown.join(", ")));
+            self.warnings.push(format!("{keys} are unknown and do nothing: {}.", unknown.join(", ")));
         }
-        (options, warnings)
+        self.warnings
     }
 }
 
@@ -107,9 +174,7 @@ fn is_written(value: &Value, text: &str) -> bool {
         || number(value).is_some_and(|number| text.parse() == Ok(number))
 }
 
-fn nearest_name(name: &str) -> Option<&'static str> {
-    let known =
-        DEFINITIONS.iter().map(|definition| definition.name).chain(FOREIGN.iter().flat_map(|group| group.names()));
+fn nearest(name: &str, known: impl Iterator<Item = &'static str>) -> Option<&'static str> {
     let scored = known.map(|known| (strsim::normalized_damerau_levenshtein(name, known), known));
     scored.filter(|(likeness, _)| *likeness > 0.6).max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, known)| known)
 }

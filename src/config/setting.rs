@@ -31,6 +31,11 @@ pub fn is_blank(value: &Value) -> bool {
     value.as_str().is_some_and(|text| text.trim().is_empty()) || value.as_array().is_some_and(Vec::is_empty)
 }
 
+/// Whether `value` is blank, false or zero.
+pub fn is_off(value: &Value) -> bool {
+    is_blank(value) || bool::read(value) == Some(false) || number(value) == Some(0.0)
+}
+
 pub fn number(value: &Value) -> Option<f64> {
     let number = match value {
         Value::Integer(number) => *number as f64,
@@ -148,6 +153,46 @@ impl Setting for String {
     }
 }
 
+/// The chance that something happens.
+#[derive(Clone, Copy, Debug)]
+pub struct Chance(pub f64);
+
+impl Setting for Chance {
+    fn expected() -> String {
+        "a number from 0 to 1".into()
+    }
+
+    fn read(value: &Value) -> Option<Self> {
+        f64::read(value).filter(|&chance| chance <= 1.0).map(Self)
+    }
+
+    fn write(&self) -> Option<Value> {
+        self.0.write()
+    }
+}
+
+/// Text that is never empty, and in which a space counts.
+#[derive(Clone, Debug)]
+pub struct Separator(pub String);
+
+impl Setting for Separator {
+    fn expected() -> String {
+        String::expected()
+    }
+
+    fn read(value: &Value) -> Option<Self> {
+        String::read(value).map(Self)
+    }
+
+    fn write(&self) -> Option<Value> {
+        self.0.write()
+    }
+
+    fn is_unset(value: &Value) -> bool {
+        String::is_unset(value) && value.as_str().is_none_or(str::is_empty)
+    }
+}
+
 impl Setting for PathBuf {
     fn expected() -> String {
         "a path".into()
@@ -199,7 +244,8 @@ impl Setting for Resolution {
     }
 
     fn read(value: &Value) -> Option<Self> {
-        let list = value.as_str().map(|text| Value::Array(text.split([',', 'x']).map(Value::from).collect()));
+        let sides = value.as_str().map(|text| text.trim().trim_matches(['(', ')', '[', ']']).split([',', 'x']));
+        let list = sides.map(|sides| Value::Array(sides.map(Value::from).collect()));
         match Vec::<Side>::read(list.as_ref().unwrap_or(value))?[..] {
             [side] => Some(Self(side.0, side.0)),
             [width, height] => Some(Self(width.0, height.0)),

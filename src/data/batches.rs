@@ -2,14 +2,12 @@
 
 use rand::seq::SliceRandom;
 
-use super::Dataset;
+use super::{Dataset, Group};
 use crate::config::{DataPlan, Length};
 use crate::random::{Key, Purpose};
 
 pub struct Order {
-    /// The pictures of each bucket, with their repeats.
-    buckets: Vec<Vec<usize>>,
-    batch_size: usize,
+    groups: Vec<Group>,
     batches_per_step: usize,
     seed: u64,
     pub steps_per_epoch: usize,
@@ -17,56 +15,105 @@ pub struct Order {
 }
 
 /// The pictures of one optimizer step.
+#[derive(Clone)]
 pub struct StepBatches {
     /// From 1, as `epoch` is.
     pub number: usize,
     pub epoch: usize,
     pub ends_epoch: bool,
     pub batches: Vec<Vec<usize>>,
+    seed: u64,
+    /// In the whole run.
+    steps: usize,
+}
+
+/// All that decides how a picture is shown at one place in a run.
+#[derive(Clone, Copy)]
+pub struct Moment {
+    pub key: Key,
+    pub epoch: usize,
+    pub steps_done: usize,
+    /// In the whole run.
+    pub steps: usize,
+}
+
+impl StepBatches {
+    /// The pictures of all its batches.
+    pub(super) fn pictures(&self) -> impl Iterator<Item = (usize, Moment)> {
+        self.batches.iter().flatten().enumerate().map(|(position, &picture)| {
+            let key = Key::new(self.seed, self.number, position);
+            (picture, Moment { key, epoch: self.epoch, steps_done: self.number - 1, steps: self.steps })
+        })
+    }
 }
 
 impl Order {
     pub fn new(dataset: &Dataset, plan: &DataPlan, length: Length, seed: u64) -> Self {
-        let buckets: Vec<_> = dataset.buckets().into_values().collect();
-        let batches: usize = buckets.iter().map(|bucket| bucket.len().div_ceil(plan.batch_size)).sum();
+        let groups = dataset.groups();
+        let batches: usize = groups.iter().map(|group| group.pictures.len().div_ceil(group.batch_size)).sum();
         let steps_per_epoch = batches.div_ceil(plan.batches_per_step);
         let steps = match length {
             Length::Epochs(epochs) => epochs * steps_per_epoch,
             Length::Steps(steps) => steps,
         };
-        Self {
-            buckets,
-            batch_size: plan.batch_size,
-            batches_per_step: plan.batches_per_step,
-            seed,
-            steps_per_epoch,
-            steps,
-        }
+        Self { groups, batches_per_step: plan.batches_per_step, seed, steps_per_epoch, steps }
     }
 
     pub fn epochs(&self) -> usize {
         self.steps.div_ceil(self.steps_per_epoch)
     }
 
+    /// Skipping steps costs nothing: only the epochs that are reached are shuffled.
     pub fn iter(&self) -> impl Iterator<Item = StepBatches> {
-        let by_epoch = (1..).flat_map(|epoch| self.epoch(epoch).into_iter().map(move |batches| (epoch, batches)));
-        (1..=self.steps).zip(by_epoch).map(|(number, (epoch, batches))| StepBatches {
-            number,
-            epoch,
-            ends_epoch: number.is_multiple_of(self.steps_per_epoch),
-            batches,
-        })
+        self.first(self.steps)
     }
 
-    /// A batch holds pictures of one bucket, so each bucket's last batch may be short.
+    /// The run may end before these do.
+    pub(super) fn first(&self, steps: usize) -> impl Iterator<Item = StepBatches> {
+        Steps { order: self, left: 0..steps, epoch: 0, dealt: Vec::new() }
+    }
+
+    /// A batch holds pictures of one bucket of one dataset, so each bucket's last batch may be short.
     fn epoch(&self, epoch: usize) -> Vec<Vec<Vec<usize>>> {
         let mut generator = Key::new(self.seed, epoch, 0).generator(Purpose::Shuffle);
         let mut batches = Vec::new();
-        for mut bucket in self.buckets.clone() {
-            bucket.shuffle(&mut generator);
-            batches.extend(bucket.chunks(self.batch_size).map(<[_]>::to_vec));
+        for Group { mut pictures, batch_size, .. } in self.groups.clone() {
+            pictures.shuffle(&mut generator);
+            batches.extend(pictures.chunks(batch_size).map(<[_]>::to_vec));
         }
         batches.shuffle(&mut generator);
         batches.chunks(self.batches_per_step).map(<[_]>::to_vec).collect()
+    }
+}
+
+struct Steps<'a> {
+    order: &'a Order,
+    left: std::ops::Range<usize>,
+    /// The epoch whose steps `dealt` holds.
+    epoch: usize,
+    dealt: Vec<Vec<Vec<usize>>>,
+}
+
+impl Iterator for Steps<'_> {
+    type Item = StepBatches;
+
+    fn next(&mut self) -> Option<StepBatches> {
+        self.after(0)
+    }
+
+    fn nth(&mut self, skipped: usize) -> Option<StepBatches> {
+        self.after(skipped)
+    }
+}
+
+impl Steps<'_> {
+    fn after(&mut self, skipped: usize) -> Option<StepBatches> {
+        let (done, &Order { steps_per_epoch, seed, steps, .. }) = (self.left.nth(skipped)?, self.order);
+        let (number, epoch) = (done + 1, done / steps_per_epoch + 1);
+        if epoch != self.epoch {
+            (self.epoch, self.dealt) = (epoch, self.order.epoch(epoch));
+        }
+        let batches = std::mem::take(&mut self.dealt[done % steps_per_epoch]);
+        Some(StepBatches { number, epoch, ends_epoch: number.is_multiple_of(steps_per_epoch), batches, seed, steps })
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use crate::config::{Buckets, DataPlan};
+use crate::config::{Buckets, DatasetPlan};
 use crate::models::{Framing, Size};
 
 /// A picture is resized, and then its middle is cut out.
@@ -10,6 +10,13 @@ use crate::models::{Framing, Size};
 pub struct Fit {
     pub resized: Size,
     pub framing: Framing,
+}
+
+impl Fit {
+    /// How much is cut from the width and from the height.
+    pub fn slack(self) -> (usize, usize) {
+        (self.resized.width - self.framing.target.width, self.resized.height - self.framing.target.height)
+    }
 }
 
 pub enum Bucketer {
@@ -28,7 +35,7 @@ fn round(side: f64) -> usize {
 }
 
 impl Bucketer {
-    pub fn new(plan: &DataPlan) -> Self {
+    pub fn new(plan: &DatasetPlan) -> Self {
         let (width, height) = plan.resolution;
         let area = width * height;
         match plan.buckets {

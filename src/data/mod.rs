@@ -1,106 +1,130 @@
-//! The training pictures: found, checked, put in buckets, encoded once and dealt into batches.
+//! The training pictures: found, checked, put in buckets, encoded and dealt into batches.
 
+mod allowance;
 mod batches;
 mod buckets;
 mod cache;
 mod caption;
+mod check;
+mod colour;
+mod feed;
+mod listing;
+mod manifest;
 mod picture;
+mod preview;
+mod record;
 mod scan;
+mod tags;
+#[cfg(test)]
+mod tests;
+mod view;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
-
-use rayon::prelude::*;
+use std::sync::Arc;
 
 pub use batches::{Order, StepBatches};
-use buckets::{Bucketer, Fit};
-pub use cache::Latents;
+use buckets::Fit;
+pub use feed::Latents;
+pub use preview::Preview;
+use serde_json::json;
+use sha2::{Digest, Sha256};
 
-use crate::config::DataPlan;
-use crate::error::{Error, Problems, Result};
+use crate::config::Handling;
 use crate::models::Size;
-use crate::progress::Progress;
 
-/// Pictures that are decoded between two reports of progress.
-const CHECKED_AT_ONCE: usize = 64;
-/// Pictures in an epoch, with their repeats, whose order still fits in memory.
-const MOST_PER_EPOCH: usize = 20_000_000;
+/// The SHA-256 of a file's bytes.
+type Hash = [u8; 32];
 
 pub struct Picture {
     pub path: PathBuf,
     /// The name of its folder.
     pub folder: String,
+    /// With its prefix and suffix. Under wildcards it may have several lines.
     pub caption: String,
     pub repeats: usize,
+    /// The place of its dataset in the plan.
+    dataset: usize,
+    handling: Arc<Handling>,
     fit: Fit,
-    /// Of its file's bytes.
-    hash: [u8; 32],
+    hash: Hash,
+    mask: Option<(PathBuf, Hash)>,
 }
 
+/// The pictures of all of a run's datasets.
 pub struct Dataset {
-    pub pictures: Vec<Picture>,
+    pub pictures: Arc<[Picture]>,
     pub warnings: Vec<String>,
+    /// For each dataset of the plan.
+    batch_sizes: Vec<usize>,
+}
+
+/// Pictures that may share a batch, with their repeats.
+#[derive(Clone)]
+struct Group {
+    size: Size,
+    batch_size: usize,
+    pictures: Vec<usize>,
 }
 
 impl Dataset {
-    /// Decodes every picture and reads every caption, so that all bad files are named now.
-    pub fn check(plan: &DataPlan, progress: &dyn Progress) -> Result<Self> {
-        let (found, mut warnings) = scan::scan(&plan.folder)?;
-        let bucketer = Bucketer::new(plan);
-        let check = |file: &scan::Found| {
-            let (original, hash) = picture::inspect(&file.path)?;
-            let fit = bucketer.fit(original).ok_or_else(|| {
-                Error::input(format!(
-                    "{} is {original}, too small for any bucket. Remove it, or lower bucket_reso_steps.",
-                    file.path.display()
-                ))
-            })?;
-            Ok((fit, hash))
-        };
-
-        let (mut pictures, mut problems, mut uncaptioned) = (Vec::new(), Problems::default(), Vec::new());
-        progress.begin("Checking pictures", Some(found.len()));
-        for files in found.chunks(CHECKED_AT_ONCE) {
-            for (file, checked) in files.iter().zip(files.par_iter().map(check).collect::<Vec<_>>()) {
-                progress.advance("");
-                let caption = problems.keep(caption::read(&file.path, plan.caption_extension.as_deref()));
-                let Some(((fit, hash), caption)) = problems.keep(checked).zip(caption) else { continue };
-                let caption = caption.unwrap_or_else(|| {
-                    uncaptioned.push(&file.path);
-                    file.class.clone()
-                });
-                pictures.push(Picture {
-                    path: file.path.clone(),
-                    folder: file.folder.clone(),
-                    caption,
-                    repeats: file.repeats,
-                    fit,
-                    hash,
-                });
-            }
-        }
-        if let Some(example) = uncaptioned.first() {
-            let (count, example) = (uncaptioned.len(), example.display());
-            warnings.push(format!("{count} pictures have no caption file, such as {example}. Their caption is the name in their REPEATS_name folder, if any."));
-        }
-        let dataset = Self { pictures, warnings };
-        if dataset.with_repeats() > MOST_PER_EPOCH {
-            problems.add(format!("With its repeats, {} holds over {MOST_PER_EPOCH} pictures. Lower the number that starts its folders' names.", plan.folder.display()));
-        }
-        problems.finish().map(|()| dataset)
-    }
-
     /// The pictures in an epoch.
     pub fn with_repeats(&self) -> usize {
         self.pictures.iter().fold(0, |sum: usize, picture| sum.saturating_add(picture.repeats))
     }
 
+    /// The regularisation pictures among them.
+    pub fn regularisation_with_repeats(&self) -> usize {
+        self.pictures.iter().filter(|picture| picture.handling.is_regularisation).map(|picture| picture.repeats).sum()
+    }
+
     /// For each training size, its pictures with their repeats.
     pub fn buckets(&self) -> BTreeMap<Size, Vec<usize>> {
-        let mut buckets = BTreeMap::<_, Vec<_>>::new();
-        for (index, picture) in self.pictures.iter().enumerate() {
-            buckets.entry(picture.fit.framing.target).or_default().extend(std::iter::repeat_n(index, picture.repeats));
+        self.sorted_by(|picture| picture.fit.framing.target)
+    }
+
+    /// The size and the length of the fullest batch of each bucket of each dataset.
+    pub fn fullest_batches(&self) -> Vec<(Size, usize)> {
+        self.groups().iter().map(|group| (group.size, group.pictures.len().min(group.batch_size))).collect()
+    }
+
+    /// Pictures whose crop or colours vary are encoded between steps.
+    pub fn largest_encoded_in_training(&self) -> Option<Size> {
+        let varying = self.pictures.iter().filter(|picture| picture.crop_varies() || picture.handling.vary_colour);
+        varying.map(|picture| picture.fit.framing.target).max_by_key(|size| size.area())
+    }
+
+    /// Each picture's caption, unless an option varies captions from step to step.
+    pub fn fixed_captions(&self) -> Option<Vec<&str>> {
+        self.pictures.iter().map(|picture| (!picture.handling.captions.varies()).then_some(&*picture.caption)).collect()
+    }
+
+    /// A hash of all that the steps will see, and of no path.
+    pub fn fingerprint(&self) -> String {
+        let mut hasher = Sha256::new_with_prefix(json!(self.batch_sizes).to_string());
+        for alike in self.pictures.chunk_by(|a, b| Arc::ptr_eq(&a.handling, &b.handling)) {
+            hasher.update(json!([alike[0].dataset, *alike[0].handling]).to_string());
+            for Picture { caption, repeats, fit, hash, mask, .. } in alike {
+                hasher.update(hash);
+                hasher.update(mask.as_ref().map_or([0; 32], |(_, hash)| *hash));
+                hasher.update(format!("{repeats} {} {} {} {caption}", fit.resized, fit.framing.target, caption.len()));
+            }
         }
-        buckets
+        format!("{:x}", hasher.finalize())
+    }
+
+    fn groups(&self) -> Vec<Group> {
+        let groups = self.sorted_by(|picture| (picture.dataset, picture.fit.framing.target)).into_iter();
+        groups
+            .map(|((dataset, size), pictures)| Group { size, batch_size: self.batch_sizes[dataset], pictures })
+            .collect()
+    }
+
+    fn sorted_by<K: Ord>(&self, key: impl Fn(&Picture) -> K) -> BTreeMap<K, Vec<usize>> {
+        let mut sorted = BTreeMap::<_, Vec<_>>::new();
+        for (index, picture) in self.pictures.iter().enumerate() {
+            sorted.entry(key(picture)).or_default().extend(std::iter::repeat_n(index, picture.repeats));
+        }
+        sorted
     }
 }

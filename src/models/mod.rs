@@ -80,6 +80,10 @@ pub struct Example {
     pub caption: String,
     pub framing: Framing,
     pub key: Key,
+    /// What its loss is multiplied by.
+    pub loss_weight: f32,
+    /// A weight from 0 to 1 for each latent, row by row.
+    pub loss_mask: Option<Vec<f32>>,
 }
 
 /// How a picture came to have its training size.

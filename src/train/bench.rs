@@ -62,8 +62,8 @@ impl Bench<'_> {
         let Self { checkpoint, device, size, .. } = *self;
         let (policy, other_precision) = Policy::choose(self.plan.precision, device);
         other_precision.into_iter().chain(calibrate(device, policy)?).for_each(|warning| progress.warn(&warning));
-        let choice =
-            Workload { checkpoint, device, plan: self.plan.clone(), size, batch_size: 1 }.choose(self.memory)?;
+        let choice = Workload { checkpoint, device, plan: self.plan.clone(), size, batch_size: 1, encoded: None }
+            .choose(self.memory)?;
         progress.begin("Making random weights", None);
         let mut trainer = Trainer::new(checkpoint, &Loader::new(device, policy), &self.plan, choice.recomputed)?;
 

@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use super::memory::{Choice, Workload};
-use crate::config::{Backend, DataPlan, Plan};
+use crate::config::{Backend, DatasetPlan, Plan};
 use crate::data::{Dataset, Order};
 use crate::device::{self, Description, Device};
 use crate::error::{Problems, Result};
@@ -70,7 +70,7 @@ impl Run {
         let dataset = problems.keep(Dataset::check(&plan.data, progress));
         let checkpoint = problems.keep(Checkpoint::open(&plan.model, progress));
         if let Some(checkpoint) = &checkpoint {
-            problems.keep(check_sides(&plan.data, &*checkpoint.family));
+            problems.keep(plan.data.datasets.iter().try_for_each(|dataset| check_sides(dataset, &*checkpoint.family)));
         }
         if plan.output.folder.ancestors().any(|folder| folder.is_file()) {
             problems
@@ -91,13 +91,11 @@ impl Run {
         warnings.iter().for_each(|warning| progress.warn(warning));
         let warnings = [plan.warnings.clone(), warnings].concat();
 
-        let batches =
-            dataset.buckets().into_iter().map(|(size, pictures)| (size, pictures.len().min(plan.data.batch_size)));
-        let batches: Vec<_> = batches.collect();
+        let (batches, encoded) = (dataset.fullest_batches(), dataset.largest_encoded_in_training());
         let heaviest = |weight: fn(&(Size, usize)) -> usize| {
             let (size, batch_size) =
                 batches.iter().copied().max_by_key(weight).unwrap_or((Size { width: 0, height: 0 }, 0));
-            Workload { checkpoint: &checkpoint, device: &device, plan: plan.step.clone(), size, batch_size }
+            Workload { checkpoint: &checkpoint, device: &device, plan: plan.step.clone(), size, batch_size, encoded }
         };
         let memory = heaviest(|(size, count)| size.area() * count).choose(plan.memory)?;
         let (bands, encoding) = heaviest(|(size, _)| size.area()).encoding(plan.memory)?;
@@ -133,7 +131,7 @@ impl Run {
 }
 
 /// Every training size must be a whole number of latents.
-fn check_sides(plan: &DataPlan, family: &dyn Family) -> Result<()> {
+fn check_sides(plan: &DatasetPlan, family: &dyn Family) -> Result<()> {
     match plan.buckets {
         Some(buckets) => family.facts().check_sides("bucket_reso_steps", &[buckets.step]),
         None => family.facts().check_sides("resolution", &[plan.resolution.0, plan.resolution.1]),

@@ -19,6 +19,8 @@ pub struct Workload<'a> {
     pub plan: StepPlan,
     pub size: Size,
     pub batch_size: usize,
+    /// The largest picture that is encoded between steps, if any is.
+    pub encoded: Option<Size>,
 }
 
 #[derive(Clone, Copy)]
@@ -34,7 +36,14 @@ pub struct Choice {
 pub fn stand_in(facts: Facts, size: Size, key: Key) -> Example {
     let mut distribution = Image::zeros(size.shrunk(facts.latent_side), 2 * facts.latent_channels);
     distribution.values.chunks_mut(distribution.channels).for_each(|latent| latent[facts.latent_channels..].fill(1.0));
-    Example { distribution, caption: "a photo of a red circle".into(), framing: Framing::whole(size), key }
+    Example {
+        distribution,
+        caption: "a photo of a red circle".into(),
+        framing: Framing::whole(size),
+        key,
+        loss_weight: 1.0,
+        loss_mask: None,
+    }
 }
 
 impl Workload<'_> {
@@ -47,7 +56,14 @@ impl Workload<'_> {
         let (footprint, trainer) = self.device.rehearse(|device| {
             let mut trainer =
                 Trainer::new(self.checkpoint, &Loader::new(device, self.policy()), &self.plan, recomputed)?;
-            trainer.gradients(&[batch], self.plan.network.rank).map(|_| trainer)
+            let encoder =
+                self.encoded.map(|_| self.checkpoint.family.image_encoder(&Loader::new(device, self.policy())));
+            let encoder = encoder.transpose()?;
+            trainer.gradients(&[batch], self.plan.network.rank)?;
+            if let Some((encoder, size)) = encoder.zip(self.encoded) {
+                encoder.encode(&Image::zeros(size, 4))?;
+            }
+            Ok(trainer)
         })?;
         let (network, segments) = (trainer.network(), trainer.segments);
         Ok(Choice {
@@ -133,6 +149,7 @@ impl Workload<'_> {
     fn shrink_to(&mut self, side: usize) -> Option<String> {
         (self.size.area() > side * side).then(|| {
             self.size = Size { width: side, height: side };
+            self.encoded = self.encoded.and(Some(self.size));
             format!("resolution = {side}")
         })
     }

@@ -29,7 +29,7 @@ pub fn of_save(step: usize, epoch: usize, hash: String) -> HashMap<String, Strin
 
 pub fn of_run(run: &Run) -> HashMap<String, String> {
     let Plan { data, output, step: StepPlan { network, optimizer, precision, seed, .. }, .. } = &run.plan;
-    let (facts, (width, height)) = (run.checkpoint.family.facts(), data.resolution);
+    let (facts, (width, height)) = (run.checkpoint.family.facts(), data.datasets[0].resolution);
     let settings = json!({
         "lorakiln.format": FORMAT,
         "lorakiln.version": env!("CARGO_PKG_VERSION"),
@@ -59,10 +59,11 @@ pub fn of_run(run: &Run) -> HashMap<String, String> {
     });
     let course = json!({
         "ss_resolution": format!("({width}, {height})"),
-        "ss_enable_bucket": if data.buckets.is_some() { "True" } else { "False" },
-        "ss_batch_size_per_device": data.batch_size,
+        "ss_enable_bucket": if data.datasets[0].buckets.is_some() { "True" } else { "False" },
+        "ss_batch_size_per_device": data.datasets[0].batch_size,
         "ss_gradient_accumulation_steps": data.batches_per_step,
-        "ss_num_train_images": run.dataset.with_repeats(),
+        "ss_num_train_images": run.dataset.with_repeats() - run.dataset.regularisation_with_repeats(),
+        "ss_num_reg_images": run.dataset.regularisation_with_repeats(),
         "ss_num_epochs": run.order.epochs(),
         "ss_max_train_steps": run.order.steps,
         "ss_training_started_at": now(),

@@ -21,7 +21,6 @@ use crate::data::Latents;
 use crate::error::Result;
 use crate::nn::Loader;
 use crate::progress::Progress;
-use crate::random::Key;
 use crate::report::MetricsFile;
 
 /// What a finished run leaves.
@@ -63,13 +62,8 @@ impl Run {
         let mut metrics_file = MetricsFile::create(self.plan.output.file(".metrics.jsonl"))?;
         let (mut loss, mut skipped_steps) = (0.0, 0);
         progress.begin("Training", Some(self.order.steps));
-        for step in self.order.iter() {
-            let mut keys = (0..).map(|position| Key::new(self.plan.step.seed, step.number, position));
-            let batch = |pictures: &Vec<usize>| {
-                pictures.iter().zip(&mut keys).map(|(&index, key)| latents.example(index, key)).collect()
-            };
-            let batches = step.batches.iter().map(batch).collect::<Result<Vec<_>>>()?;
-
+        for fed in latents.feed(self.order.iter()) {
+            let (step, batches) = fed?;
             let metrics = trainer.step(step.number, &batches, progress)?;
 
             metrics_file.append(&metrics)?;

@@ -76,6 +76,9 @@ fn wrong_options_are_named() {
         ("--device 3", "--device 3"),
         ("--network_dim 0", "full fine-tune"),
         ("--v2", "--v2"),
+        ("--caption_dropout_rate 5", "from 0 to 1"),
+        ("--conditioning_data_dir img", "masked_loss = true"),
+        ("--reg_data_dir gone", "reg_data_dir"),
     ] {
         studio.run(&format!("train run.toml {flags}")).refuses(&[told]);
     }
@@ -116,6 +119,43 @@ fn an_empty_dataset_is_refused() {
     studio.write("empty/10_cat/only.txt", "a caption");
     studio.run("train run.toml --train_data_dir empty").refuses(&["empty", "no pictures"]);
     studio.run("train run.toml --train_data_dir gone").refuses(&["gone", "train_data_dir"]);
+}
+
+#[test]
+fn input_past_a_limit_is_refused_unread() {
+    let studio = Studio::new();
+    // Each file is too large to be read in the test's time, and takes no room on the disk.
+    let hollow = |name: &str, start: &[u8]| {
+        studio.write(name, start);
+        fs::File::options().write(true).open(studio.path(name)).unwrap().set_len(8 << 30).unwrap();
+    };
+    let words = [0, 0, 54, 40, 20_000, 20_000, 24 << 16 | 1].map(u32::to_le_bytes);
+    hollow("img/2_cat/huge.bmp", &[b"BM", words.as_flattened()].concat());
+    studio.picture("small.jpg", 16, 16);
+    let mut jpeg = fs::read(studio.path("small.jpg")).unwrap();
+    let frame = jpeg.windows(2).position(|marker| marker == [0xff, 0xc0]).unwrap();
+    jpeg[frame + 5..frame + 9].fill(0x60);
+    hollow("img/2_cat/huge.jpg", &jpeg);
+    hollow("img/2_cat/0.txt", b"a cat");
+    hollow("huge.safetensors", &[&(101_u64 << 20).to_le_bytes()[..], b"{"].concat());
+    hollow("huge.toml", b"seed = 1");
+    hollow("huge.json", b"{");
+    studio.run("train run.toml --pretrained_model_name_or_path huge.safetensors").refuses(&[
+        "huge.bmp is 20000x20000, and the limit is 200 megapixels",
+        "huge.jpg is 24672x24672",
+        "0.txt is over 1 MB",
+        "huge.safetensors",
+    ]);
+    studio.run("train huge.toml").refuses(&["huge.toml is over 16 MB"]);
+    studio.run("train run.toml --dataset_config huge.json").refuses(&["huge.json is over 16 MB"]);
+    studio.run("train run.toml --in_json huge.json").refuses(&["huge.json is over 128 MB"]);
+}
+
+#[test]
+fn a_preview_never_replaces_the_pictures() {
+    let studio = Studio::new();
+    studio.run("dataset run.toml --out img/../img/2_cat").refuses(&["--out", "would replace"]);
+    studio.run("dataset run.toml --out run.toml").refuses(&["--out", "run.toml"]);
 }
 
 #[cfg(target_os = "linux")]

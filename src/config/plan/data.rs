@@ -1,20 +1,68 @@
 //! Which pictures train, at what size, and in what batches.
 
-use std::path::PathBuf;
+use std::path::{self, PathBuf};
 
-use crate::config::Options;
+use serde::Serialize;
+
+use super::{CaptionPlan, Length};
+use crate::config::dataset_config::{self, DatasetConfig, Level};
+use crate::config::options::Interpolation;
+use crate::config::read::Reader;
 use crate::config::setting::Resolution;
-use crate::error::Problems;
+use crate::config::{Given, Options};
+use crate::error::{Problems, Result};
+use crate::progress::Progress;
 
 pub struct DataPlan {
-    pub folder: PathBuf,
-    pub caption_extension: Option<String>,
+    /// Never empty. A batch holds the pictures of one.
+    pub datasets: Vec<DatasetPlan>,
+    pub store: LatentStore,
+    pub batches_per_step: usize,
+}
+
+pub struct DatasetPlan {
     /// Width and height.
     pub resolution: (usize, usize),
     pub buckets: Option<Buckets>,
-    pub store: LatentStore,
     pub batch_size: usize,
-    pub batches_per_step: usize,
+    pub subsets: Vec<SubsetPlan>,
+}
+
+/// Pictures from one place that are treated alike.
+pub struct SubsetPlan {
+    pub source: Source,
+    /// The option that gave the source, for messages.
+    pub origin: String,
+    pub repeats: usize,
+    /// The caption of a picture that has none.
+    pub class_tokens: Option<String>,
+    pub caption_extension: Option<String>,
+    pub caption_column: Option<String>,
+    pub mask_folder: Option<PathBuf>,
+    pub handling: Handling,
+}
+
+#[derive(PartialEq)]
+pub enum Source {
+    /// `REPEATS_name` folders, or pictures.
+    Tree(PathBuf),
+    /// Pictures, whatever the folder's name.
+    Folder(PathBuf),
+    /// A file that lists pictures and their captions, and the folder that its paths start from.
+    Manifest { file: PathBuf, folder: PathBuf },
+}
+
+/// What happens to a picture on its way into a step.
+#[derive(Clone, Serialize)]
+pub struct Handling {
+    pub captions: CaptionPlan,
+    pub flip: bool,
+    pub random_crop: bool,
+    pub vary_colour: bool,
+    pub interpolation: Interpolation,
+    pub alpha_mask: bool,
+    pub is_regularisation: bool,
+    pub loss_weight: f32,
 }
 
 #[derive(Clone, Copy)]
@@ -32,6 +80,24 @@ pub enum LatentStore {
     Temporary,
 }
 
+/// The part of a run that decides what its steps see. It needs no model.
+pub struct PreviewPlan {
+    pub data: DataPlan,
+    pub length: Length,
+    pub seed: u64,
+    pub warnings: Vec<String>,
+}
+
+impl PreviewPlan {
+    pub fn new(given: &Given, progress: &dyn Progress) -> Result<Self> {
+        let mut problems = Problems::default();
+        let (mut options, mut warnings) = given.options(&mut problems);
+        let data = options.data(&mut problems, &mut warnings);
+        warnings.iter().for_each(|warning| progress.warn(warning));
+        problems.finish().map(|()| Self { data, length: options.length(), seed: options.seed.unwrap_or(0), warnings })
+    }
+}
+
 impl Options {
     pub fn resolution(&self, problems: &mut Problems) -> (usize, usize) {
         let Resolution(width, height) = self.resolution.unwrap_or_else(|| {
@@ -41,7 +107,58 @@ impl Options {
         (width, height)
     }
 
-    pub(super) fn data(&self, folder: PathBuf, problems: &mut Problems) -> DataPlan {
+    /// A dataset config's content takes the place of its path, for the resolved config.
+    pub(super) fn data(&mut self, problems: &mut Problems, warnings: &mut Vec<String>) -> DataPlan {
+        let datasets = match self.dataset_config.as_ref().map(|config| problems.keep(config.load())) {
+            None => vec![self.dataset(self.own_subsets(problems), problems)],
+            Some(None) => Vec::new(),
+            Some(Some((table, origin))) => {
+                let mut reader = Reader::new(problems);
+                let levels = dataset_config::levels(&table, &origin, self, &mut reader);
+                warnings.extend(reader.warnings(&format!("These keys of {origin}")));
+                for (name, path) in [
+                    ("train_data_dir", &mut self.train_data_dir),
+                    ("reg_data_dir", &mut self.reg_data_dir),
+                    ("in_json", &mut self.in_json),
+                ] {
+                    warnings.extend(path.take().map(|_| format!("{name} does nothing: {origin} lists the pictures.")));
+                }
+                self.dataset_config = Some(DatasetConfig::Inline(table));
+                let dataset = |(dataset, subsets): (Level, Vec<Level>)| {
+                    dataset.options.dataset(listed_subsets(subsets, problems, warnings), problems)
+                };
+                levels.into_iter().map(dataset).collect()
+            }
+        };
+
+        let subsets = || datasets.iter().flat_map(|dataset| &dataset.subsets);
+        let has_mask_files = subsets().any(|subset| subset.mask_folder.is_some());
+        if has_mask_files && !self.masked_loss {
+            problems.add(
+                "conditioning_data_dir is set, but only masked_loss uses it. Set masked_loss = true, or remove it.",
+            );
+        }
+        if self.masked_loss && !has_mask_files && !subsets().any(|subset| subset.handling.alpha_mask) {
+            warnings.push("masked_loss does nothing without conditioning_data_dir or alpha_mask.".into());
+        }
+        let store = match (self.cache_latents_to_disk, self.cache_latents) {
+            (true, _) => LatentStore::Disk,
+            (false, true) => LatentStore::Memory,
+            (false, false) => LatentStore::Temporary,
+        };
+        DataPlan { datasets, store, batches_per_step: self.gradient_accumulation_steps.0 }
+    }
+
+    pub(super) fn with_absolute_data_paths(&self) -> Self {
+        let mut options = self.clone();
+        let Self { train_data_dir, reg_data_dir, in_json, conditioning_data_dir, .. } = &mut options;
+        for path in [train_data_dir, reg_data_dir, in_json, conditioning_data_dir].into_iter().flatten() {
+            *path = path::absolute(&*path).unwrap_or_else(|_| path.clone());
+        }
+        options
+    }
+
+    fn dataset(&self, subsets: Vec<SubsetPlan>, problems: &mut Problems) -> DatasetPlan {
         let (width, height) = self.resolution(problems);
         let buckets = self.enable_bucket.then(|| Buckets {
             shortest: self.min_bucket_reso.map_or(width.min(height).min(256), |side| side.0),
@@ -50,7 +167,9 @@ impl Options {
             upscale: !self.bucket_no_upscale,
         });
         if let Some(Buckets { shortest, longest, step, upscale }) = buckets {
-            if upscale && (shortest > width.min(height) || longest < width.max(height)) {
+            if upscale
+                && (shortest / step * step > width.min(height) || longest.next_multiple_of(step) < width.max(height))
+            {
                 problems.add(format!("min_bucket_reso ({shortest}) and max_bucket_reso ({longest}) must enclose the resolution ({width},{height})."));
             }
             if step * step > width * height {
@@ -59,22 +178,73 @@ impl Options {
                 ));
             }
         }
-        let store = match (self.cache_latents_to_disk, self.cache_latents) {
-            (true, _) => LatentStore::Disk,
-            (false, true) => LatentStore::Memory,
-            (false, false) => LatentStore::Temporary,
+        DatasetPlan { resolution: (width, height), buckets, batch_size: self.train_batch_size.0, subsets }
+    }
+
+    /// The subsets of a run that has no dataset config.
+    fn own_subsets(&self, problems: &mut Problems) -> Vec<SubsetPlan> {
+        let pictures = match (self.manifest(), &self.train_data_dir) {
+            (Some(manifest), _) => Some(self.subset(manifest, "in_json".into(), false)),
+            (None, Some(folder)) => Some(self.subset(Source::Tree(folder.clone()), "train_data_dir".into(), false)),
+            (None, None) => {
+                problems.add(
+                    "train_data_dir is not set. Set it in the config, or pass --train_data_dir or --dataset_config.",
+                );
+                None
+            }
         };
-        DataPlan {
-            folder,
+        let regularisation = self.reg_data_dir.clone().map(|folder| SubsetPlan {
+            repeats: 1,
+            mask_folder: None,
+            ..self.subset(Source::Tree(folder), "reg_data_dir".into(), true)
+        });
+        pictures.into_iter().chain(regularisation).collect()
+    }
+
+    fn manifest(&self) -> Option<Source> {
+        let file = self.in_json.clone()?;
+        Some(Source::Manifest { folder: self.train_data_dir.clone().unwrap_or_else(|| file.with_file_name(".")), file })
+    }
+
+    fn subset(&self, source: Source, origin: String, is_regularisation: bool) -> SubsetPlan {
+        SubsetPlan {
+            source,
+            origin,
+            repeats: self.dataset_repeats as usize,
+            class_tokens: None,
             caption_extension: self
                 .caption_extension
                 .as_ref()
                 .map(|ending| ending.trim().trim_start_matches('.').to_owned()),
-            resolution: (width, height),
-            buckets,
-            store,
-            batch_size: self.train_batch_size.0,
-            batches_per_step: self.gradient_accumulation_steps.0,
+            caption_column: self.caption_column.clone(),
+            mask_folder: self.conditioning_data_dir.clone(),
+            handling: Handling {
+                captions: self.captions(),
+                flip: self.flip_aug,
+                random_crop: self.random_crop,
+                vary_colour: self.color_aug,
+                interpolation: self.resize_interpolation,
+                alpha_mask: self.alpha_mask,
+                is_regularisation,
+                loss_weight: if is_regularisation { self.prior_loss_weight as f32 } else { 1.0 },
+            },
         }
     }
+}
+
+fn listed_subsets(levels: Vec<Level>, problems: &mut Problems, warnings: &mut Vec<String>) -> Vec<SubsetPlan> {
+    let mut subsets = Vec::<SubsetPlan>::new();
+    for Level { options, class_tokens, is_reg, place } in levels {
+        match options.manifest().or(options.train_data_dir.clone().map(Source::Folder)) {
+            None => problems.add(format!("There is no image_dir in {place}. Add one.")),
+            Some(source) if subsets.iter().any(|earlier| earlier.source == source) => {
+                warnings.push(format!("The {place} is left out, as in kohya: an earlier one has the same pictures."));
+            }
+            Some(source) => {
+                let origin = format!("image_dir in {place}");
+                subsets.push(SubsetPlan { class_tokens, ..options.subset(source, origin, is_reg) });
+            }
+        }
+    }
+    subsets
 }

@@ -1,5 +1,6 @@
 //! The checked form of a run's options. Each part of the program receives its own slice.
 
+mod captions;
 mod data;
 mod network;
 mod optimizer;
@@ -7,6 +8,7 @@ mod output;
 
 use std::path::{self, Path, PathBuf};
 
+pub use captions::*;
 pub use data::*;
 pub use network::*;
 pub use optimizer::*;
@@ -63,7 +65,8 @@ impl Plan {
     /// Warnings are shown at once, since a mistyped key often explains the error that follows.
     pub fn new(given: &Given, progress: &dyn Progress) -> Result<Self> {
         let mut problems = Problems::default();
-        let (mut options, warnings) = given.options(&mut problems);
+        let (mut options, mut warnings) = given.options(&mut problems);
+        let data = options.data(&mut problems, &mut warnings);
         warnings.iter().for_each(|warning| progress.warn(warning));
         options.seed.get_or_insert_with(|| rand::random::<u32>().into());
         let mut required = |name: &str, path: &Option<PathBuf>| {
@@ -73,16 +76,12 @@ impl Plan {
             })
         };
         let model = required("pretrained_model_name_or_path", &options.pretrained_model_name_or_path);
-        let (data_folder, output_folder) =
-            (required("train_data_dir", &options.train_data_dir), required("output_dir", &options.output_dir));
+        let output_folder = required("output_dir", &options.output_dir);
         let plan = Self {
             model,
-            data: options.data(data_folder, &mut problems),
+            data,
             step: options.step(&mut problems),
-            length: match (options.max_train_epochs, options.max_train_steps) {
-                (Some(Count(epochs)), _) => Length::Epochs(epochs),
-                (None, steps) => Length::Steps(steps.map_or(1600, |steps| steps.0)),
-            },
+            length: options.length(),
             output: options.output(output_folder, &mut problems),
             device: options.device(),
             memory: options.memory(),
@@ -94,6 +93,13 @@ impl Plan {
 }
 
 impl Options {
+    fn length(&self) -> Length {
+        match (self.max_train_epochs, self.max_train_steps) {
+            (Some(Count(epochs)), _) => Length::Epochs(epochs),
+            (None, steps) => Length::Steps(steps.map_or(1600, |steps| steps.0)),
+        }
+    }
+
     pub fn device(&self) -> DeviceChoice {
         DeviceChoice { backend: self.backend, index: self.device as usize }
     }
@@ -125,9 +131,8 @@ impl Options {
         let model = |path: &Path| if path.exists() { absolute(path) } else { path.to_owned() };
         let options = Self {
             pretrained_model_name_or_path: self.pretrained_model_name_or_path.as_deref().map(model),
-            train_data_dir: self.train_data_dir.as_deref().map(absolute),
             output_dir: self.output_dir.as_deref().map(absolute),
-            ..self.clone()
+            ..self.with_absolute_data_paths()
         };
         format!("{FORMAT_KEY} = {FORMAT}\n\n{}", options.to_table())
     }

@@ -1,0 +1,213 @@
+//! Translates a JSON preset of the kohya_ss GUI into the options that the GUI gives to kohya's scripts.
+
+use toml::{Table, Value};
+
+use super::document::Document;
+use super::setting::{Setting, is_off, number};
+use crate::error::{Error, Result};
+
+const RENAMED: [(&str, &str); 4] = [
+    ("optimizer", "optimizer_type"),
+    ("max_resolution", "resolution"),
+    ("lora_network_weights", "network_weights"),
+    ("sdxl_cache_text_encoder_outputs", "cache_text_encoder_outputs"),
+];
+/// The GUI leaves out every other zero, so that the scripts' default holds.
+const ZERO_IS_A_VALUE: &str = "seed max_grad_norm prior_loss_weight";
+/// They concern the GUI or its launcher, or the GUI does not pass them on.
+const GUI_ONLY: &str = "model_list save_as_bool sdxl_no_half_vae xformers lowvram use_wandb gpu_ids num_processes \
+    num_machines main_process_port num_cpu_threads_per_process extra_accelerate_launch_args dynamo_mode \
+    dynamo_use_fullgraph dynamo_use_dynamic log_tracker_config stop_text_encoder_training \
+    stop_text_encoder_training_pct conv_dims conv_alphas constrain rescaled train_on_input";
+/// Every preset holds the fields of every model family, whichever it trains.
+const OTHER_FAMILIES: &str = "ae clip_l clip_g clip_g_dropout_rate model_type discrete_flow_shift \
+    model_prediction_type timestep_sampling split_mode split_qkv train_blocks train_t5xxl enable_all_linear \
+    guidance_scale mem_eff_save apply_t5_attn_mask fp8_base_unet single_blocks_to_swap double_blocks_to_swap \
+    show_timesteps show_timesteps_resolution img_attn_dim img_mlp_dim img_mod_dim single_dim txt_attn_dim \
+    txt_mlp_dim txt_mod_dim single_mod_dim in_dims train_double_block_indices train_single_block_indices \
+    train_lora_ggpo ggpo_sigma ggpo_beta logit_mean logit_std mode_scale pos_emb_random_crop_rate save_clip \
+    save_t5xxl weighting_scheme";
+const FAMILY_PREFIXES: [&str; 6] = ["flux1_", "sd3_", "hunyuan_", "anima_", "lumina_", "t5xxl"];
+
+/// The fields that become `network_args`, by the kinds of adapter that use them.
+const ALWAYS: &str =
+    "rank_dropout module_dropout loraplus_lr_ratio loraplus_unet_lr_ratio loraplus_text_encoder_lr_ratio";
+const BLOCKS: &str = "down_lr_weight mid_lr_weight up_lr_weight block_lr_zero_threshold block_dims block_alphas \
+    conv_block_dims conv_block_alphas";
+const CONV: &str = "conv_dim conv_alpha";
+const LYCORIS: &str = "LyCORIS_preset use_tucker bypass_mode dora_wd use_scalar rank_dropout_scale train_norm";
+const KRONECKER: &str = "factor use_cp decompose_both";
+
+/// `LoRA_type`, its `network_module`, its LyCORIS `algo` and its fields.
+const ADAPTERS: [(&str, &str, Option<&str>, &[&str]); 9] = [
+    ("Standard", "networks.lora", None, &[BLOCKS]),
+    ("Kohya LoCon", "networks.lora", None, &[CONV, BLOCKS]),
+    ("Kohya DyLoRA", "networks.dylora", None, &[CONV, BLOCKS, "unit"]),
+    ("Kohya LoHa", "networks.loha", None, &[CONV, "use_tucker"]),
+    ("Kohya LoKr", "networks.lokr", None, &[CONV, "use_tucker factor"]),
+    ("LoCon", "lycoris.kohya", Some("locon"), &[CONV, LYCORIS]),
+    ("LyCORIS/LoCon", "lycoris.kohya", Some("locon"), &[CONV, LYCORIS]),
+    ("LyCORIS/LoHa", "lycoris.kohya", Some("loha"), &[CONV, LYCORIS]),
+    ("LyCORIS/LoKr", "lycoris.kohya", Some("lokr"), &[CONV, LYCORIS, KRONECKER]),
+];
+
+pub struct Preset {
+    /// A later one beats an earlier one.
+    pub options: Document,
+    /// The length in epochs, if nothing else gives one.
+    pub epochs: Option<Value>,
+}
+
+pub fn is_preset(document: &Document) -> bool {
+    document.iter().any(|(key, _)| ["LoRA_type", "max_resolution", "optimizer"].contains(&key.as_str()))
+}
+
+pub fn translate(document: Document, origin: &str) -> Result<Preset> {
+    let mut fields: Table = document.into_iter().collect();
+    let rates = rates(&fields);
+    fields.retain(|key, value| !is_off(value) || (holds(ZERO_IS_A_VALUE, key) && number(value).is_some()));
+    if let Some(family) = fields.keys().find(|key| key.ends_with("_checkbox")) {
+        return Err(Error::input(format!(
+            "In {origin}, {family} asks for a model family that lorakiln does not train. Use a preset for SDXL or SD 1.5."
+        )));
+    }
+    fields.retain(|key, _| {
+        !holds(GUI_ONLY, key)
+            && !holds(OTHER_FAMILIES, key)
+            && !FAMILY_PREFIXES.iter().any(|prefix| key.starts_with(prefix))
+    });
+    fields.extend(rates);
+    if !fields.contains_key("sdxl") {
+        fields.remove("sdxl_cache_text_encoder_outputs");
+    }
+    if fields.remove("use_8bit_adam").is_some() {
+        fields.entry("optimizer").or_insert("AdamW8bit".into());
+    }
+    if fields.get("save_model_as").and_then(Value::as_str) == Some("same as source model") {
+        fields.remove("save_model_as");
+    }
+    for (field, option) in RENAMED {
+        if let Some(value) = fields.remove(field) {
+            fields.insert(option.into(), value);
+        }
+    }
+    for list in ["optimizer_args", "lr_scheduler_args"] {
+        if let Some(Value::String(line)) = fields.get(list) {
+            fields.insert(list.into(), words(line).into());
+        }
+    }
+    choose_noise(&mut fields);
+    warm_up(&mut fields, origin)?;
+    adapter(&mut fields, origin)?;
+
+    let (epochs, flags) = (fields.remove("epoch"), fields.remove("additional_parameters"));
+    let flags = flags.map_or(Ok(Vec::new()), |flags| additional(&text(&flags), origin))?;
+    Ok(Preset { options: fields.into_iter().chain(flags).collect(), epochs })
+}
+
+fn holds(names: &str, name: &str) -> bool {
+    names.split_whitespace().any(|known| known == name)
+}
+
+/// As Python prints it.
+fn text(value: &Value) -> String {
+    match value {
+        Value::Boolean(true) => "True".into(),
+        Value::Float(number) => number.to_string(),
+        value => String::read(value).unwrap_or_else(|| value.to_string()),
+    }
+}
+
+/// A part with no rate is left out, unless neither has one.
+fn rates(fields: &Table) -> Option<(String, Value)> {
+    let only = match ["unet_lr", "text_encoder_lr"].map(|rate| fields.get(rate).map(is_off)) {
+        [Some(false), Some(true)] => "network_train_unet_only",
+        [Some(true), Some(false)] => "network_train_text_encoder_only",
+        _ => return None,
+    };
+    Some((only.into(), true.into()))
+}
+
+fn choose_noise(fields: &mut Table) {
+    let is_multires = fields.remove("noise_offset_type").is_some_and(|kind| text(&kind) == "Multires");
+    let unused = if is_multires {
+        "noise_offset noise_offset_random_strength adaptive_noise_scale"
+    } else {
+        "multires_noise_iterations multires_noise_discount"
+    };
+    fields.retain(|key, _| !holds(unused, key));
+}
+
+fn warm_up(fields: &mut Table, origin: &str) -> Result<()> {
+    let Some(written) = fields.remove("lr_warmup") else { return Ok(()) };
+    let per_cent = number(&written).filter(|per_cent| (0.0..=100.0).contains(per_cent)).ok_or_else(|| {
+        Error::input(format!("In {origin}, lr_warmup is {written}, but must be a per cent of the run, from 0 to 100."))
+    })?;
+    // A whole 1 would mean one step.
+    fields.entry("lr_warmup_steps").or_insert((per_cent / 100.0).min(1.0 - 1e-9).into());
+    Ok(())
+}
+
+fn adapter(fields: &mut Table, origin: &str) -> Result<()> {
+    // The GUI's other tabs fine-tune the whole model.
+    let Some(kind) = fields.remove("LoRA_type").as_ref().map(text) else { return Ok(()) };
+    let Some((_, module, algorithm, own)) = ADAPTERS.into_iter().find(|adapter| adapter.0 == kind) else {
+        let known = ADAPTERS.map(|adapter| adapter.0).join(", ");
+        return Err(Error::input(format!(
+            "In {origin}, LoRA_type is {kind:?}, which lorakiln does not train. Choose one of: {known}."
+        )));
+    };
+    let mut arguments: Vec<_> = algorithm.map(|algorithm| format!("algo={algorithm}")).into_iter().collect();
+    for field in own.iter().chain([&ALWAYS]).flat_map(|names| names.split_whitespace()) {
+        let name = field.trim_start_matches("LyCORIS_");
+        arguments.extend(fields.get(field).map(|value| format!("{name}={}", text(value))));
+    }
+    // LyCORIS takes a missing conv_dim for the rank, so there a zero must be said.
+    if algorithm.is_some() && !fields.contains_key("conv_dim") {
+        arguments.push("conv_dim=0".into());
+    }
+    fields.retain(|key, _| ![ALWAYS, BLOCKS, CONV, LYCORIS, KRONECKER, "unit"].iter().any(|names| holds(names, key)));
+    fields.insert("network_module".into(), module.into());
+    fields.insert("network_args".into(), arguments.into());
+    Ok(())
+}
+
+/// Splits at spaces outside quotes. A backslash is an ordinary character, as in a Windows path.
+fn words(line: &str) -> Vec<String> {
+    let (mut words, mut quote) = (vec![String::new()], None);
+    for character in line.chars() {
+        match (quote, character) {
+            (None, '"' | '\'') => quote = Some(character),
+            (Some(open), _) if open == character => quote = None,
+            (None, _) if character.is_whitespace() => words.push(String::new()),
+            _ => words.last_mut().into_iter().for_each(|word| word.push(character)),
+        }
+    }
+    words.retain(|word| !word.is_empty());
+    words
+}
+
+/// The flags of `additional_parameters`.
+fn additional(line: &str, origin: &str) -> Result<Document> {
+    let mut flags = Vec::<(String, Vec<String>)>::new();
+    for word in words(line) {
+        match (word.strip_prefix("--"), flags.last_mut()) {
+            (Some(flag), _) => flags.push(match flag.split_once('=') {
+                Some((name, value)) => (name.into(), vec![value.into()]),
+                None => (flag.into(), Vec::new()),
+            }),
+            (None, Some((_, values))) => values.push(word),
+            (None, None) => {
+                return Err(Error::input(format!(
+                    "In {origin}, additional_parameters starts with {word:?}. Write each as --name value."
+                )));
+            }
+        }
+    }
+    let value = |mut words: Vec<String>| match words.len() {
+        0 => Value::from(true),
+        1 => words.remove(0).into(),
+        _ => words.into(),
+    };
+    Ok(flags.into_iter().map(|(name, words)| (name, value(words))).collect())
+}

@@ -1,0 +1,140 @@
+//! Decodes every picture and mask and reads every caption, so that all bad files are named before a run.
+
+use std::collections::HashMap;
+use std::path::Path;
+use std::sync::Arc;
+
+use rayon::prelude::*;
+
+use super::buckets::Bucketer;
+use super::picture::Inspected;
+use super::scan::{self, Found};
+use super::{Dataset, Picture, caption, record};
+use crate::config::{DataPlan, DatasetPlan, Handling};
+use crate::error::{Error, Problems, Result};
+use crate::models::Size;
+use crate::progress::Progress;
+
+/// Pictures in an epoch, with their repeats, whose order still fits in memory.
+const MOST_PER_EPOCH: usize = 20_000_000;
+
+struct Candidate {
+    file: Found,
+    dataset: usize,
+    handling: Arc<Handling>,
+}
+
+impl Dataset {
+    pub fn check(plan: &DataPlan, progress: &dyn Progress) -> Result<Self> {
+        let (mut problems, mut warnings, mut candidates) = (Problems::default(), Vec::new(), Vec::new());
+        for (index, dataset) in plan.datasets.iter().enumerate() {
+            candidates.extend(find(index, dataset, &mut problems, &mut warnings));
+        }
+        if candidates.is_empty() {
+            // Why each folder was left out is then the cause.
+            warnings.into_iter().for_each(|warning| problems.add(warning));
+            return Err(problems.into_error());
+        }
+        warnings.extend(uncaptioned(&candidates));
+
+        let files = candidates.iter().flat_map(|Candidate { file, .. }| [Some(&*file.path), file.mask.as_deref()]);
+        let inspected = record::inspect_all(files.flatten(), &mut problems, progress);
+        let bucketers: Vec<_> = plan.datasets.iter().map(Bucketer::new).collect();
+        let checked: Vec<_> =
+            candidates.par_iter().map(|found| found.check(&bucketers[found.dataset], &inspected)).collect();
+        let dataset = Self {
+            pictures: checked.into_iter().filter_map(|picture| problems.keep(picture)?).collect(),
+            warnings,
+            batch_sizes: plan.datasets.iter().map(|dataset| dataset.batch_size).collect(),
+        };
+        if dataset.with_repeats() > MOST_PER_EPOCH {
+            problems.add(format!("With their repeats there are over {MOST_PER_EPOCH} pictures. Lower the number that starts a folder's name, num_repeats or dataset_repeats."));
+        }
+        problems.finish().map(|()| dataset)
+    }
+}
+
+/// The pictures of one dataset. If there are none, `problems` or `warnings` say why.
+fn find(index: usize, plan: &DatasetPlan, problems: &mut Problems, warnings: &mut Vec<String>) -> Vec<Candidate> {
+    let (mut own, mut regularisation) = (Vec::new(), Vec::new());
+    for subset in &plan.subsets {
+        let handling = Arc::new(subset.handling.clone());
+        let list = if handling.is_regularisation { &mut regularisation } else { &mut own };
+        let files = scan::scan(subset, problems, warnings).into_iter();
+        list.extend(files.map(|file| Candidate { file, dataset: index, handling: handling.clone() }));
+    }
+    let (found, wanted) =
+        (regularisation.len(), own.iter().fold(0, |sum: usize, own| sum.saturating_add(own.file.repeats)));
+    balance(&mut regularisation, wanted);
+    if regularisation.len() < found {
+        warnings.push(format!(
+            "{} of {found} regularisation pictures are left out: an epoch takes only as many as the {wanted} training pictures of their dataset. Raise the repeats of those to use more.",
+            found - regularisation.len()
+        ));
+    }
+    own.into_iter().chain(regularisation).collect()
+}
+
+/// As kohya does: takes pictures with their own repeats until there are `wanted`, and then repeats each in turn.
+fn balance(pictures: &mut Vec<Candidate>, wanted: usize) {
+    let mut missing = wanted;
+    pictures.retain(|picture| {
+        let is_needed = missing > 0;
+        missing = missing.saturating_sub(picture.file.repeats);
+        is_needed
+    });
+    let count = pictures.len();
+    for (index, picture) in pictures.iter_mut().enumerate() {
+        picture.file.repeats += missing / count + usize::from(index < missing % count);
+    }
+}
+
+fn uncaptioned(candidates: &[Candidate]) -> Option<String> {
+    let mut bare = candidates.iter().filter(|candidate| matches!(candidate.file.caption, caption::Source::Missing(_)));
+    let example = bare.next()?.file.path.display();
+    Some(format!(
+        "{} pictures have no caption, such as {example}. Their caption is the name in their REPEATS_name folder, if any.",
+        1 + bare.count()
+    ))
+}
+
+impl Candidate {
+    /// `None` if a file does not decode, which has been said already.
+    fn check(&self, bucketer: &Bucketer, inspected: &HashMap<&Path, Inspected>) -> Result<Option<Picture>> {
+        let Self { file, dataset, handling } = self;
+        let caption = caption::read(&file.caption, &handling.captions)?;
+        let Some(own) = inspected.get(&*file.path) else { return Ok(None) };
+        let (path, size) = (file.path.display(), own.size());
+        let fit = bucketer.fit(size).ok_or_else(|| {
+            Error::input(format!("{path} is {size}, too small for any bucket. Remove it, or lower bucket_reso_steps."))
+        })?;
+        let mask = match file.mask.as_ref().map(|mask| (mask, inspected.get(&**mask))) {
+            None => None,
+            Some((_, None)) => return Ok(None),
+            Some((mask, Some(found))) if have_one_shape(size, found.size()) => Some((mask.clone(), found.hash)),
+            Some((mask, Some(found))) => {
+                return Err(Error::input(format!(
+                    "The mask {} is {}, but {path} is {size}. Give the mask its picture's shape.",
+                    mask.display(),
+                    found.size()
+                )));
+            }
+        };
+        Ok(Some(Picture {
+            path: file.path.clone(),
+            folder: file.folder.clone(),
+            caption,
+            repeats: file.repeats,
+            dataset: *dataset,
+            handling: handling.clone(),
+            fit,
+            hash: own.hash,
+            mask,
+        }))
+    }
+}
+
+/// Up to the rounding of a resized copy.
+fn have_one_shape(a: Size, b: Size) -> bool {
+    (a.width * b.height).abs_diff(b.width * a.height) <= a.width.max(a.height).max(b.width).max(b.height)
+}

@@ -1,0 +1,126 @@
+//! Makes each step's examples. Files are read on other threads, one step ahead; the device is used only on this one.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::thread::{self, JoinHandle};
+
+use image::RgbaImage;
+use rayon::prelude::*;
+
+use super::batches::Moment;
+use super::cache::{self, Cache};
+use super::{Dataset, StepBatches, tags, view};
+use crate::config::LatentStore;
+use crate::error::{Error, Result};
+use crate::models::{Example, Family, Framing, Image, ImageEncoder};
+use crate::nn::Loader;
+use crate::progress::Progress;
+use crate::random::Key;
+
+pub struct Latents {
+    cache: Arc<Cache>,
+    /// Only if some views cannot be cached.
+    encoder: Option<Box<dyn ImageEncoder>>,
+}
+
+enum Content {
+    Encoded(Image),
+    Pixels(RgbaImage),
+}
+
+/// An example, as far as it can be made without the device.
+struct Loaded {
+    index: usize,
+    content: Content,
+    caption: String,
+    framing: Framing,
+    key: Key,
+    loss_mask: Option<Vec<f32>>,
+}
+
+/// A step whose files are being read.
+struct Loading(Option<JoinHandle<Result<Vec<Loaded>>>>);
+
+impl Latents {
+    /// Encodes all that can be encoded before training. A temporary store goes in `scratch`.
+    pub fn prepare(
+        dataset: &Dataset,
+        store: LatentStore,
+        scratch: &Path,
+        family: &dyn Family,
+        loader: &Loader,
+        progress: &dyn Progress,
+    ) -> Result<Self> {
+        let cache = Arc::new(Cache::fill(dataset, store, scratch, family, loader, progress)?);
+        let encoder = dataset.largest_encoded_in_training().map(|_| family.image_encoder(loader)).transpose()?;
+        Ok(Self { cache, encoder })
+    }
+
+    /// Each of `steps` with its batches. While the caller works on one, the next is loaded.
+    pub fn feed(
+        &self,
+        steps: impl Iterator<Item = StepBatches>,
+    ) -> impl Iterator<Item = Result<(StepBatches, Vec<Vec<Example>>)>> {
+        let mut steps = steps.map(|step| (Loading::start(self.cache.clone(), &step), step));
+        let mut next = steps.next();
+        std::iter::from_fn(move || {
+            let (loading, step) = next.take()?;
+            let loaded = loading.finish();
+            next = steps.next();
+            Some(loaded.and_then(|loaded| {
+                let mut examples = loaded.into_iter().map(|loaded| self.example(loaded));
+                let batches = step.batches.iter().map(|batch| examples.by_ref().take(batch.len()).collect());
+                let batches = batches.collect::<Result<_>>()?;
+                Ok((step, batches))
+            }))
+        })
+    }
+
+    fn example(&self, Loaded { index, content, caption, framing, key, loss_mask }: Loaded) -> Result<Example> {
+        let picture = &self.cache.pictures[index];
+        let distribution = match content {
+            Content::Encoded(latents) => latents,
+            Content::Pixels(pixels) => {
+                let encoder = self.encoder.as_deref().expect("the encoder is kept when a view can vary");
+                cache::encode(encoder, &pixels, picture)?
+            }
+        };
+        Ok(Example { distribution, caption, framing, key, loss_weight: picture.handling.loss_weight, loss_mask })
+    }
+}
+
+fn load(cache: &Cache, index: usize, moment: Moment) -> Result<Loaded> {
+    let picture = &cache.pictures[index];
+    let view = picture.view(moment.key);
+    Ok(Loaded {
+        index,
+        content: match cache.get(index, view)? {
+            Some(latents) => Content::Encoded(latents),
+            None => Content::Pixels(picture.pixels(view)?),
+        },
+        caption: tags::vary(&picture.caption, &picture.handling.captions, moment),
+        framing: picture.framing(view),
+        key: moment.key,
+        loss_mask: picture.mask(view)?.map(|mask| view::averaged(&mask, cache.facts.latent_side)),
+    })
+}
+
+impl Loading {
+    fn start(cache: Arc<Cache>, step: &StepBatches) -> Self {
+        let pictures: Vec<_> = step.pictures().collect();
+        let load_all = move || pictures.into_par_iter().map(|(index, moment)| load(&cache, index, moment)).collect();
+        Self(thread::Builder::new().spawn(load_all).ok())
+    }
+
+    fn finish(mut self) -> Result<Vec<Loaded>> {
+        let loaded = self.0.take().and_then(|thread| thread.join().ok());
+        loaded.unwrap_or_else(|| Err(Error::Run("The thread that loads pictures could not run.".into())))
+    }
+}
+
+/// The thread holds the cache, whose temporary folder must be gone before the program ends.
+impl Drop for Loading {
+    fn drop(&mut self) {
+        drop(self.0.take().map(JoinHandle::join));
+    }
+}

@@ -1,0 +1,64 @@
+//! The content of a folder, read once, in which a picture's caption or mask is looked up by name.
+
+use std::collections::HashMap;
+use std::ffi::{OsStr, OsString};
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use crate::error::{Error, Result};
+
+pub const PICTURE_ENDINGS: [&str; 5] = ["png", "jpg", "jpeg", "webp", "bmp"];
+
+/// Only what is visible, in order.
+#[derive(Default)]
+pub struct Listing {
+    pub folders: Vec<PathBuf>,
+    pub files: Vec<PathBuf>,
+    /// The place in `files` of each name, in lower case.
+    names: HashMap<OsString, Vec<usize>>,
+}
+
+pub fn name_of(path: &Path) -> String {
+    path.file_name().unwrap_or_default().to_string_lossy().into_owned()
+}
+
+pub fn has_ending(path: &Path, endings: &[&str]) -> bool {
+    path.extension().is_some_and(|own| endings.iter().any(|ending| own.eq_ignore_ascii_case(ending)))
+}
+
+impl Listing {
+    /// `option` is where the user named the folder.
+    pub fn read(folder: &Path, option: &str) -> Result<Self> {
+        let entries = fs::read_dir(folder).and_then(|entries| entries.collect::<io::Result<Vec<_>>>());
+        let mut entries = entries.map_err(|cause| {
+            Error::input(format!("The folder {} cannot be read: {cause}. Check {option}.", folder.display()))
+        })?;
+        entries.sort_by_cached_key(fs::DirEntry::file_name);
+        let mut listing = Self::default();
+        for entry in entries.iter().filter(|entry| !entry.file_name().as_encoded_bytes().starts_with(b".")) {
+            // The entry's own type costs no system call, but does not follow a link.
+            if entry.file_type().is_ok_and(|kind| kind.is_file()) || !entry.path().is_dir() {
+                listing.names.entry(entry.file_name().to_ascii_lowercase()).or_default().push(listing.files.len());
+                listing.files.push(entry.path());
+            } else {
+                listing.folders.push(entry.path());
+            }
+        }
+        Ok(listing)
+    }
+
+    pub fn pictures(&self) -> impl Iterator<Item = &PathBuf> {
+        self.files.iter().filter(|file| has_ending(file, &PICTURE_ENDINGS))
+    }
+
+    /// Another case matches too, as on Windows, where many datasets are made.
+    pub fn named(&self, name: &OsStr) -> Option<&PathBuf> {
+        let mut alike = self.names.get(&name.to_ascii_lowercase())?.iter().map(|&index| &self.files[index]);
+        alike.clone().find(|file| file.file_name() == Some(name)).or_else(|| alike.next())
+    }
+
+    /// The file of that `stem` with the earliest of `endings`.
+    pub fn with_stem(&self, stem: &OsStr, endings: &[&str]) -> Option<&PathBuf> {
+        endings.iter().find_map(|ending| self.named(&[stem, ending.as_ref()].join(".".as_ref())))
+    }
+}

@@ -1,0 +1,134 @@
+//! Writes each picture, caption and mask as it first appears in a run, and a sheet of them all.
+
+use std::collections::{BTreeMap, HashSet};
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use image::buffer::ConvertBuffer;
+use image::{Rgb, RgbImage, imageops};
+use rayon::prelude::*;
+use serde::Serialize;
+
+use super::batches::Moment;
+use super::{Dataset, Order, Picture, tags};
+use crate::error::{Error, Result};
+use crate::progress::Progress;
+
+const SHEET: &str = "contact-sheet.jpg";
+const MASKS: &str = "masks";
+/// The side of a picture's place on the sheet.
+const CELL: u32 = 160;
+const MARGIN: u32 = 4;
+const MOST_ON_SHEET: usize = 900;
+/// Pictures that are written between two reports of progress.
+const AT_ONCE: usize = 64;
+
+#[derive(Serialize)]
+pub struct Shown {
+    pub source: String,
+    /// Of its files in the preview.
+    pub stem: String,
+    pub width: usize,
+    pub height: usize,
+    pub repeats: usize,
+    pub loss_weight: f32,
+    pub caption: String,
+}
+
+pub struct Preview {
+    pub pictures: Vec<Shown>,
+    pub sheet: PathBuf,
+}
+
+impl Preview {
+    pub fn write(dataset: &Dataset, order: &Order, folder: &Path, progress: &dyn Progress) -> Result<Self> {
+        prepare_folder(dataset, folder)?;
+        let mut moments = BTreeMap::new();
+        for step in order.first(order.steps_per_epoch) {
+            for (index, moment) in step.pictures() {
+                moments.entry(index).or_insert(moment);
+            }
+        }
+        let mut taken = HashSet::new();
+        let jobs: Vec<_> = (dataset.pictures.iter().zip(moments.into_values()))
+            .map(|(picture, moment)| (picture, moment, free_stem(&picture.path, &mut taken)))
+            .collect();
+
+        let (mut pictures, mut thumbnails, stride) = (Vec::new(), Vec::new(), jobs.len().div_ceil(MOST_ON_SHEET));
+        progress.begin("Writing pictures", Some(jobs.len()));
+        for some in jobs.chunks(AT_ONCE) {
+            let written = some.par_iter().map(|(picture, moment, stem)| show(picture, *moment, stem, folder));
+            for (shown, thumbnail) in written.collect::<Result<Vec<_>>>()? {
+                thumbnails.extend(pictures.len().is_multiple_of(stride).then_some(thumbnail));
+                pictures.push(shown);
+                progress.advance("");
+            }
+        }
+        let sheet = folder.join(SHEET);
+        contact_sheet(&thumbnails).save(&sheet).map_err(|cause| Error::unwritable(&sheet, cause))?;
+        Ok(Self { pictures, sheet })
+    }
+}
+
+/// Makes the folder, unless writing there would replace the user's own files.
+fn prepare_folder(dataset: &Dataset, folder: &Path) -> Result<()> {
+    let files =
+        dataset.pictures.iter().flat_map(|picture| [Some(&picture.path), picture.mask.as_ref().map(|mask| &mask.0)]);
+    let sources: HashSet<_> = files.flatten().map(|file| file.with_file_name(".")).collect();
+    let sources: HashSet<_> = sources.iter().filter_map(|source| source.canonicalize().ok()).collect();
+    let has_masks = dataset.pictures.iter().any(|picture| picture.mask.is_some() || picture.handling.alpha_mask);
+    let targets: Vec<_> = [folder.to_owned()].into_iter().chain(has_masks.then(|| folder.join(MASKS))).collect();
+    if let Some(own) = targets.iter().find(|target| target.canonicalize().is_ok_and(|target| sources.contains(&target)))
+    {
+        return Err(Error::input(format!("--out would replace your files in {}. Give another folder.", own.display())));
+    }
+    let made = targets.iter().try_for_each(fs::create_dir_all);
+    made.map_err(|cause| Error::input(format!("{} Give another --out.", Error::unwritable(folder, cause))))
+}
+
+/// Pictures of several folders may share a stem, and some file systems ignore case.
+fn free_stem(picture: &Path, taken: &mut HashSet<String>) -> String {
+    let own = picture.file_stem().unwrap_or_default().to_string_lossy();
+    let (mut stem, mut number) = (own.to_string(), 1);
+    while !taken.insert(stem.to_lowercase()) {
+        number += 1;
+        stem = format!("{own}-{number}");
+    }
+    stem
+}
+
+fn show(picture: &Picture, moment: Moment, stem: &str, folder: &Path) -> Result<(Shown, RgbImage)> {
+    let (view, caption) = (picture.view(moment.key), tags::vary(&picture.caption, &picture.handling.captions, moment));
+    let pixels: RgbImage = picture.pixels(view)?.convert();
+    let [picture_path, caption_path, mask_path] =
+        [format!("{stem}.png"), format!("{stem}.txt"), format!("{MASKS}/{stem}.png")].map(|name| folder.join(name));
+    pixels.save(&picture_path).map_err(|cause| Error::unwritable(&picture_path, cause))?;
+    fs::write(&caption_path, &caption).map_err(|cause| Error::unwritable(&caption_path, cause))?;
+    if let Some(mask) = picture.mask(view)? {
+        mask.save(&mask_path).map_err(|cause| Error::unwritable(&mask_path, cause))?;
+    }
+
+    let shrink = |side: u32| (side * (CELL - 2 * MARGIN) / pixels.width().max(pixels.height())).clamp(1, side);
+    let shown = Shown {
+        source: picture.path.display().to_string(),
+        stem: stem.to_owned(),
+        width: picture.fit.framing.target.width,
+        height: picture.fit.framing.target.height,
+        repeats: picture.repeats,
+        loss_weight: picture.handling.loss_weight,
+        caption,
+    };
+    Ok((shown, imageops::thumbnail(&pixels, shrink(pixels.width()), shrink(pixels.height()))))
+}
+
+fn contact_sheet(thumbnails: &[RgbImage]) -> RgbImage {
+    let count = thumbnails.len() as u32;
+    let columns = f64::from(count).sqrt().ceil() as u32;
+    let mut sheet = RgbImage::from_pixel(columns * CELL, count.div_ceil(columns) * CELL, Rgb([48; 3]));
+    for (index, thumbnail) in (0..).zip(thumbnails) {
+        let start = |cell: u32, side: u32| i64::from(cell * CELL + (CELL - side) / 2);
+        let (left, top) = (start(index % columns, thumbnail.width()), start(index / columns, thumbnail.height()));
+        imageops::replace(&mut sheet, thumbnail, left, top);
+    }
+    sheet
+}

@@ -1,0 +1,79 @@
+//! What happens to a caption in one step, in kohya's order: dropout, wildcards, warm-up, shuffle, tag dropout.
+
+use rand::Rng;
+use rand::seq::{IndexedRandom, SliceRandom};
+
+use super::batches::Moment;
+use crate::config::CaptionPlan;
+use crate::random::{Key, Purpose};
+
+/// `caption` is as `caption::read` gave it.
+pub fn vary(caption: &str, plan: &CaptionPlan, moment: Moment) -> String {
+    if !plan.varies() {
+        return caption.to_owned();
+    }
+    if plan.dropout_epochs.is_some_and(|epochs| moment.epoch.is_multiple_of(epochs))
+        || moment.key.generator(Purpose::CaptionDropout).random_bool(plan.dropout)
+    {
+        return String::new();
+    }
+    let caption = if plan.wildcards { draw_wildcards(caption, moment.key) } else { caption.to_owned() };
+    part_groups(if plan.splits_tags() { rearrange(&caption, plan, moment) } else { caption }, plan)
+}
+
+/// Tags that were joined to move as one become ordinary tags.
+pub fn part_groups(caption: String, plan: &CaptionPlan) -> String {
+    match &plan.secondary_separator {
+        Some(joint) => caption.replace(joint, &plan.separator),
+        None => caption,
+    }
+}
+
+/// One line, with one choice of each `{a|b}`. A doubled brace is a plain one.
+fn draw_wildcards(caption: &str, key: Key) -> String {
+    let mut generator = key.generator(Purpose::Wildcard);
+    let lines: Vec<_> = caption.split('\n').collect();
+    let mut characters = lines.choose(&mut generator).unwrap_or(&"").chars().peekable();
+    // The choices of the wildcard that is open, if one is.
+    let (mut drawn, mut choices) = (String::new(), Vec::<String>::new());
+    while let Some(character) = characters.next() {
+        let is_doubled = matches!(character, '{' | '}') && characters.next_if_eq(&character).is_some();
+        match (character, is_doubled, choices.is_empty()) {
+            ('{', false, true) | ('|', _, false) => choices.push(String::new()),
+            ('}', false, false) => {
+                drawn += if choices == [""] { "{}" } else { &choices[generator.random_range(..choices.len())] };
+                choices.clear();
+            }
+            _ => choices.last_mut().unwrap_or(&mut drawn).push(character),
+        }
+    }
+    if choices.is_empty() { drawn } else { format!("{drawn}{{{}", choices.join("|")) }
+}
+
+fn rearrange(caption: &str, plan: &CaptionPlan, moment: Moment) -> String {
+    let [front, mut loose, back] = split(caption, plan);
+    let warm_up = if plan.warm_up < 1.0 { (plan.warm_up * moment.steps as f64).floor() } else { plan.warm_up };
+    let done = moment.steps_done as f64;
+    if done < warm_up && loose.len() > plan.warm_up_tags {
+        let added_per_step = (loose.len() - plan.warm_up_tags) as f64 / warm_up;
+        loose.truncate(plan.warm_up_tags + (done * added_per_step) as usize);
+    }
+    if plan.shuffle {
+        loose.shuffle(&mut moment.key.generator(Purpose::TagOrder));
+    }
+    let mut generator = moment.key.generator(Purpose::TagDropout);
+    loose.retain(|_| !generator.random_bool(plan.tag_dropout));
+    [front, loose, back].concat().join(", ")
+}
+
+/// The tags that stay in front, those that may move or drop, and those that stay behind.
+fn split<'a>(caption: &'a str, plan: &CaptionPlan) -> [Vec<&'a str>; 3] {
+    let tags = |text: &'a str| text.split(&plan.separator).map(str::trim);
+    match plan.kept_separator.as_ref().and_then(|mark| Some((mark, caption.split_once(mark)?))) {
+        Some((mark, (front, rest))) => {
+            let (loose, back) = rest.split_once(mark).unwrap_or((rest, ""));
+            [front, loose, back].map(|part| tags(part).filter(|tag| !tag.is_empty()).collect())
+        }
+        None => [tags(caption).take(plan.kept).collect(), tags(caption).skip(plan.kept).collect(), Vec::new()],
+    }
+}

@@ -1,0 +1,197 @@
+//! What the program's output cannot show: buckets beside kohya's, the examples of a step, and readers on any input.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::path::Path;
+
+use image::{Rgb, RgbImage};
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use serde_json::{Value, json};
+
+use super::batches::Moment;
+use super::buckets::Bucketer;
+use super::{Dataset, Latents, Order, caption, manifest, tags};
+use crate::config::{CaptionPlan, Given, PreviewPlan};
+use crate::device::Device;
+use crate::error::Problems;
+use crate::models::{Checkpoint, Example, Size};
+use crate::nn::Loader;
+use crate::precision::Policy;
+use crate::progress::Silent;
+use crate::random::Key;
+use crate::weights::Weights;
+
+const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/parity/fixtures");
+
+fn plan(options: &Value) -> PreviewPlan {
+    let mut given = Given::default();
+    given.add_toml("train_data_dir = 'img'\nresolution = 32\ncache_latents = true", "defaults").unwrap();
+    given.add_toml(&toml::to_string(options).unwrap(), "options").unwrap();
+    PreviewPlan::new(&given, &Silent).unwrap()
+}
+
+fn captions(options: &Value) -> CaptionPlan {
+    plan(options).data.datasets[0].subsets[0].handling.captions.clone()
+}
+
+/// What `written` becomes in each step of a run of `steps`, an epoch each.
+fn seen(written: &str, options: &Value, steps: usize) -> Vec<String> {
+    let plan = captions(options);
+    let caption = caption::read(&caption::Source::Text(written.into()), &plan).unwrap();
+    let moment = |done: usize| Moment { key: Key::new(1, done + 1, 0), epoch: done + 1, steps_done: done, steps };
+    (0..steps).map(|done| tags::vary(&caption, &plan, moment(done))).collect()
+}
+
+#[test]
+fn buckets_are_kohyas() {
+    let mut fixture: Value = serde_json::from_slice(&fs::read(format!("{FIXTURES}/buckets.json")).unwrap()).unwrap();
+    let sizes: Vec<(usize, usize)> = serde_json::from_value(fixture["sizes"].take()).unwrap();
+    assert_eq!(sizes.len(), 200);
+    for case in fixture["cases"].as_array_mut().unwrap() {
+        case["options"]["enable_bucket"] = true.into();
+        let bucketer = Bucketer::new(&plan(&case["options"]).data.datasets[0]);
+        for (index, &(width, height)) in sizes.iter().enumerate() {
+            let fit = bucketer.fit(Size { width, height }).unwrap();
+            let own = [fit.framing.target, fit.resized].map(|size| [size.width, size.height]);
+            assert_eq!(json!(own), case["fits"][index], "{width}x{height} under {}", case["options"]);
+        }
+    }
+}
+
+#[test]
+fn captions_take_every_form_that_kohya_allows_and_no_other() {
+    for (written, options, forms) in [
+        ("a,b , c", json!({"shuffle_caption": true, "keep_tokens": 1}), &["a, b, c", "a, c, b"][..]),
+        (
+            "a, b ||| c, d ||| e",
+            json!({"shuffle_caption": true, "keep_tokens_separator": "|||"}),
+            &["a, b, c, d, e", "a, b, d, c, e"],
+        ),
+        ("a;;;b, c", json!({"shuffle_caption": true, "secondary_separator": ";;;"}), &["a,b, c", "c, a,b"]),
+        ("a b", json!({"shuffle_caption": true, "caption_separator": " "}), &["a, b", "b, a"]),
+        (
+            "b, c",
+            json!({"caption_tag_dropout_rate": 0.5, "keep_tokens": 1, "caption_prefix": "a,"}),
+            &["a", "a, b", "a, b, c", "a, c"],
+        ),
+        ("a\nb", json!({"caption_dropout_rate": 0.5, "caption_suffix": "z"}), &["", "a z"]),
+        ("{a|b|} {{c}}\r\n\r\nd|{} {e|f", json!({"enable_wildcard": true}), &[" {c}", "a {c}", "b {c}", "d|{} {e|f"]),
+    ] {
+        let found = BTreeSet::from_iter(seen(written, &options, 100));
+        assert_eq!(Vec::from_iter(&found), Vec::from_iter(forms), "{options}");
+    }
+    assert_eq!(seen("a", &json!({"caption_dropout_every_n_epochs": 2}), 4), ["a", "", "a", ""]);
+    for warm_up in [2.0, 0.5] {
+        let options = json!({"token_warmup_step": warm_up, "keep_tokens": 1});
+        assert_eq!(seen("k, a, b, c", &options, 4), ["k, a", "k, a, b", "k, a, b, c", "k, a, b, c"]);
+    }
+    let dropped = seen("a", &json!({"caption_dropout_rate": 0.1}), 2000).iter().filter(|seen| seen.is_empty()).count();
+    assert!((160..240).contains(&dropped), "{dropped}");
+}
+
+fn write_picture(path: &Path, white_columns: u32) {
+    fs::create_dir_all(path.parent().unwrap()).unwrap();
+    RgbImage::from_fn(48, 32, |x, _| Rgb([if x < white_columns { 255 } else { 0 }, 99, 0])).save(path).unwrap();
+}
+
+/// The examples of the steps after `skipped`.
+fn examples(options: &Value, skipped: usize) -> Vec<Example> {
+    let PreviewPlan { data, length, seed, .. } = plan(options);
+    let dataset = Dataset::check(&data, &Silent).unwrap();
+    let checkpoint = Checkpoint::open(&Path::new(FIXTURES).join("sdxl.safetensors"), &Silent).unwrap();
+    let loader = Loader::new(&Device::cpu(), Policy::FULL);
+    let latents = Latents::prepare(&dataset, data.store, Path::new(""), &*checkpoint.family, &loader, &Silent).unwrap();
+    let order = Order::new(&dataset, &data, length, seed);
+    latents.feed(order.iter().skip(skipped)).flat_map(|fed| fed.unwrap().1.concat()).collect()
+}
+
+#[test]
+fn masks_follow_their_pictures_and_skipping_changes_nothing() {
+    let folder = tempfile::tempdir().unwrap();
+    let [pictures, masks, class] = ["3_cat", "masks", "1_class"].map(|name| folder.path().join(name));
+    [&pictures, &masks, &class].into_iter().for_each(|folder| write_picture(&folder.join("a.png"), 20));
+    let options = json!({
+        "train_data_dir": pictures, "conditioning_data_dir": masks, "masked_loss": true, "reg_data_dir": class,
+        "prior_loss_weight": 0.25, "flip_aug": true, "random_crop": true, "color_aug": true, "max_train_steps": 24,
+        "caption_dropout_rate": 0.5,
+    });
+    let all = examples(&options, 0);
+    assert_eq!(all.iter().filter(|example| example.loss_weight == 0.25 && example.loss_mask.is_none()).count(), 12);
+    let mut sides = BTreeSet::new();
+    for Example { loss_mask, framing, .. } in all.iter().filter(|example| example.loss_weight == 1.0) {
+        let mask = loss_mask.as_ref().unwrap();
+        let is_mirrored = mask[0] < mask[3];
+        let is_white = |x: &usize| if is_mirrored { x + framing.crop.0 >= 28 } else { x + framing.crop.0 < 20 };
+        let row = [0, 8, 16, 24].map(|start| (start..start + 8).filter(is_white).count() as f32 / 8.0);
+        assert_eq!(*mask, row.repeat(4));
+        sides.insert(is_mirrored);
+    }
+    assert_eq!(sides.len(), 2);
+
+    let content = |example: &Example| (example.distribution.values.clone(), example.caption.clone(), example.framing);
+    assert!(examples(&options, 15).iter().map(content).eq(all[15..].iter().map(content)));
+
+    let PreviewPlan { data, length, .. } = plan(&json!({"train_data_dir": pictures, "max_train_steps": 1_000_000_000}));
+    let order = Order::new(&Dataset::check(&data, &Silent).unwrap(), &data, length, 1);
+    let last: Vec<_> = order.iter().skip(999_999_998).map(|step| (step.number, step.epoch, step.ends_epoch)).collect();
+    assert_eq!(last, [(999_999_999, 333_333_333, true), (1_000_000_000, 333_333_334, false)]);
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 400, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
+    #[test]
+    fn any_caption(
+        bytes in prop_oneof![any::<Vec<u8>>(), "[{}|,; aé\r\n]{0,30}".prop_map(String::into_bytes)],
+        separators in prop::array::uniform3("[|,; é]{0,2}"),
+        counts in prop::array::uniform3(prop_oneof![0..4_i64, Just(i64::MAX)]),
+        (chance, wildcards) in (0.0..=1.0, any::<bool>()),
+    ) {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        fs::write(&file, bytes).unwrap();
+        let plan = captions(&json!({
+            "caption_separator": separators[0], "keep_tokens_separator": separators[1], "secondary_separator": separators[2],
+            "keep_tokens": counts[0], "token_warmup_min": counts[1], "token_warmup_step": counts[2],
+            "caption_tag_dropout_rate": chance, "enable_wildcard": wildcards, "shuffle_caption": true,
+        }));
+        match caption::read(&caption::Source::File(file.path().into()), &plan) {
+            Ok(caption) => {
+                let moment = Moment { key: Key::new(1, 2, 0), epoch: 1, steps_done: 1, steps: 9 };
+                prop_assert!(!tags::vary(&caption, &plan, moment).contains(['\r', '\n']));
+            }
+            Err(error) => prop_assert!(error.to_string().contains("save it as UTF-8")),
+        }
+    }
+
+    #[test]
+    fn any_manifest(text in r#"(\{("(file_name|caption|text|tags)":(1|null|"[a\\/.]{0,3}"|\["a",1?\]|\["a"\]|\{"tags":"a"\}),){0,3}"a":\{\}\}\n?){0,2}"#) {
+        for ending in [".json", ".jsonl"] {
+            let (file, mut problems) = (tempfile::NamedTempFile::with_suffix(ending).unwrap(), Problems::default());
+            fs::write(&file, &text).unwrap();
+            let entries = manifest::read(file.path(), &plan(&json!({})).data.datasets[0].subsets[0], &mut problems);
+            prop_assert!(text.is_empty() || !entries.is_empty() || problems.finish().is_err());
+        }
+    }
+
+    /// Cached latents and models are read by the same code.
+    #[test]
+    fn any_safetensors_header(
+        dtype in prop::sample::select(vec!["F32", "F16", "BF16", "I8", "F4", "?"]),
+        shape in prop::collection::vec(prop_oneof![4 => 0..3_u64, 1 => any::<u64>()], 0..3),
+        end in prop_oneof![4 => (0..5_u64).prop_map(|words| 4 * words), 1 => any::<u64>()],
+        damage in prop::option::weighted(0.3, any::<(prop::sample::Index, u8)>()),
+    ) {
+        let header = json!({"t": {"dtype": dtype, "shape": shape, "data_offsets": [0, end]}}).to_string();
+        let mut bytes = [&(header.len() as u64).to_le_bytes(), header.as_bytes(), &vec![0; end.min(16) as usize]].concat();
+        if let Some((place, byte)) = damage {
+            *place.get_mut(&mut bytes) = byte;
+        }
+        let file = tempfile::NamedTempFile::new().unwrap();
+        fs::write(&file, bytes).unwrap();
+        match Weights::open(file.path()).and_then(|weights| weights.get("t").map(|tensor| tensor.to_vec())) {
+            Ok(values) => prop_assert!(values.len() <= 8),
+            Err(error) => prop_assert!(error.to_string().contains(&*file.path().to_string_lossy())),
+        }
+    }
+}

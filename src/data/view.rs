@@ -1,0 +1,140 @@
+//! A picture and its mask as one step sees them: resized, cropped, tinted and mirrored.
+
+use std::path::Path;
+
+use fast_image_resize::images::{Image as Buffer, ImageRef};
+use fast_image_resize::{FilterType, PixelType, ResizeAlg, ResizeOptions, Resizer};
+use image::{GrayImage, Luma, RgbaImage, imageops};
+use rand::Rng;
+
+use super::colour::Tint;
+use super::{Picture, picture};
+use crate::config::Interpolation;
+use crate::error::Result;
+use crate::models::{Framing, Image, Size};
+use crate::random::{Key, Purpose};
+
+#[derive(Clone, Copy, PartialEq)]
+pub struct View {
+    /// What is cut from the left and the top, before mirroring.
+    crop: (usize, usize),
+    tint: Option<Tint>,
+    pub mirrored: bool,
+}
+
+impl Picture {
+    pub(super) fn crop_varies(&self) -> bool {
+        self.handling.random_crop && self.fit.slack() != (0, 0)
+    }
+
+    /// The views that come up often enough to be encoded before training.
+    pub(super) fn usual_views(&self) -> impl Iterator<Item = View> {
+        let sides =
+            [false, true].into_iter().filter(|&mirrored| !self.crop_varies() && (self.handling.flip || !mirrored));
+        sides.map(|mirrored| View { crop: self.fit.framing.crop, tint: None, mirrored })
+    }
+
+    pub(super) fn view(&self, key: Key) -> View {
+        let (mut generator, (across, down)) = (key.generator(Purpose::Crop), self.fit.slack());
+        View {
+            crop: if self.crop_varies() {
+                (generator.random_range(0..=across), generator.random_range(0..=down))
+            } else {
+                self.fit.framing.crop
+            },
+            tint: Tint::draw(key).filter(|_| self.handling.vary_colour),
+            mirrored: self.handling.flip && key.generator(Purpose::Flip).random(),
+        }
+    }
+
+    pub(super) fn framing(&self, View { crop: (left, top), mirrored, .. }: View) -> Framing {
+        Framing { crop: (if mirrored { self.fit.slack().0 - left } else { left }, top), ..self.fit.framing }
+    }
+
+    /// The picture at its training size.
+    pub(super) fn pixels(&self, view: View) -> Result<RgbaImage> {
+        let mut pixels = picture::open(&self.path, self.hash, |mut whole| {
+            // A mask's half-transparent parts would otherwise be learnt as pale.
+            if !self.handling.alpha_mask {
+                lay_on_white(&mut whole);
+            }
+            self.cut(&whole, view, &self.path)
+        })?;
+        if let Some(tint) = view.tint {
+            tint.apply(&mut pixels);
+        }
+        Ok(pixels)
+    }
+
+    /// Its mask at the training size. A mask file beats transparency, as in kohya.
+    pub(super) fn mask(&self, view: View) -> Result<Option<GrayImage>> {
+        let (path, hash, channel) = match &self.mask {
+            Some((path, hash)) => (path, *hash, 0),
+            None if self.handling.alpha_mask => (&self.path, self.hash, 3),
+            None => return Ok(None),
+        };
+        let cut = picture::open(path, hash, |whole| self.cut(&whole, view, path))?;
+        Ok(Some(GrayImage::from_fn(cut.width(), cut.height(), |x, y| Luma([cut[(x, y)][channel]]))))
+    }
+
+    fn cut(&self, whole: &RgbaImage, view: View, path: &Path) -> Result<RgbaImage> {
+        let ((width, height), resized, size) = (whole.dimensions(), self.fit.resized, self.fit.framing.target);
+        let source =
+            ImageRef::new(width, height, whole, PixelType::U8x4).map_err(|cause| picture::damaged(path, cause))?;
+        let mut cut = RgbaImage::new(size.width as u32, size.height as u32);
+        let mut target = Buffer::from_slice_u8(cut.width(), cut.height(), &mut cut, PixelType::U8x4)
+            .map_err(|cause| picture::damaged(path, cause))?;
+
+        // Only the part that is kept is resized, since a long strip could grow without bound.
+        let span = |start: usize, length: usize, whole: usize, side: u32| {
+            let (side, [start, end]) =
+                (f64::from(side), [start, start + length].map(|edge| edge as f64 / whole as f64));
+            (start * side, ((end - start) * side).min(side - start * side))
+        };
+        let (left, kept_width) = span(view.crop.0, size.width, resized.width, width);
+        let (top, kept_height) = span(view.crop.1, size.height, resized.height, height);
+        let options = ResizeOptions::new().resize_alg(algorithm(self.handling.interpolation)).use_alpha(false);
+        Resizer::new()
+            .resize(&source, &mut target, &options.crop(left, top, kept_width, kept_height))
+            .map_err(|cause| picture::damaged(path, cause))?;
+        if view.mirrored {
+            imageops::flip_horizontal_in_place(&mut cut);
+        }
+        Ok(cut)
+    }
+}
+
+fn algorithm(interpolation: Interpolation) -> ResizeAlg {
+    ResizeAlg::Convolution(match interpolation {
+        Interpolation::Nearest => return ResizeAlg::Nearest,
+        Interpolation::Lanczos => FilterType::Lanczos3,
+        Interpolation::Bilinear => FilterType::Bilinear,
+        Interpolation::Bicubic => FilterType::CatmullRom,
+        Interpolation::Area => FilterType::Box,
+    })
+}
+
+fn lay_on_white(picture: &mut RgbaImage) {
+    for pixel in picture.pixels_mut() {
+        let alpha = u32::from(pixel[3]);
+        pixel.0 = pixel.0.map(|value| ((u32::from(value) * alpha + 255 * (255 - alpha) + 127) / 255) as u8);
+    }
+}
+
+/// The picture as an encoder takes it.
+pub fn levels(pixels: &RgbaImage) -> Image {
+    let level = |byte: u8| f32::from(byte) / 127.5 - 1.0;
+    let values = pixels.pixels().flat_map(|pixel| [level(pixel[0]), level(pixel[1]), level(pixel[2]), 0.0]);
+    let size = Size { width: pixels.width() as usize, height: pixels.height() as usize };
+    Image { size, channels: 4, values: values.collect() }
+}
+
+/// The mean of each square of `side` pixels, from 0 to 1, row by row.
+pub fn averaged(mask: &GrayImage, side: usize) -> Vec<f32> {
+    let columns = mask.width() as usize / side;
+    let mut sums = vec![0_u32; mask.len() / (side * side)];
+    for (x, y, pixel) in mask.enumerate_pixels() {
+        sums[y as usize / side * columns + x as usize / side] += u32::from(pixel[0]);
+    }
+    sums.into_iter().map(|sum| sum as f32 / (255 * side * side) as f32).collect()
+}
