@@ -12,7 +12,7 @@ from PIL import Image
 
 MODEL = Path(__file__).parent.parent / "tests/parity/fixtures/sdxl.safetensors"
 # Pictures, and their size.
-DATASETS = [(2_000, (1024, 1024)), (20_000, (1024, 1024)), (48, (6000, 4000))]
+DATASETS = [(2_000, (1024, 1024)), (20_000, (1024, 1024)), (200, (3840, 2160)), (100, (6000, 4000))]
 
 
 def photo(size: tuple[int, int]) -> bytes:

@@ -151,7 +151,9 @@ fn warm_up(fields: &mut Table, origin: &str) -> Result<()> {
 fn adapter(fields: &mut Table, origin: &str) -> Result<()> {
     // The GUI's other tabs fine-tune the whole model.
     let Some(kind) = fields.remove("LoRA_type").as_ref().map(text) else { return Ok(()) };
-    let Some((_, module, algorithm, own)) = ADAPTERS.into_iter().find(|adapter| adapter.0 == kind) else {
+    let Some((_, module, algorithm, own)) =
+        ADAPTERS.into_iter().find(|adapter| adapter.0.eq_ignore_ascii_case(kind.trim()))
+    else {
         let known = ADAPTERS.map(|adapter| adapter.0).join(", ");
         return Err(Error::input(format!(
             "In {origin}, LoRA_type is {kind:?}, which lorakiln does not train. Choose one of: {known}."

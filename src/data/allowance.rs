@@ -1,18 +1,32 @@
 //! Bounds the memory of the pictures that are being decoded, however many cores decode.
 
 use std::sync::{Condvar, Mutex, PoisonError};
+use std::{panic, thread};
 
-const BYTES: u64 = 320 << 20;
+use crate::error::{Error, Result};
+
+const BYTES: u64 = 256 << 20;
 
 static TAKEN: Mutex<u64> = Mutex::new(0);
 static RETURNED: Condvar = Condvar::new();
 
-/// Its holder must not ask for another, nor wait for other threads.
-pub struct Allowance(u64);
+/// Waits until `bytes` are free, and does `work`, which must not ask for more. Work that needs more than there
+/// is runs alone.
+pub fn with<T: Send>(bytes: u64, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+    let _allowance = Allowance::take(bytes);
+    // glibc keeps what a thread frees for that thread, so a pool's threads would each keep a picture's worth.
+    // A thread that ends hands it on to the next.
+    thread::scope(|scope| {
+        let thread = thread::Builder::new().spawn_scoped(scope, work);
+        let thread = thread.map_err(|cause| Error::Run(format!("A thread cannot be started: {cause}.")))?;
+        thread.join().unwrap_or_else(|cause| panic::resume_unwind(cause))
+    })
+}
+
+struct Allowance(u64);
 
 impl Allowance {
-    /// Waits until `bytes` are free. Work that needs more than there is runs alone.
-    pub fn take(bytes: u64) -> Self {
+    fn take(bytes: u64) -> Self {
         let (bytes, taken) = (bytes.min(BYTES), TAKEN.lock().unwrap_or_else(PoisonError::into_inner));
         *RETURNED.wait_while(taken, |taken| *taken + bytes > BYTES).unwrap_or_else(PoisonError::into_inner) += bytes;
         Self(bytes)

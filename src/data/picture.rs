@@ -1,7 +1,7 @@
 //! Decodes a picture, by its content and upright.
 
 use std::fs::{self, File};
-use std::io::{BufRead, BufReader, Cursor, Read, Seek};
+use std::io::{self, BufRead, BufReader, Cursor, Read, Seek};
 use std::path::Path;
 
 use image::metadata::Orientation;
@@ -9,14 +9,12 @@ use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader, RgbaImage};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::Hash;
-use super::allowance::Allowance;
+use super::{Hash, allowance};
 use crate::error::{Error, Result};
 use crate::models::Size;
 
 const MOST_PIXELS: u64 = 200_000_000;
-/// The JPEG decoder copies all that it is given, even to read the size.
-const JPEG_HEADER_BYTES: u64 = 32 << 20;
+const MOST_JPEG_HEADER_BYTES: usize = 32 << 20;
 const PROGRESSIVE_FRAME: u8 = 0xc2;
 
 /// A picture that decodes.
@@ -37,28 +35,29 @@ struct Decoded {
     pixels: DynamicImage,
     orientation: Orientation,
     hash: Hash,
-    allowance: Allowance,
 }
 
 pub fn inspect(path: &Path) -> Result<Inspected> {
     use Orientation::{Rotate90, Rotate90FlipH, Rotate270, Rotate270FlipH};
-    let decoded = decode(path, 0)?;
-    let (width, height) = (decoded.pixels.width() as usize, decoded.pixels.height() as usize);
-    let lies = matches!(decoded.orientation, Rotate90 | Rotate270 | Rotate90FlipH | Rotate270FlipH);
-    Ok(Inspected { sides: if lies { (height, width) } else { (width, height) }, hash: decoded.hash })
+    allowance::with(memory_to_decode(path, 0)?, || {
+        let Decoded { pixels, orientation, hash } = decode(path)?;
+        let (width, height) = (pixels.width() as usize, pixels.height() as usize);
+        let lies = matches!(orientation, Rotate90 | Rotate270 | Rotate90FlipH | Rotate270FlipH);
+        Ok(Inspected { sides: if lies { (height, width) } else { (width, height) }, hash })
+    })
 }
 
 /// What `shrink` makes of the picture, which must still have the `hash` that it was checked with.
-pub fn open<T>(path: &Path, hash: Hash, shrink: impl FnOnce(RgbaImage) -> Result<T>) -> Result<T> {
+pub fn open<T: Send>(path: &Path, hash: Hash, shrink: impl FnOnce(RgbaImage) -> Result<T> + Send) -> Result<T> {
+    let changed =
+        || Error::Run(format!("{} changed or vanished after it was checked. Start the run again.", path.display()));
     // Turning and converting each make a copy.
-    let decoded = decode(path, 4).ok().filter(|decoded| decoded.hash == hash);
-    let Decoded { mut pixels, orientation, allowance, .. } = decoded.ok_or_else(|| {
-        Error::Run(format!("{} changed or vanished after it was checked. Start the run again.", path.display()))
-    })?;
-    pixels.apply_orientation(orientation);
-    let shrunk = shrink(pixels.into_rgba8());
-    drop(allowance);
-    shrunk
+    allowance::with(memory_to_decode(path, 4).map_err(|_| changed())?, || {
+        let Decoded { mut pixels, orientation, .. } =
+            decode(path).ok().filter(|decoded| decoded.hash == hash).ok_or_else(changed)?;
+        pixels.apply_orientation(orientation);
+        shrink(pixels.into_rgba8())
+    })
 }
 
 pub fn damaged(path: &Path, cause: impl std::fmt::Display) -> Error {
@@ -69,9 +68,7 @@ pub fn damaged(path: &Path, cause: impl std::fmt::Display) -> Error {
     ))
 }
 
-/// The allowance covers `spare_bytes` more for each pixel.
-fn decode(path: &Path, spare_bytes: u64) -> Result<Decoded> {
-    let allowance = Allowance::take(memory_to_decode(path, spare_bytes)?);
+fn decode(path: &Path) -> Result<Decoded> {
     let bytes = fs::read(path).map_err(|cause| Error::unreadable(path, cause))?;
     let reader = reader(path, Cursor::new(&bytes))?;
     if reader.format() == Some(ImageFormat::Jpeg) && !ends_its_last_scan(&bytes) {
@@ -80,9 +77,10 @@ fn decode(path: &Path, spare_bytes: u64) -> Result<Decoded> {
     let mut decoder = decoder(path, reader)?;
     let orientation = decoder.orientation().map_err(|cause| damaged(path, cause))?;
     let pixels = DynamicImage::from_decoder(decoder).map_err(|cause| damaged(path, cause))?;
-    Ok(Decoded { pixels, orientation, hash: Sha256::digest(&bytes).into(), allowance })
+    Ok(Decoded { pixels, orientation, hash: Sha256::digest(&bytes).into() })
 }
 
+/// With `spare_bytes` more for each pixel.
 /// It reads only the header, so that a picture that is too large is refused at no cost.
 fn memory_to_decode(path: &Path, spare_bytes: u64) -> Result<u64> {
     let unreadable = |cause| Error::unreadable(path, cause);
@@ -96,8 +94,7 @@ fn memory_to_decode(path: &Path, spare_bytes: u64) -> Result<u64> {
     let whole = reader(path, BufReader::new(file))?;
     match whole.format() {
         Some(ImageFormat::Jpeg) => {
-            let (_allowance, mut header) = (Allowance::take(2 * length.min(JPEG_HEADER_BYTES)), Vec::new());
-            whole.into_inner().take(JPEG_HEADER_BYTES).read_to_end(&mut header).map_err(unreadable)?;
+            let header = jpeg_header(whole.into_inner()).map_err(unreadable)?;
             let copies = if segments(&header).0.contains(&PROGRESSIVE_FRAME) { 3 } else { 1 };
             Ok(needs(&decoder(path, reader(path, Cursor::new(&header))?)?, copies))
         }
@@ -123,6 +120,20 @@ fn decoder<'a, R: BufRead + Seek + 'a>(
         )));
     }
     Ok(decoder)
+}
+
+/// The start of a JPEG, up to its first scan. Its decoder copies all that it is given, even to read the size.
+fn jpeg_header(mut file: impl Read) -> io::Result<Vec<u8>> {
+    let mut header = Vec::new();
+    loop {
+        let wanted = header.len().max(64 << 10);
+        let is_all = file.by_ref().take(wanted as u64).read_to_end(&mut header)? < wanted;
+        // The scan has a header of its own, of at most 14 bytes.
+        let has_scan = matches!(segments(&header).1, [0xff, 0xda, rest @ ..] if rest.len() > 14);
+        if is_all || has_scan || header.len() >= MOST_JPEG_HEADER_BYTES {
+            return Ok(header);
+        }
+    }
 }
 
 /// The markers of a JPEG's segments before its first scan, and all that follows them.

@@ -39,10 +39,14 @@ pub fn scan(plan: &SubsetPlan, problems: &mut Problems, warnings: &mut Vec<Strin
     }
     if scan.found.is_empty() {
         let (origin, root) = (&plan.origin, root.display());
-        let inside =
-            if matches!(plan.source, Source::Tree(_)) { ", or in a folder such as 10_cat inside it" } else { "" };
-        scan.warnings
-            .push(format!("{root} ({origin}) gives no pictures. Put PNG, JPEG, WebP or BMP files in it{inside}."));
+        let advice = format!("{root} ({origin}) gives no pictures. Put PNG, JPEG, WebP or BMP files in it");
+        scan.warnings.push(match &plan.source {
+            Source::Tree(_) => format!("{advice}, or in a folder such as 10_cat inside it."),
+            Source::Folder(_) => format!("{advice}."),
+            Source::Manifest { file, .. } => {
+                format!("{} gives no pictures. List those of {root} in it.", file.display())
+            }
+        });
     }
     if let Some(folder) = &plan.mask_folder {
         scan.pair_masks(folder);

@@ -48,6 +48,8 @@ fn a_photo_is_turned_before_its_bucket_is_chosen() {
     let mut encoder = image::codecs::jpeg::JpegEncoder::new(fs::File::create(studio.place("photos/a.jpg")).unwrap());
     let turned_by_a_quarter = b"MM\0\x2a\0\0\0\x08\0\x01\x01\x12\0\x03\0\0\0\x01\0\x06\0\0\0\0\0\0";
     image::ImageEncoder::set_exif_metadata(&mut encoder, turned_by_a_quarter.to_vec()).unwrap();
+    // Cameras write headers that are longer than one read.
+    image::ImageEncoder::set_icc_profile(&mut encoder, vec![0; 200_000]).unwrap();
     encoder.encode_image(&RgbImage::new(64, 16)).unwrap();
     drop(encoder);
     preview(&studio, "--train_data_dir photos --enable_bucket --bucket_no_upscale --bucket_reso_steps 8");
