@@ -42,6 +42,8 @@ def check(program: Path, folder: Path, threads: int | None) -> tuple[float, floa
     environment = os.environ | {"LORAKILN_CACHE_DIR": str(folder / "cache")}
     if threads:
         environment["RAYON_NUM_THREADS"] = str(threads)
+        # What glibc allows on a machine with that many cores.
+        environment["MALLOC_ARENA_MAX"] = str(8 * threads)
     # GNU time, since a child of this process would count this process's memory too.
     start = time.perf_counter()
     ran = subprocess.run(

@@ -5,7 +5,7 @@ use std::{panic, thread};
 
 use crate::error::{Error, Result};
 
-const BYTES: u64 = 256 << 20;
+const BYTES: u64 = 320 << 20;
 
 static TAKEN: Mutex<u64> = Mutex::new(0);
 static RETURNED: Condvar = Condvar::new();

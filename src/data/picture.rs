@@ -6,6 +6,7 @@ use std::path::Path;
 
 use image::metadata::Orientation;
 use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader, RgbaImage};
+use memmap2::MmapMut;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
@@ -31,19 +32,20 @@ impl Inspected {
     }
 }
 
-struct Decoded {
-    pixels: DynamicImage,
-    orientation: Orientation,
-    hash: Hash,
-}
-
 pub fn inspect(path: &Path) -> Result<Inspected> {
     use Orientation::{Rotate90, Rotate90FlipH, Rotate270, Rotate270FlipH};
     allowance::with(memory_to_decode(path, 0)?, || {
-        let Decoded { pixels, orientation, hash } = decode(path)?;
-        let (width, height) = (pixels.width() as usize, pixels.height() as usize);
+        let bytes = fs::read(path).map_err(|cause| Error::unreadable(path, cause))?;
+        let (decoder, orientation) = start(path, &bytes)?;
+        let (width, height) = (decoder.dimensions().0 as usize, decoder.dimensions().1 as usize);
+        // Unlike the heap, a map goes back to the system at once.
+        let mut pixels = MmapMut::map_anon(decoder.total_bytes() as usize).map_err(|cause| damaged(path, cause))?;
+        decoder.read_image(&mut pixels).map_err(|cause| damaged(path, cause))?;
         let lies = matches!(orientation, Rotate90 | Rotate270 | Rotate90FlipH | Rotate270FlipH);
-        Ok(Inspected { sides: if lies { (height, width) } else { (width, height) }, hash })
+        Ok(Inspected {
+            sides: if lies { (height, width) } else { (width, height) },
+            hash: Sha256::digest(&bytes).into(),
+        })
     })
 }
 
@@ -53,8 +55,10 @@ pub fn open<T: Send>(path: &Path, hash: Hash, shrink: impl FnOnce(RgbaImage) -> 
         || Error::Run(format!("{} changed or vanished after it was checked. Start the run again.", path.display()));
     // Turning and converting each make a copy.
     allowance::with(memory_to_decode(path, 4).map_err(|_| changed())?, || {
-        let Decoded { mut pixels, orientation, .. } =
-            decode(path).ok().filter(|decoded| decoded.hash == hash).ok_or_else(changed)?;
+        let bytes =
+            fs::read(path).ok().filter(|bytes| Hash::from(Sha256::digest(bytes)) == hash).ok_or_else(changed)?;
+        let (decoder, orientation) = start(path, &bytes)?;
+        let mut pixels = DynamicImage::from_decoder(decoder).map_err(|cause| damaged(path, cause))?;
         pixels.apply_orientation(orientation);
         shrink(pixels.into_rgba8())
     })
@@ -68,16 +72,15 @@ pub fn damaged(path: &Path, cause: impl std::fmt::Display) -> Error {
     ))
 }
 
-fn decode(path: &Path) -> Result<Decoded> {
-    let bytes = fs::read(path).map_err(|cause| Error::unreadable(path, cause))?;
-    let reader = reader(path, Cursor::new(&bytes))?;
-    if reader.format() == Some(ImageFormat::Jpeg) && !ends_its_last_scan(&bytes) {
+/// A decoder that is ready to give the pixels.
+fn start<'a>(path: &Path, bytes: &'a [u8]) -> Result<(impl ImageDecoder + use<'a>, Orientation)> {
+    let reader = reader(path, Cursor::new(bytes))?;
+    if reader.format() == Some(ImageFormat::Jpeg) && !ends_its_last_scan(bytes) {
         return Err(damaged(path, "it is cut short"));
     }
     let mut decoder = decoder(path, reader)?;
     let orientation = decoder.orientation().map_err(|cause| damaged(path, cause))?;
-    let pixels = DynamicImage::from_decoder(decoder).map_err(|cause| damaged(path, cause))?;
-    Ok(Decoded { pixels, orientation, hash: Sha256::digest(&bytes).into() })
+    Ok((decoder, orientation))
 }
 
 /// With `spare_bytes` more for each pixel.
