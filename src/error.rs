@@ -1,4 +1,4 @@
-//! The two ways in which a command can go wrong.
+//! The ways in which a command can go wrong.
 
 use std::fmt::Display;
 use std::path::Path;
@@ -13,6 +13,9 @@ pub enum Error {
     /// The run itself failed: the device, the disk or the arithmetic.
     #[error("{0}")]
     Run(String),
+    /// The user stopped the run, and it was saved.
+    #[error("{0}")]
+    Interrupted(String),
 }
 
 impl Error {
@@ -29,13 +32,21 @@ impl Error {
     }
 }
 
-/// Gathers problems, so that the user sees all of them at once.
+/// Gathers problems and warnings, so that the user sees all of them at once.
 #[derive(Debug, Default)]
-pub struct Problems(Vec<String>);
+pub struct Problems(Vec<String>, Vec<String>);
 
 impl Problems {
     pub fn add(&mut self, problem: impl Into<String>) {
         self.0.push(problem.into());
+    }
+
+    pub fn warn(&mut self, warning: impl Into<String>) {
+        self.1.push(warning.into());
+    }
+
+    pub fn take_warnings(&mut self) -> Vec<String> {
+        std::mem::take(&mut self.1)
     }
 
     /// The value of `result`, or `None` with its problems kept for later.
@@ -43,7 +54,7 @@ impl Problems {
         match result {
             Ok(value) => return Some(value),
             Err(Error::Input(problems)) => self.0.extend(problems),
-            Err(Error::Run(problem)) => self.0.push(problem),
+            Err(Error::Run(problem) | Error::Interrupted(problem)) => self.0.push(problem),
         }
         None
     }

@@ -8,6 +8,11 @@ pub trait Progress {
     fn begin(&self, phase: &str, total: Option<usize>);
     /// One more unit is done; `detail` is shown beside the count.
     fn advance(&self, detail: &str);
+
+    /// Whether the user has asked to stop. From the first call on, the caller must heed it.
+    fn should_stop(&self) -> bool {
+        false
+    }
 }
 
 /// For work that is only rehearsed.

@@ -2,11 +2,13 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::config::{Backend, DeviceChoice, Given, StepPlan};
+use serde_json::Value;
+
+use crate::config::{Backend, DeviceChoice, Given, Options, StepPlan};
 use crate::device::{self, Device};
 use crate::error::Problems;
 use crate::ops::check::relative_error;
-use crate::weights::Weights;
+use crate::weights::{Weights, read_json};
 
 /// Defines each test twice: `NAME::cpu`, and `NAME::gpu`, which `tests/run` includes where there is a GPU.
 macro_rules! on_each_device {
@@ -45,12 +47,31 @@ pub fn fixture(name: &str) -> Weights {
     Weights::open(&fixture_path(name)).unwrap()
 }
 
-pub fn step_plan(toml: &str) -> StepPlan {
+pub fn options(toml: &str) -> Options {
     let (mut given, mut problems) = (Given::default(), Problems::default());
+    given.add_toml("network_dim = 4", "the usual").unwrap();
     given.add_toml(toml, "the test").unwrap();
-    let plan = given.options(&mut problems).0.step(&mut problems);
+    let (options, warnings) = given.options(&mut problems);
+    assert_eq!((problems.finish().ok(), warnings), (Some(()), Vec::new()), "{toml}");
+    options
+}
+
+pub fn step_plan(toml: &str) -> StepPlan {
+    let mut problems = Problems::default();
+    let plan = options(toml).step(&mut problems);
     problems.finish().unwrap();
     plan
+}
+
+/// The cases of one topic that kohya computed, each with its options as TOML.
+pub fn kohya_cases(topic: &str) -> Vec<(String, Value)> {
+    let all: Value = read_json(&fixture_path("kohya.json")).unwrap();
+    all[topic]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|case| (toml::to_string(&case["options"]).unwrap(), case.clone()))
+        .collect()
 }
 
 #[track_caller]

@@ -12,6 +12,8 @@ pub enum Activation {
     Gelu,
     /// CLIP's `x * sigmoid(1.702 x)`.
     QuickGelu,
+    /// `1 / sqrt(x)`, for a sum of squares.
+    InverseRoot,
 }
 
 /// Abramowitz and Stegun 7.1.26, halved: the normal tail to 1e-7, highest power first.
@@ -19,6 +21,8 @@ pub const NORMAL_TAIL: [f32; 5] = [0.530_702_7, -0.726_576, 0.710_706_9, -0.142_
 pub const NORMAL_TAIL_STRETCH: f32 = 0.231_641_9;
 pub const NORMAL_PEAK: f32 = 0.398_942_3;
 pub const QUICK_GELU_SLOPE: f32 = 1.702;
+/// Keeps `InverseRoot` and its derivative finite.
+pub const LEAST_SQUARE: f32 = 1e-14;
 
 /// Each activation is `x * gate(x)`. Returns the gate and its derivative.
 #[cube]
@@ -36,6 +40,10 @@ fn gate(x: Quad<f32>, #[comptime] kind: Activation) -> (Quad<f32>, Quad<f32>) {
         }
         value = select_many(x.less_than(&splat(0.0f32)), tail * bell, one - tail * bell);
         slope = bell * splat(NORMAL_PEAK);
+    } else if comptime![kind == Activation::InverseRoot] {
+        let square = max(x, splat(LEAST_SQUARE));
+        value = square.inverse_sqrt() / square;
+        slope = value / square * splat(-1.5f32);
     } else if comptime![kind != Activation::Identity] {
         let steepness = splat(comptime![if kind == Activation::Silu { 1.0 } else { QUICK_GELU_SLOPE }]);
         value = one / (one + min(-x * steepness, splat(80.0f32)).exp());

@@ -7,20 +7,27 @@
 
 // A kernel's arguments are its bindings.
 #![allow(clippy::too_many_arguments)]
+// Kernels unroll ranges, and have no iterators.
+#![allow(clippy::needless_range_loop)]
 
 pub mod activation;
 pub mod adamw;
 pub mod attention;
 pub mod attention_backward;
 pub mod combine;
+pub mod contraction;
+pub mod factored_update;
 pub mod group_norm;
 pub mod layer_norm;
+pub mod loss;
 pub mod matmul;
 pub mod matrix;
 pub mod max_norm;
 pub mod sum_squares;
 pub mod sum_windows;
 pub mod thin_matmul;
+pub mod update_rule;
+pub mod weight_gradient;
 pub mod window;
 
 mod reduce;

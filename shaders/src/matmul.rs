@@ -10,7 +10,7 @@ use crate::window::Window;
 /// Rows and columns of the result that one cube computes.
 pub const TILE: usize = 128;
 
-const fn tiling(packed: bool) -> Tiling {
+pub(crate) const fn tiling(packed: bool) -> Tiling {
     Tiling { units_across: 16, rows_per_unit: 8, depth: 32, packed }
 }
 

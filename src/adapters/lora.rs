@@ -1,50 +1,53 @@
-//! LoRA, and DyLoRA (Valipour et al., arXiv 2210.07558): a LoRA that trains at a rank drawn anew
-//! each step, so that every cut of it works alone.
+//! LoRA (Hu et al., arXiv 2106.09685), which on a convolution is called LoCon.
 
-use std::ops::Range;
+use super::factor::{Factor, Start};
+use super::low_rank::Product;
+use super::{Kind, Shapes};
+use crate::nn::Site;
+use crate::ops::{Tape, Var};
 
-use rand::Rng;
+const DOWN: &str = "lora_down.weight";
+const CORE: &str = "lora_mid.weight";
 
-use crate::nn::{Adapter, Site, Step};
-use crate::ops::{LowRank, Var, add_low_rank};
-use crate::precision::{Parameter, Trainable};
-use crate::random::{Key, Purpose};
-
-/// The endings of a module's tensors in kohya's layout.
-pub const DOWN: &str = ".lora_down.weight";
-pub const UP: &str = ".lora_up.weight";
-pub const ALPHA: &str = ".alpha";
-
-/// `up` is kept transposed, so that the first components of both factors are their first rows.
-#[derive(Clone)]
 pub struct Lora {
-    pub down: Parameter,
-    pub up: Parameter,
-    pub alpha: f32,
+    product: Product,
+    is_convolution: bool,
 }
 
 impl Lora {
-    /// `down` is uniform and `up` is zero, so that a new adapter changes nothing.
-    pub fn fresh(site: &Site, rank: usize, key: Key) -> [Trainable; 2] {
-        let bound = (site.inputs as f32).sqrt().recip();
-        let down = Trainable::new(rank, site.inputs, move |values| {
-            let mut generator = key.generator(Purpose::Initialise);
-            values.fill_with(|| generator.random_range(-bound..bound));
-        });
-        [down, Trainable::new(rank, site.outputs, |_| {})]
+    pub fn new(site: &Site, rank: usize, tucker: bool) -> Self {
+        Self {
+            product: Product::new(site.outputs, site.inputs, rank, site.kernel, tucker),
+            is_convolution: site.kernel.is_some(),
+        }
+    }
+
+    pub fn recognise(site: &Site, shapes: Shapes) -> Option<Self> {
+        Some(Self::new(site, *shapes(DOWN)?.first()?, shapes(CORE).is_some()))
     }
 }
 
-impl Adapter for Lora {
-    fn add_to_output(&self, step: &Step, x: &Var, y: Var, columns: Range<usize>) -> Var {
-        let rank = step.rank.unwrap_or(self.down.values().rows());
-        let factors =
-            LowRank { down: self.down.first_rows(rank), up: self.up.first_rows(rank), scale: self.alpha / rank as f32 };
-        add_low_rank(step.tape, x, y, columns, factors)
+impl Kind for Lora {
+    fn factors(&self) -> Vec<Factor> {
+        let Product { outputs, inputs, rank, side, tucker } = self.product;
+        let shape = |rows, columns, side| {
+            if self.is_convolution { vec![rows, columns, side, side] } else { vec![rows, columns] }
+        };
+        let side = if tucker { 1 } else { side };
+        let down = Factor::new(DOWN, shape(rank, inputs, side), side * side, Start::Uniform);
+        let up = Factor::transposed("lora_up.weight", shape(outputs, rank, 1), Start::Zero).boosted();
+        [down, up].into_iter().chain(self.product.core(CORE, Start::Uniform)).collect()
     }
-}
 
-/// One of `unit`, `2 * unit`, ... `rank`, each as likely. With `unit == rank` it is a plain LoRA.
-pub fn draw_rank(rank: usize, unit: usize, key: Key) -> usize {
-    unit * key.generator(Purpose::Rank).random_range(1..=rank / unit)
+    fn change(&self, tape: &Tape, factors: &[Var]) -> Var {
+        self.product.multiply(tape, factors)
+    }
+
+    fn rank(&self) -> Option<usize> {
+        Some(self.product.rank)
+    }
+
+    fn is_pair(&self) -> bool {
+        !self.product.tucker
+    }
 }

@@ -1,22 +1,50 @@
-//! Adapters: what trains, and its files. They know layers only by path, name and width.
+//! Adapters: what trains, and its files. They know layers only by path, name and size.
 
-mod file;
+mod design;
+mod dora;
+mod factor;
+mod loha;
+mod lokr;
 mod lora;
+mod low_rank;
+mod module;
 mod network;
+#[cfg(test)]
+mod tests;
 
-pub use file::AdapterFile;
+pub use design::AdapterFile;
+use factor::Factor;
 pub use network::Network;
 
-use crate::config::Part;
+use crate::config::{Block, Layer, Part};
 use crate::nn::Site;
+use crate::ops::{Tape, Var};
 
 /// A layer as its family presents it to adapters.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Target {
     pub site: Site,
     /// Its name in an adapter's file.
     pub name: String,
     pub part: Part,
-    /// Whether a new adapter changes it.
-    pub by_default: bool,
+    /// `None` for a layer that only an adapter from elsewhere changes.
+    pub layer: Option<Layer>,
+    pub block: Option<Block>,
 }
+
+/// One way to build a change to a weight from a few small matrices. It is linear in each of them.
+trait Kind {
+    fn factors(&self) -> Vec<Factor>;
+    /// The change before its scale, as `[outputs, taps * inputs]`.
+    fn change(&self, tape: &Tape, factors: &[Var]) -> Var;
+    /// What alpha is divided by, or `None` if the change is not scaled.
+    fn rank(&self) -> Option<usize>;
+
+    /// Whether its factors are just `down` and `up`, which can be applied without building the change.
+    fn is_pair(&self) -> bool {
+        false
+    }
+}
+
+/// The shape of a module's tensor in a file, by the ending of its name.
+type Shapes<'a> = &'a dyn Fn(&str) -> Option<Vec<usize>>;

@@ -1,126 +1,132 @@
 //! The adapters of one training run, over all of a model's targets.
 
+use rand::Rng;
+use sha2::{Digest, Sha256};
+
 use super::Target;
-use super::lora::{self, ALPHA, DOWN, Lora, UP};
+use super::design::{ALPHA, designs};
+use super::module::{Module, components};
 use crate::config::NetworkPlan;
 use crate::device::{DType, Device, Tensor};
 use crate::error::Result;
 use crate::nn::Adapters;
-use crate::ops::kernels::{Kernel, MaxNorm};
-use crate::precision::{Chunk, Cohort, Parameter, Parameters, Trainable};
-use crate::random::Key;
+use crate::ops::kernels::{Combine, Kernel, MaxNorm};
+use crate::ops::{SquareSum, Tape};
+use crate::precision::{Cohort, Parameters};
+use crate::random::{Key, Purpose};
 use crate::weights::Saved;
-
-struct Module {
-    name: String,
-    rate: f64,
-    lora: Lora,
-}
 
 pub struct Network {
     pub parameters: Parameters,
     pub adapters: Adapters,
     plan: NetworkPlan,
     modules: Vec<Module>,
-    /// For each chunk, where its modules lie.
-    pairs: Vec<Tensor>,
+    /// The chunks that hold plain pairs of factors, with where those lie.
+    pairs: Vec<(usize, Tensor)>,
 }
 
 impl Network {
-    pub fn new(device: &Device, targets: &[Target], plan: &NetworkPlan, seed: u64) -> Self {
-        Self::starting_from(device, targets, plan, |index, target| {
-            Lora::fresh(&target.site, plan.rank, Key::new(seed, index, 0))
-        })
-    }
+    pub fn new(device: &Device, targets: &[Target], plan: &NetworkPlan, seed: u64) -> Result<Self> {
+        let (parameters, modules) = Module::place(device, designs(targets, plan)?, Some(seed), plan.dropout);
+        let mut adapters = Adapters::default();
+        modules.iter().for_each(|module| adapters.attach(&module.design.target.site.path, module.clone()));
 
-    /// `start` gives the factors of a target, from its position among all targets.
-    pub fn starting_from(
-        device: &Device,
-        targets: &[Target],
-        plan: &NetworkPlan,
-        start: impl Fn(usize, &Target) -> [Trainable; 2],
-    ) -> Self {
-        let trained: Vec<_> = targets
-            .iter()
-            .enumerate()
-            .filter(|(_, target)| target.by_default && plan.rate(target.part) > 0.0)
-            .collect();
-        let factors = trained.iter().map(|&(index, target)| start(index, target)).collect();
-        let (parameters, placed) = Parameters::place(device, factors, true);
-
-        let (mut adapters, mut modules) = (Adapters::default(), Vec::new());
-        let mut pairs = vec![Vec::new(); parameters.chunks().len()];
-        for ((_, target), [down, up]) in trained.into_iter().zip(placed) {
-            let place =
-                [down.start / 4, plan.rank, target.site.inputs / 4, target.site.outputs / 4].map(|field| field as f32);
-            pairs[down.chunk].extend(place.into_iter().chain([plan.alpha / plan.rank as f32, 0.0, 0.0, 0.0]));
-            let lora = Lora { down, up, alpha: plan.alpha };
-            adapters.attach(&target.site.path, lora.clone());
-            modules.push(Module { name: target.name.clone(), rate: plan.rate(target.part), lora });
-        }
-        let pairs = pairs.iter().map(|table| device.upload(table, 8, DType::F32)).collect();
-        Self { parameters, adapters, plan: plan.clone(), modules, pairs }
+        let plain: Vec<_> = modules.iter().filter(|module| module.design.kind.is_pair()).collect();
+        let pairs = plain.chunk_by(|a, b| a.factors[0].chunk == b.factors[0].chunk).map(|modules| {
+            let rows = modules.iter().flat_map(|module| {
+                let [down, up] = [0, 1].map(|index| module.factors[index].values());
+                let place = [module.factors[0].start / 4, down.rows(), down.columns() / 4, up.columns() / 4];
+                place.map(|field| field as f32).into_iter().chain([module.design.scale(), 0.0, 0.0, 0.0])
+            });
+            (modules[0].factors[0].chunk, device.upload(&rows.collect::<Vec<_>>(), 8, DType::F32))
+        });
+        Ok(Self { parameters, adapters, plan: plan.clone(), pairs: pairs.collect(), modules })
     }
 
     pub fn modules(&self) -> usize {
         self.modules.len()
     }
 
-    /// The rank that the step with this key trains.
+    /// The values that train, without the padding of their rows.
+    pub fn values(&self) -> usize {
+        self.modules.iter().flat_map(|module| &module.design.factors).map(|factor| factor.rows * factor.columns()).sum()
+    }
+
+    /// A hash of each module's name, shapes and scale, in the order of the chunks.
+    pub fn fingerprint(&self) -> String {
+        let outlines =
+            self.modules.iter().map(|module| format!("{} {}\n", module.design.target.name, module.design.outline()));
+        format!("{:x}", Sha256::digest(outlines.collect::<String>()))
+    }
+
+    /// The rank that the step with this key trains: each multiple of the unit is as likely.
     pub fn draw_rank(&self, key: Key) -> usize {
-        lora::draw_rank(self.plan.rank, self.plan.unit(), key)
+        self.plan.unit() * key.generator(Purpose::Rank).random_range(1..=self.plan.rank / self.plan.unit())
     }
 
     /// A cohort for each rate and each unit of rank.
     pub fn cohorts(&self) -> Vec<Cohort> {
-        let unit = self.plan.unit();
-        let alike = self.modules.chunk_by(|a, b| a.rate == b.rate);
-        let of_rate = |modules: &[Module]| {
-            let cohorts = (unit..=self.plan.rank).step_by(unit).map(|least_rank| {
-                let factors = modules.iter().flat_map(|module| [&module.lora.down, &module.lora.up]);
-                let spans = factors.map(|factor| (factor.chunk, factor.span(least_rank - unit..least_rank))).collect();
-                Cohort { rate: modules[0].rate, least_rank, spans }
-            });
-            cohorts.collect::<Vec<_>>()
-        };
-        alike.flat_map(of_rate).collect()
-    }
-
-    /// Applies `scale_weight_norms`, at the full rank.
-    pub fn limit_norms(&self) {
-        let Some(limit) = self.plan.max_norm else { return };
-        for (chunk, pairs) in self.parameters.chunks().iter().zip(&self.pairs) {
-            MaxNorm { values: chunk.values(), pairs, limit }.run();
+        let (unit, whole, mut cohorts) = (self.plan.unit(), self.plan.rank, Vec::<Cohort>::new());
+        for least_rank in (unit..=whole).step_by(unit) {
+            for Module { design, factors, .. } in &self.modules {
+                for (factor, placed) in design.factors.iter().zip(factors) {
+                    let rate = design.rate(&self.plan)
+                        * if factor.boosted { self.plan.boost(design.target.part) } else { 1.0 };
+                    let rows = components(factor.rows, (least_rank - unit, whole))
+                        ..components(factor.rows, (least_rank, whole));
+                    let span = (!rows.is_empty()).then(|| placed.span(rows));
+                    match cohorts.iter_mut().rfind(|cohort| (cohort.rate, cohort.least_rank) == (rate, least_rank)) {
+                        Some(cohort) => cohort.spans.extend(span),
+                        None => cohorts.push(Cohort { rate, least_rank, spans: span.into_iter().collect() }),
+                    }
+                }
+            }
         }
+        cohorts
     }
 
-    /// The adapter's tensors in kohya's layout.
-    pub fn export(&self) -> Result<Vec<Saved>> {
-        self.lay_out(self.parameters.chunks().iter().map(Chunk::values).collect())
+    /// Applies `scale_weight_norms`, at the full rank. Modules other than pairs cost a read from the device.
+    pub fn limit_norms(&self) -> Result<()> {
+        let Some(limit) = self.plan.max_norm else { return Ok(()) };
+        for (chunk, pairs) in &self.pairs {
+            MaxNorm { values: self.parameters.chunks()[*chunk].values(), pairs, limit }.run();
+        }
+        let others: Vec<_> = self.modules.iter().filter(|module| !module.design.kind.is_pair()).collect();
+        let squares: Vec<_> = others
+            .iter()
+            .map(|module| SquareSum::of(&module.change(&Tape::off()).value, module.design.scale()))
+            .collect();
+        for (module, square) in others.into_iter().zip(SquareSum::each(&squares.iter().collect::<Vec<_>>())?) {
+            let factors = module.own_factors();
+            let scale = (f64::from(limit) / square.sqrt()).powf((factors.len() as f64).recip()) as f32;
+            for out in factors.iter().map(|factor| factor.values()).filter(|_| scale < 1.0) {
+                Combine { x: Some(out), scale, addend: None, out }.run();
+            }
+        }
+        Ok(())
+    }
+
+    /// The tensors of kohya's layout, from a tensor for each chunk.
+    pub fn export(&self, chunks: &[Tensor]) -> Result<Vec<Saved>> {
+        let Some(first) = chunks.first() else { return Ok(Vec::new()) };
+        let chunks = first.device().read(&chunks.iter().collect::<Vec<_>>())?;
+        let mut tensors = Vec::new();
+        for Module { design, factors, .. } in &self.modules {
+            let mut save = |ending: &str, shape, values| {
+                tensors.push(Saved { name: format!("{}.{ending}", design.target.name), shape, values })
+            };
+            for (factor, placed) in design.factors.iter().zip(factors) {
+                save(factor.ending, factor.file_shape.clone(), factor.to_file(&chunks[placed.chunk][placed.start..]));
+            }
+            save(ALPHA, Vec::new(), vec![design.alpha]);
+        }
+        Ok(tensors)
     }
 
     /// The gradients, under the names of their tensors.
     #[cfg(test)]
     pub fn export_gradients(&self) -> Result<Vec<Saved>> {
-        let tensors = self.lay_out(self.parameters.chunks().iter().filter_map(Chunk::gradients).collect())?;
-        Ok(tensors.into_iter().filter(|saved| !saved.name.ends_with(ALPHA)).collect())
-    }
-
-    fn lay_out(&self, chunks: Vec<&Tensor>) -> Result<Vec<Saved>> {
-        let Some(first) = chunks.first() else { return Ok(Vec::new()) };
-        let (chunks, rank) = (first.device().read(&chunks)?, self.plan.rank);
-        let values = |factor: &Parameter| &chunks[factor.chunk][factor.span(0..rank)];
-        let tensors = self.modules.iter().flat_map(|Module { name, lora, .. }| {
-            let (down, up) = (values(&lora.down), values(&lora.up));
-            let outputs = up.len() / rank;
-            let up = (0..up.len()).map(|index| up[index % rank * outputs + index / rank]).collect();
-            [
-                (DOWN, vec![rank, down.len() / rank], down.to_vec()),
-                (UP, vec![outputs, rank], up),
-                (ALPHA, Vec::new(), vec![lora.alpha]),
-            ]
-            .map(|(ending, shape, values)| Saved { name: format!("{name}{ending}"), shape, values })
-        });
-        Ok(tensors.collect())
+        let chunks: Vec<_> = self.parameters.chunks().iter().filter_map(|chunk| chunk.gradients().cloned()).collect();
+        Ok(self.export(&chunks)?.into_iter().filter(|saved| !saved.name.ends_with(ALPHA)).collect())
     }
 }

@@ -54,7 +54,8 @@ pub fn run(matches: &ArgMatches, console: &Console) -> Result<()> {
     let options = flags::options(&format!("{REFERENCE_RUN}\n{as_lora}"), matches)?;
     let mut problems = Problems::default();
     let ((width, height), plan) = (options.resolution(&mut problems), options.step(&mut problems));
-    let checkpoint = arguments.model.map_or_else(Checkpoint::random_sdxl, |model| Checkpoint::open(&model, console))?;
+    let checkpoint =
+        arguments.model.map_or_else(Checkpoint::random_sdxl, |model| Checkpoint::open(&model.into(), console))?;
     problems.keep(checkpoint.family.facts().check_sides("--resolution", &[width, height]));
     problems.finish()?;
     let device = device::open(options.device())?;

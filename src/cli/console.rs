@@ -2,6 +2,7 @@
 
 use std::cell::{Cell, RefCell};
 use std::io::{self, IsTerminal, Write};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
@@ -37,6 +38,7 @@ impl Console {
         match error {
             Error::Input(problems) => problems.iter().for_each(|problem| self.note(&format!("error: {problem}"))),
             Error::Run(cause) => self.note(&format!("error: {cause}")),
+            Error::Interrupted(how_to_go_on) => self.note(how_to_go_on),
         }
     }
 }
@@ -65,6 +67,19 @@ impl Progress for Console {
         }
         self.bar.replace(bar);
         self.last_logged.set(Instant::now());
+    }
+
+    fn should_stop(&self) -> bool {
+        static STOP: AtomicBool = AtomicBool::new(false);
+        // It fails from the second call on, when the handler is there already.
+        let _ = ctrlc::set_handler(|| {
+            if STOP.swap(true, Ordering::Relaxed) {
+                std::process::exit(130);
+            }
+            let _ =
+                writeln!(io::stderr(), "\nFinishing this step, and then saving. Press Ctrl-C again to stop at once.");
+        });
+        STOP.load(Ordering::Relaxed)
     }
 
     fn advance(&self, detail: &str) {

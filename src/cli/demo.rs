@@ -86,7 +86,7 @@ pub fn run(matches: &ArgMatches, console: &Console) -> Result<()> {
     given.add_flag("backend", device.description().backend.to_string().into());
     let outcome = train::train(&given, console)?;
 
-    let checkpoint = Checkpoint::open(&model, console)?;
+    let checkpoint = Checkpoint::open(&model.into(), console)?;
     let adapter = [(AdapterFile::open(Path::new(&outcome.adapter), &checkpoint.targets)?, 1.0)];
     let size = Size { width: SIDE, height: SIDE };
     let requests: Vec<_> = (0..)

@@ -42,10 +42,14 @@ pub fn run(matches: &ArgMatches, console: &Console) -> Result<()> {
     // First, so that a driver which brings the process down still leaves its name.
     console.note(&describe(description));
     let folder = tempfile::tempdir().map_err(|cause| Error::unwritable(&std::env::temp_dir(), cause))?;
-    let checkpoint = Checkpoint::open(&demo::write_model(folder.path())?, console)?;
+    let checkpoint = Checkpoint::open(&demo::write_model(folder.path())?.into(), console)?;
     let plan = options.step(&mut Problems::default());
 
-    let mut checks = optim::check::all(&device)?;
+    let others = ["Prodigy", "Adafactor", "CAME", "Lion", "AdamWScheduleFree", "SGDNesterov"].map(|name| {
+        let options = flags::options(&format!("optimizer_type = '{name}'"), matches)?;
+        Ok(options.step(&mut Problems::default()).optimizer)
+    });
+    let mut checks = optim::check::all(&device, &others.into_iter().collect::<Result<Vec<_>>>()?)?;
     for (precision, bound) in [(Precision::Fp32, 1e-3), (Precision::Fp16, 2e-2), (Precision::Bf16, 1e-1)] {
         let (dtype, (policy, unsupported)) = (DType::from(precision), Policy::choose(precision, &device));
         if unsupported.is_none() {

@@ -35,7 +35,7 @@ fn commands() -> [(Command, Action); 7] {
 
 /// Runs the `lorakiln` command. The first of `arguments` is the program's name.
 ///
-/// The code is 0 when it is done, 2 for bad input and 1 for a run that failed.
+/// The code is 0 when it is done, 2 for bad input, 1 for a run that failed, and 130 after Ctrl-C.
 pub fn run(arguments: impl IntoIterator<Item = impl Into<OsString>>) -> ExitCode {
     let json = Arg::new("json")
         .long("json")
@@ -65,7 +65,11 @@ pub fn run(arguments: impl IntoIterator<Item = impl Into<OsString>>) -> ExitCode
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             console.fail(&error);
-            ExitCode::from(if matches!(error, Error::Input(_)) { 2 } else { 1 })
+            ExitCode::from(match error {
+                Error::Run(_) => 1,
+                Error::Input(_) => 2,
+                Error::Interrupted(_) => 130,
+            })
         }
     }
 }

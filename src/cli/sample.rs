@@ -28,7 +28,7 @@ struct Arguments {
     /// The PNG file to write
     #[arg(long)]
     out: PathBuf,
-    /// A LoRA or DyLoRA in kohya's layout; may be repeated
+    /// A LoRA, LoCon, DoRA, LoHa or LoKr in kohya's layout; may be repeated
     #[arg(long, value_name = "FILE[:STRENGTH]")]
     adapter: Vec<String>,
     /// What to steer away from
@@ -59,7 +59,14 @@ fn finite(text: &str) -> Result<f32, &'static str> {
 }
 
 pub fn command() -> Command {
-    flags::command::<Arguments>("sample", &[&flags::DEVICE[..], &["mixed_precision"]].concat())
+    flags::command::<Arguments>(
+        "sample",
+        &[
+            &flags::DEVICE[..],
+            &["mixed_precision", "vae", "v_parameterization", "zero_terminal_snr", "max_token_length", "clip_skip"],
+        ]
+        .concat(),
+    )
 }
 
 pub fn run(matches: &ArgMatches, console: &Console) -> Result<()> {
@@ -71,8 +78,10 @@ pub fn run(matches: &ArgMatches, console: &Console) -> Result<()> {
     {
         problems.add(format!("--out is {}, but must be the path of a .png file.", out.display()));
     }
+    let model = options.model(arguments.model.clone(), &mut problems);
+    problems.take_warnings().iter().for_each(|warning| console.warn(warning));
     let device = problems.keep(device::open(options.device()));
-    let Some((device, checkpoint)) = device.zip(problems.keep(Checkpoint::open(&arguments.model, console))) else {
+    let Some((device, checkpoint)) = device.zip(problems.keep(Checkpoint::open(&model, console))) else {
         return Err(problems.into_error());
     };
     let adapters: Vec<_> =

@@ -76,6 +76,8 @@ pub fn train(given: &Given, console: &Console) -> Result<Outcome> {
 }
 
 fn describe(plan: &Summary) -> String {
+    let resumed =
+        if plan.steps_done > 0 { format!(", resuming after step {}", plan.steps_done) } else { String::new() };
     let buckets: Vec<_> =
         plan.buckets.iter().map(|bucket| format!("{}x{} ({})", bucket.width, bucket.height, bucket.images)).collect();
     [
@@ -87,7 +89,7 @@ fn describe(plan: &Summary) -> String {
             HumanCount(plan.trainable_parameters as u64)
         ),
         format!("Pictures: {} files, {} with repeats, in {}", plan.image_files, plan.images, buckets.join(", ")),
-        format!("Length:   {} steps over {} epochs, seed {}", plan.steps, plan.epochs, plan.seed),
+        format!("Length:   {} steps over {} epochs, seed {}{resumed}", plan.steps, plan.epochs, plan.seed),
         format!(
             "Memory:   {} of {}, recomputing {} of {} segments, VAE in {} band(s)",
             BinaryBytes(plan.peak_bytes),

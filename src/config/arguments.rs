@@ -2,7 +2,7 @@
 
 use toml::Value;
 
-use super::setting::{Setting, number};
+use super::setting::{Setting, Signed, number};
 use crate::error::Problems;
 
 pub struct Arguments<'a> {
@@ -27,7 +27,11 @@ impl<'a> Arguments<'a> {
 
     pub fn take<T: Setting>(&mut self, name: &'static str) -> Option<T> {
         self.known.push(name);
-        let (_, text) = self.left.extract_if(.., |(given, _)| *given == name).last()?;
+        let (_, text) = self
+            .left
+            .extract_if(.., |(given, _)| *given == name)
+            .last()
+            .filter(|(_, text)| !["", "None"].contains(text))?;
         let value = match text.trim_matches(['(', ')', '[', ']']).split(',').collect::<Vec<_>>()[..] {
             [one] => Value::from(one),
             ref several => Value::from(several.to_vec()),
@@ -36,6 +40,40 @@ impl<'a> Arguments<'a> {
             self.problems.add(format!("In {}, {name} is {text}, but must be {}.", self.option, T::expected()));
             None
         })
+    }
+
+    /// `take`, where the text `unset` means that there is no value.
+    pub fn take_unless<T: Setting>(&mut self, name: &'static str, unset: &str) -> Option<T> {
+        self.left.retain(|&given| given != (name, unset));
+        self.take(name)
+    }
+
+    pub fn take_negative(&mut self, name: &'static str) -> Option<f64> {
+        let Signed(number) = self.take(name)?;
+        if number >= 0.0 {
+            self.refuse(&format!("{name} must be under 0."));
+        }
+        Some(number)
+    }
+
+    /// Exactly as many numbers as `usual` has, each of which `fits` and is so `described`.
+    pub fn numbers<const N: usize>(
+        &mut self,
+        name: &'static str,
+        usual: [f64; N],
+        described: &str,
+        fits: impl Fn(f64) -> bool,
+    ) -> [f64; N] {
+        let Some(given) = self.take::<Vec<f64>>(name) else { return usual };
+        <[f64; N]>::try_from(given).ok().filter(|given| given.iter().all(|&number| fits(number))).unwrap_or_else(|| {
+            let example = usual.map(|number| format!("{number:?}")).join(",");
+            self.refuse(&format!("{name} must be {N} number(s) {described}, such as {name}={example}."));
+            usual
+        })
+    }
+
+    pub fn refuse(&mut self, problem: &str) {
+        self.problems.add(format!("In {}: {problem}", self.option));
     }
 
     /// Refuses what is left, unless it is one of `harmless_when_off` and is off.

@@ -24,7 +24,8 @@ impl Foreign {
     }
 }
 
-const NOT_WRITTEN: Treatment = Treatment::Warn("lorakiln writes only the adapter, the metrics and the resolved config");
+const NOT_WRITTEN: Treatment =
+    Treatment::Warn("lorakiln draws no samples while it trains, writes no TensorBoard logs and uploads nothing");
 
 const fn only(name: &'static str, value: &'static str) -> Foreign {
     Foreign { treatment: Treatment::Refuse { unless: Some(value) }, arity: Arity::One, names: name }
@@ -37,67 +38,45 @@ pub const FOREIGN: &[Foreign] = &[
         names: "xformers sdpa mem_eff_attn diffusers_xformers enable_xformers_memory_efficient_attention \
             gradient_checkpointing cpu_offload_checkpointing lowram highvram no_half_vae torch_compile \
             persistent_data_loader_workers disable_mmap_load_safetensors skip_cache_check cache_info allow_tf32 \
-            sdxl use_safetensors fused_backward_pass ddp_gradient_as_bucket_view ddp_static_graph \
-            noise_offset_random_strength ip_noise_gamma_random_strength async_upload log_config \
-            console_log_simple",
+            sdxl use_safetensors fused_backward_pass ddp_gradient_as_bucket_view ddp_static_graph async_upload \
+            log_config console_log_simple",
     },
     Foreign {
         treatment: Treatment::NoEffect,
         arity: Arity::One,
         names: "dynamo_backend max_data_loader_n_workers vae_batch_size text_encoder_batch_size blocks_to_swap \
-            clip_skip ddp_timeout console_log_level console_log_file huber_c huber_schedule huber_scale \
-            multires_noise_discount lr_scheduler_num_cycles lr_scheduler_power lr_scheduler_timescale \
-            lr_scheduler_min_lr_ratio \
-            sample_sampler log_prefix log_tracker_name wandb_api_key wandb_run_name huggingface_token \
-            huggingface_repo_type huggingface_repo_visibility huggingface_path_in_repo tokenizer_cache_dir \
-            validation_seed",
+            ddp_timeout console_log_level console_log_file sample_sampler log_prefix log_tracker_name \
+            wandb_api_key wandb_run_name huggingface_token huggingface_repo_type huggingface_repo_visibility \
+            huggingface_path_in_repo tokenizer_cache_dir validation_seed",
     },
     Foreign {
         treatment: Treatment::Warn("trainable values always stay fp32"),
         arity: Arity::Switch,
         names: "full_fp16 full_bf16",
     },
-    Foreign {
-        treatment: NOT_WRITTEN,
-        arity: Arity::Switch,
-        names: "save_state save_state_on_train_end sample_at_first save_state_to_huggingface no_metadata",
-    },
+    Foreign { treatment: NOT_WRITTEN, arity: Arity::Switch, names: "sample_at_first save_state_to_huggingface" },
     Foreign {
         treatment: NOT_WRITTEN,
         arity: Arity::One,
         names: "sample_prompts sample_every_n_steps sample_every_n_epochs validation_prompt validation_steps \
-            logging_dir log_with report_to save_last_n_epochs save_last_n_steps save_last_n_epochs_state \
-            save_last_n_steps_state save_n_epoch_ratio training_comment metadata_title metadata_author \
-            metadata_description metadata_license metadata_tags huggingface_repo_id checkpointing_steps \
-            checkpoints_total_limit",
+            logging_dir log_with report_to huggingface_repo_id checkpointing_steps checkpoints_total_limit",
     },
     Foreign {
         treatment: Treatment::Refuse { unless: None },
         arity: Arity::Switch,
-        names: "v2 v_parameterization zero_terminal_snr scale_v_pred_loss_like_noise_pred debiased_estimation_loss \
-            weighted_captions \
-            cache_text_encoder_outputs cache_text_encoder_outputs_to_disk dim_from_weights fp8_base \
-            fp8_base_unet use_8bit_adam use_lion_optimizer no_token_padding resume_from_huggingface \
+        names: "v2 weighted_captions fp8_base fp8_base_unet no_token_padding resume_from_huggingface \
             skip_until_initial_step with_prior_preservation train_text_encoder scale_lr debug_dataset \
             train_inpainting",
     },
     Foreign {
         treatment: Treatment::Refuse { unless: None },
         arity: Arity::Many,
-        names: "dataset_class dataset_name \
-            instance_data_dir instance_prompt class_data_dir rank lora_layers vae ae clip_l t5xxl resume \
-            resume_from_checkpoint initial_epoch initial_step network_weights base_weights network_dropout \
-            min_snr_gamma noise_offset adaptive_noise_scale multires_noise_iterations ip_noise_gamma \
-            v_pred_like_loss min_timestep \
-            face_crop_aug_range skip_image_resolution lr_warmup_steps \
-            lr_decay_steps lr_scheduler_type lr_scheduler_args learning_rate_te learning_rate_te1 \
-            learning_rate_te2 block_lr loraplus_lr_ratio validation_split controlnet_model_name_or_path \
-            conditioning_image_column cond_emb_dim",
+        names: "dataset_class dataset_name instance_data_dir instance_prompt class_data_dir rank lora_layers ae \
+            clip_l t5xxl resume_from_checkpoint initial_epoch initial_step base_weights face_crop_aug_range \
+            skip_image_resolution lr_scheduler_type learning_rate_te learning_rate_te1 learning_rate_te2 \
+            block_lr loraplus_lr_ratio validation_split controlnet_model_name_or_path conditioning_image_column \
+            cond_emb_dim",
     },
-    only("lr_scheduler", "constant"),
-    only("loss_type", "l2"),
-    only("max_token_length", "75"),
-    only("max_timestep", "1000"),
     only("network_multiplier", "1"),
     only("image_column", "image"),
     only("quantize", "none"),

@@ -6,6 +6,8 @@ mod document;
 mod foreign;
 mod gui_preset;
 mod options;
+#[cfg(test)]
+mod page;
 mod plan;
 mod read;
 mod setting;
@@ -15,7 +17,7 @@ mod tests;
 use std::path::PathBuf;
 
 pub use foreign::FOREIGN;
-pub use options::{Backend, DEFINITIONS, Definition, Interpolation, OptimizerKind, Options, Precision, Recompute};
+pub use options::{Backend, DEFINITIONS, Definition, Interpolation, Options, Precision, Recompute};
 pub use plan::*;
 pub use read::{FORMAT_KEY, Given};
 pub use setting::Arity;

@@ -6,15 +6,16 @@ use std::path::PathBuf;
 use toml::{Table, Value};
 
 use super::dataset_config::DatasetConfig;
-use super::setting::{Arity, Bytes, Chance, Count, Resolution, Separator, Setting, Side, choices};
+use super::plan::{KneeSchedule, LossType, OptimizerKind, OptimizerName, Scheduler, Stretch};
+use super::setting::{Arity, Bytes, Chance, Count, Resolution, Separator, Setting, Side, Signed, choices};
 
 choices!(Backend { Auto = "auto", Wgpu = "wgpu", Cuda = "cuda", Rocm = "rocm", Cpu = "cpu", });
 choices!(Interpolation { Lanczos = "lanczos", Nearest = "nearest", Bilinear = "bilinear" | "linear", Bicubic = "bicubic" | "cubic", Area = "area" | "box", });
 choices!(Precision { Fp32 = "no" | "float" | "fp32", Fp16 = "fp16", Bf16 = "bf16", });
 choices!(SavePrecision { Float = "float" | "fp32", Fp16 = "fp16", Bf16 = "bf16", });
 choices!(SaveFormat { Safetensors = "safetensors", });
-choices!(NetworkModule { Lora = "networks.lora", Dylora = "networks.dylora", });
-choices!(OptimizerKind { AdamW = "AdamW" | "torch.optim.AdamW", AdamW8bit = "AdamW8bit" | "bitsandbytes.optim.AdamW8bit", });
+choices!(NetworkModule { Lora = "networks.lora", Dylora = "networks.dylora", Loha = "networks.loha", Lokr = "networks.lokr", Lycoris = "lycoris.kohya", });
+
 choices!(Recompute { Auto = "auto", All = "all", None = "none", });
 
 pub struct Definition {
@@ -83,6 +84,20 @@ options! {
     "Model" {
         /// The base model: a .safetensors file, a diffusers folder or a Hub id.
         pretrained_model_name_or_path: Option<PathBuf> = None;
+        /// Another VAE: a .safetensors file, a diffusers folder or a Hub id.
+        vae: Option<PathBuf> = None;
+        /// The model predicts velocity. It is on anyway for a checkpoint that says so.
+        v_parameterization: bool = false;
+        /// The last timestep is pure noise. It is on anyway for a checkpoint that says so.
+        zero_terminal_snr: bool = false;
+        /// Tokens of a caption that are read, in chunks of 75.
+        max_token_length: u64 = 75;
+        /// For SD 1.5: 2 leaves out the text encoder's last layer, and so on. SDXL ignores it.
+        clip_skip: Option<Count<24>> = None;
+        /// Encode the captions once and drop the text encoders, which must not train.
+        cache_text_encoder_outputs: bool = false;
+        /// The same as `cache_text_encoder_outputs`: the outputs stay in the host's memory.
+        cache_text_encoder_outputs_to_disk: bool = false;
         /// The dtype of activations and frozen weights. Trainable values are always fp32.
         mixed_precision: Precision = Precision::Fp32;
         /// Where fp16's dynamic loss scale starts.
@@ -169,12 +184,18 @@ options! {
     "Adapter" {
         /// The kind of adapter. `network_dim` alone implies a LoRA.
         network_module: Option<NetworkModule> = None;
-        /// The rank. Unset, 4.
-        network_dim: Option<Count<1024>> = None;
+        /// The rank. Unset, 4. A LoKr with a huge one has whole factors.
+        network_dim: Option<Count> = None;
         /// The adapter's result is multiplied by alpha / rank; 0 means the rank.
         network_alpha: f64 = 1.0;
-        /// `unit=N`: a DyLoRA trains at ranks that are multiples of N (1 if unset).
+        /// `name=value` items such as `unit=4`, `conv_dim=8` or `algo=lokr`; see docs/adapters.md.
         network_args: Vec<String> = Vec::new();
+        /// The chance that each of a LoRA's hidden values is dropped in a step.
+        network_dropout: f64 = 0.0;
+        /// An adapter to go on from.
+        network_weights: Option<PathBuf> = None;
+        /// Take the modules, their kinds and their ranks from `network_weights`.
+        dim_from_weights: bool = false;
         /// Leave the text encoders as they are.
         network_train_unet_only: bool = false;
         /// Leave the U-Net as it is.
@@ -183,9 +204,13 @@ options! {
         scale_weight_norms: f64 = 0.0;
     }
     "Optimizer" {
-        /// The optimizer.
-        optimizer_type: OptimizerKind = OptimizerKind::AdamW;
-        /// `betas=0.9,0.999`, `eps=1e-8` and `weight_decay=0.01`.
+        /// The optimizer, by name or by Python class.
+        optimizer_type: OptimizerName = OptimizerName(OptimizerKind::AdamW, "AdamW".into());
+        /// The older way to ask for AdamW8bit.
+        use_8bit_adam: bool = false;
+        /// The older way to ask for Lion.
+        use_lion_optimizer: bool = false;
+        /// `name=value` items such as `weight_decay=0.01`; see docs/training.md.
         optimizer_args: Vec<String> = Vec::new();
         /// The rate of every part that has none of its own.
         learning_rate: f64 = 2e-6;
@@ -195,6 +220,60 @@ options! {
         text_encoder_lr: Vec<f64> = Vec::new();
         /// Clip the gradients to this global norm; 0 is off.
         max_grad_norm: f64 = 1.0;
+    }
+    "Schedule" {
+        /// How the rates change over the run.
+        lr_scheduler: Scheduler = Scheduler::Constant;
+        /// The rates first rise from 0, over these steps or, under 1, this share of the run.
+        lr_warmup_steps: Stretch = Stretch(0.0);
+        /// For warmup_stable_decay: the steps, or share, of the decay.
+        lr_decay_steps: Stretch = Stretch(0.0);
+        /// For cosine_with_restarts, cosine_with_min_lr and warmup_stable_decay. Unset, 1.
+        lr_scheduler_num_cycles: Option<Count> = None;
+        /// For polynomial.
+        lr_scheduler_power: f64 = 1.0;
+        /// For inverse_sqrt. Unset, the warm-up.
+        lr_scheduler_timescale: Option<Count> = None;
+        /// For cosine_with_min_lr, warmup_stable_decay and rex: the share of the rates at which they end.
+        lr_scheduler_min_lr_ratio: f64 = 0.0;
+        /// `lr_end=RATE` for polynomial; `min_lr=RATE` for cosine_with_min_lr and rex.
+        lr_scheduler_args: Vec<String> = Vec::new();
+    }
+    "Loss and noise" {
+        /// The loss of each predicted value.
+        loss_type: LossType = LossType::L2;
+        /// Where huber and smooth_l1 turn from square to straight.
+        huber_c: f64 = 0.1;
+        /// Multiplies that turn, except under the snr schedule.
+        huber_scale: f64 = 1.0;
+        /// How the turn follows the timestep.
+        huber_schedule: KneeSchedule = KneeSchedule::Snr;
+        /// Weigh timesteps as if their signal-to-noise ratio were at most this; 0 is off.
+        min_snr_gamma: f64 = 0.0;
+        /// Weigh noisy timesteps more.
+        debiased_estimation_loss: bool = false;
+        /// Weigh a velocity model's timesteps as a noise model's.
+        scale_v_pred_loss_like_noise_pred: bool = false;
+        /// Add this much of a velocity model's weighting to a noise model's.
+        v_pred_like_loss: f64 = 0.0;
+        /// The first timestep that trains.
+        min_timestep: u64 = 0;
+        /// Timesteps under this train. Unset, 1000.
+        max_timestep: Option<Count<1000>> = None;
+        /// Shift each channel's noise by a normal value of this deviation.
+        noise_offset: f64 = 0.0;
+        /// Draw that deviation anew, from 0 up to `noise_offset`.
+        noise_offset_random_strength: bool = false;
+        /// Add this times each channel's absolute mean to that deviation.
+        adaptive_noise_scale: Signed = Signed(0.0);
+        /// Add up to this many levels of ever coarser noise.
+        multires_noise_iterations: Option<Count<64>> = None;
+        /// How much weaker each level is than the last.
+        multires_noise_discount: f64 = 0.3;
+        /// Add this much noise to the input, and not to the target.
+        ip_noise_gamma: f64 = 0.0;
+        /// Draw that amount anew, from 0 up to `ip_noise_gamma`.
+        ip_noise_gamma_random_strength: bool = false;
     }
     "Length" {
         /// Passes over the pictures and their repeats. It beats `max_train_steps`.
@@ -221,6 +300,46 @@ options! {
         save_every_n_epochs: Option<Count> = None;
         /// Also save NAME-step00000100.safetensors and so on, after this many steps.
         save_every_n_steps: Option<Count> = None;
+        /// Save this many times in the run, by epochs. It beats `save_every_n_epochs`.
+        save_n_epoch_ratio: Option<Count> = None;
+        /// Keep only this many of the saves by epoch.
+        save_last_n_epochs: Option<Count> = None;
+        /// Keep only the saves by step that are at most this many steps old.
+        save_last_n_steps: Option<Count> = None;
+    }
+    "Resuming" {
+        /// A state folder, such as output/NAME-state, to go on from exactly.
+        resume: Option<PathBuf> = None;
+        /// Write a state beside each adapter that is saved.
+        save_state: bool = false;
+        /// Write NAME-state when the run ends.
+        save_state_on_train_end: bool = false;
+        /// Write NAME-state this often, against a crash. A run that ends removes it.
+        save_state_every_minutes: f64 = 10.0;
+        /// As `save_last_n_epochs`, for states.
+        save_last_n_epochs_state: Option<Count> = None;
+        /// As `save_last_n_steps`, for states.
+        save_last_n_steps_state: Option<Count> = None;
+    }
+    "Metadata" {
+        /// A note, which UIs show.
+        training_comment: Option<String> = None;
+        /// The adapter's title. Unset, `output_name`.
+        metadata_title: Option<String> = None;
+        /// Its author.
+        metadata_author: Option<String> = None;
+        /// What it does.
+        metadata_description: Option<String> = None;
+        /// Its licence.
+        metadata_license: Option<String> = None;
+        /// Its tags, with commas between them.
+        metadata_tags: Option<String> = None;
+        /// The words that call it up.
+        metadata_trigger_phrase: Option<String> = None;
+        /// How to use it.
+        metadata_usage_hint: Option<String> = None;
+        /// Leave out the dataset, the settings and the above; keep only what loaders need.
+        no_metadata: bool = false;
     }
     "Device" {
         /// wgpu is Vulkan, or Metal on a Mac. auto takes the best real GPU.

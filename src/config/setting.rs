@@ -135,6 +135,24 @@ impl Setting for f64 {
     }
 }
 
+/// A number that may be negative.
+#[derive(Clone, Copy, Debug)]
+pub struct Signed(pub f64);
+
+impl Setting for Signed {
+    fn expected() -> String {
+        "a number".into()
+    }
+
+    fn read(value: &Value) -> Option<Self> {
+        number(value).map(Self)
+    }
+
+    fn write(&self) -> Option<Value> {
+        self.0.write()
+    }
+}
+
 impl Setting for String {
     fn expected() -> String {
         "text".into()

@@ -56,7 +56,9 @@ fn plan(name: &str, bytes: &[u8]) -> Result<Plan> {
 /// A plan's resolved config gives that plan again; a refusal says something.
 fn is_sound(outcome: Result<Plan>) -> bool {
     match outcome {
-        Ok(first) => plan("again.toml", first.resolved.as_bytes()).is_ok_and(|again| again.resolved == first.resolved),
+        Ok(first) => {
+            plan("again.toml", first.resolved().as_bytes()).is_ok_and(|again| again.resolved() == first.resolved())
+        }
         Err(error) => !error.to_string().is_empty(),
     }
 }

@@ -99,7 +99,7 @@ fn write_picture(path: &Path, white_columns: u32) {
 fn examples(options: &Value, skipped: usize) -> Vec<Example> {
     let PreviewPlan { data, length, seed, .. } = plan(options);
     let dataset = Dataset::check(&data, &Silent).unwrap();
-    let checkpoint = Checkpoint::open(&Path::new(FIXTURES).join("sdxl.safetensors"), &Silent).unwrap();
+    let checkpoint = Checkpoint::open(&Path::new(FIXTURES).join("sdxl.safetensors").into(), &Silent).unwrap();
     let loader = Loader::new(&Device::cpu(), Policy::FULL);
     let latents = Latents::prepare(&dataset, data.store, Path::new(""), &*checkpoint.family, &loader, &Silent).unwrap();
     let order = Order::new(&dataset, &data, length, seed);

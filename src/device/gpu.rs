@@ -86,7 +86,7 @@ impl Found {
             pending_flops: Cell::new(0),
             largest_submission_flops: Cell::new(0),
         };
-        Ok(Device::new(Engine::Gpu(gpu), description))
+        Ok(Device::new(Engine::Gpu(Box::new(gpu)), description))
     }
 
     pub fn refusal(&self, cause: &str) -> Error {

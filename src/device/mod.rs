@@ -46,7 +46,7 @@ pub struct Description {
 
 pub enum Engine {
     Cpu,
-    Gpu(Gpu),
+    Gpu(Box<Gpu>),
     /// Holds no values and runs no kernel. A model built and run on it is checked against its
     /// checkpoint, and its memory and work are counted, without a weight being read.
     Rehearsal,

@@ -163,6 +163,10 @@ impl Tensor {
         Self { rows, pitch: 0, ..self.clone() }
     }
 
+    pub fn flattened(&self) -> Self {
+        self.reshape(self.rows * self.columns)
+    }
+
     /// The same values in rows of another width.
     pub fn reshape(&self, columns: usize) -> Self {
         let count = self.rows * self.columns;
@@ -172,6 +176,16 @@ impl Tensor {
                 && columns.is_multiple_of(4)
         );
         Self { rows: count / columns, columns, pitch: columns, ..self.clone() }
+    }
+
+    /// Replaces the bits of a whole fp32 tensor. A rehearsal does not ask for them.
+    pub fn overwrite(&self, values: impl FnOnce() -> Vec<f32>) {
+        match (&self.storage.memory, self.device().engine()) {
+            // SAFETY: no kernel is running, and tensors stay on this thread.
+            (Memory::Host(_), _) => unsafe { self.flattened().host().write(0, 0, &values()) },
+            (Memory::Gpu(handle), Engine::Gpu(gpu)) => gpu.client.write(handle, Bytes::from_elems(values())),
+            _ => {}
+        }
     }
 
     pub fn to_vec(&self) -> Result<Vec<f32>> {

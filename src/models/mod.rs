@@ -2,38 +2,44 @@
 
 mod clip;
 mod image;
-mod noise_schedule;
+
 #[cfg(test)]
 mod parity;
 mod resnet;
+mod sd15;
 mod sdxl;
+mod stable_diffusion;
 mod unet;
 mod vae;
-
-use std::path::Path;
 
 pub use image::{Image, Size};
 
 use crate::adapters::Target;
+use crate::config::{LossPlan, ModelPlan};
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::nn::{Adapters, Loader, Site, Step};
-use crate::ops::SquaredError;
+use crate::ops::Loss;
 use crate::precision::Policy;
 use crate::progress::Progress;
 use crate::random::Key;
-use crate::weights::{self, Location, Weights};
+use stable_diffusion::StableDiffusion;
 
 /// A checkpoint whose header has been read. Each part is loaded only for the phase that needs it.
 pub trait Family {
     fn facts(&self) -> Facts;
+    /// Where the checkpoint and the options disagree.
+    fn warnings(&self) -> &[String];
+    /// Tells this checkpoint from others, by a small sample of its weights.
+    fn fingerprint(&self) -> String;
     /// Whether `caption` has more tokens than the text encoders read.
     fn truncates(&self, caption: &str) -> bool;
     /// A hash of everything that decides what `image_encoder` computes. It reads those weights.
     fn image_encoder_hash(&self) -> String;
     fn image_encoder(&self, loader: &Loader) -> Result<Box<dyn ImageEncoder>>;
     fn image_decoder(&self, loader: &Loader) -> Result<Box<dyn ImageDecoder>>;
-    fn model(&self, loader: &Loader) -> Result<Box<dyn Model>>;
+    /// With `only_prompts`, the model can read no others, and needs no text encoders meanwhile.
+    fn model(&self, loader: &Loader, only_prompts: Option<&[&str]>) -> Result<Box<dyn Model>>;
     /// What adapters call a layer, if they can change it.
     fn target(&self, site: Site) -> Option<Target>;
 }
@@ -48,6 +54,7 @@ pub struct Facts {
     pub latent_side: usize,
     pub latent_channels: usize,
     pub native_side: usize,
+    pub predicts_velocity: bool,
 }
 
 impl Facts {
@@ -121,7 +128,7 @@ pub type Slope<'m> = Box<dyn Fn(&Image, NoiseLevel) -> Result<Vec<f32>> + 'm>;
 /// The text encoders and the denoiser. Nothing can change them: every method takes `&self`.
 pub trait Model {
     /// The pictures of a batch have one size.
-    fn loss<'m>(&'m self, step: &Step<'_, 'm>, batch: &[Example]) -> Result<SquaredError>;
+    fn loss<'m>(&'m self, step: &Step<'_, 'm>, batch: &[Example], plan: &LossPlan) -> Result<Loss>;
     fn descent(&self, steps: usize) -> Descent;
     /// Without a `prompt`, the slope that guidance steers away from.
     fn slope<'m>(&'m self, adapters: &'m Adapters, prompt: Option<&str>, size: Size) -> Result<Slope<'m>>;
@@ -135,23 +142,20 @@ pub struct Checkpoint {
 
 impl Checkpoint {
     /// Opens a model by its path or Hub id. It reads no weights.
-    pub fn open(model: &Path, progress: &dyn Progress) -> Result<Self> {
-        Self::check(Box::new(match weights::locate(model, progress)? {
-            Location::File(path) => sdxl::Sdxl::from_single_file(Weights::open(&path)?)?,
-            Location::Folder(folder) => sdxl::Sdxl::from_folder(&folder)?,
-        }))
+    pub fn open(plan: &ModelPlan, progress: &dyn Progress) -> Result<Self> {
+        Self::check(Box::new(StableDiffusion::open(plan, progress)?))
     }
 
     /// SDXL at its real size, with random weights.
     pub fn random_sdxl() -> Result<Self> {
-        Self::check(Box::new(sdxl::Sdxl::from_single_file(sdxl::random_weights())?))
+        Self::check(Box::new(StableDiffusion::of_single_file(sdxl::random_weights(), &ModelPlan::default())?))
     }
 
     fn check(family: Box<dyn Family>) -> Result<Self> {
         let loader = Loader::new(&Device::cpu().rehearsal(), Policy::FULL);
         family.image_encoder(&loader)?;
         family.image_decoder(&loader)?;
-        family.model(&loader)?;
+        family.model(&loader, None)?;
         let targets = loader.into_sites().into_iter().filter_map(|site| family.target(site)).collect();
         Ok(Self { family, targets })
     }

@@ -1,20 +1,20 @@
-//! Compares SDXL's parts with what diffusers, transformers and PEFT compute on the same weights.
+//! Compares each family's parts with what diffusers, transformers and PEFT compute on the same weights.
 
 use super::clip::Tokenizer;
 use super::resnet::{Resnet, ResnetStyle};
-use super::sdxl::{self, Sdxl, model::SdxlModel};
+use super::stable_diffusion::model::Denoiser;
 use super::unet::transformer::Block;
 use super::*;
-use crate::adapters::{AdapterFile, Network};
-use crate::config::{Part, Precision};
+use crate::adapters::Network;
+use crate::config::{Layer, Part, Precision};
 use crate::device::DType;
 use crate::nn::Pictures;
 use crate::ops::check::{draw, relative_error};
 use crate::ops::{Grid, SquareSum, Tape, Var};
-use crate::precision::{Role, Trainable};
+use crate::precision::Role;
 use crate::progress::Silent;
-use crate::testing::{self, assert_close, fixture, fixture_path, on_each_device, step_plan};
-use crate::weights::read_json;
+use crate::testing::{self, assert_close, fixture, fixture_path, on_each_device, options, step_plan};
+use crate::weights::{Weights, read_json};
 
 /// Each sample of a tensor that PyTorch holds as `[samples, channels, height, width]`.
 fn images(file: &Weights, name: &str) -> Vec<Image> {
@@ -33,44 +33,69 @@ fn loader(device: &Device, precision: Precision) -> Loader {
     Loader::new(device, policy)
 }
 
+fn family(name: &str, toml: &str) -> StableDiffusion {
+    StableDiffusion::open(&options(toml).model(fixture_path(name), &mut Default::default()), &Silent).unwrap()
+}
+
 /// The bounds are for outputs and all gradients together, and for each gradient alone.
 fn compare_step(device: &Device, precision: Precision, loss_scale: f32, bound: f64, bound_for_each: f64) {
-    let (expected, sdxl) = (fixture("step.safetensors"), Sdxl::from_single_file(fixture("sdxl.safetensors")).unwrap());
-    let tensor = |name: &str| expected.get(name).unwrap().to_vec();
-    let model = SdxlModel::new(&sdxl, &loader(device, precision)).unwrap();
-    let targets = Checkpoint::check(Box::new(sdxl)).unwrap().targets;
-    let file = AdapterFile::open(&fixture_path("lora.safetensors"), &targets).unwrap();
-    let plan = step_plan("network_dim = 6\nnetwork_alpha = 3").network;
-    let network = Network::starting_from(device, &targets, &plan, |_, target| file.factors(target));
+    for (model, prefix, rank) in [("sdxl.safetensors", "", 6), ("sd15.safetensors", "sd15-", 2)] {
+        let (family, adapter) = (family(model, ""), fixture_path(&format!("{prefix}lora.safetensors")));
+        let model = Denoiser::new(&family, &loader(device, precision), None).unwrap();
+        let plan =
+            step_plan(&format!("network_dim = {rank}\nnetwork_alpha = {}\nnetwork_weights = {adapter:?}", rank / 2))
+                .network;
+        let network = Network::new(device, &Checkpoint::check(Box::new(family)).unwrap().targets, &plan, 0).unwrap();
+        compare_with(
+            &fixture(&format!("{prefix}step.safetensors")),
+            &model,
+            &network,
+            loss_scale,
+            bound,
+            bound_for_each,
+        );
+    }
+}
+
+fn compare_with(
+    expected: &Weights,
+    model: &Denoiser,
+    network: &Network,
+    loss_scale: f32,
+    bound: f64,
+    bound_for_each: f64,
+) {
+    let device = network.parameters.chunks()[0].values().device();
+    let tensor = |name: &str| expected.get(name).map(|stored| stored.to_vec()).unwrap_or_default();
     let prompts: Vec<String> = serde_json::from_str(&expected.metadata["prompts"]).unwrap();
 
     let no_adapters = Adapters::default();
     for (prefix, adapters) in [("base.", &no_adapters), ("", &network.adapters)] {
         let tape = Tape::recording(usize::MAX);
-        let step = Step { tape: &tape, adapters, rank: None };
+        let step = Step::plain(&tape, adapters);
         let text = model.encode_text(&step, &[&prompts[0], &prompts[1]]).unwrap();
         assert_close("context", &text.context.value.to_vec().unwrap(), &tensor(&format!("{prefix}context")), bound);
-        assert_close("pooled", &text.pooled.value.to_vec().unwrap(), &tensor(&format!("{prefix}pooled")), bound);
+        assert_close(
+            "pooled",
+            &text.pooled.iter().flat_map(|pooled| pooled.value.to_vec().unwrap()).collect::<Vec<_>>(),
+            &tensor(&format!("{prefix}pooled")),
+            bound,
+        );
         let predicted = model
-            .predict_noise(
-                &step,
-                &images(&expected, "noisy"),
-                &tensor("timesteps"),
-                &text,
-                tensor("sizes").as_chunks().0,
-            )
+            .predict(&step, &images(expected, "noisy"), &tensor("timesteps"), &text, tensor("sizes").as_chunks().0)
             .pixels;
         assert_close(
             "prediction",
             &predicted.value.to_vec().unwrap(),
-            &values(images(&expected, &format!("{prefix}prediction"))),
+            &values(images(expected, &format!("{prefix}prediction"))),
             bound,
         );
         assert_eq!(predicted.is_tracked(), prefix.is_empty());
 
-        let noise = device.upload(&values(images(&expected, "noise")), 4, DType::F32);
-        let [loss] =
-            SquareSum::totals([&[SquaredError::new(predicted, noise).backward(tape, 1.0, loss_scale)]]).unwrap();
+        let noise = device.upload(&values(images(expected, "noise")), 4, DType::F32);
+        let loss =
+            Loss { prediction: predicted, shapes: vec![[1.0, 0.0]; noise.rows()], targets: noise, smooth: false };
+        let [loss] = SquareSum::totals([&[loss.backward(tape, 1.0, loss_scale)]]).unwrap();
         if prefix.is_empty() {
             assert_close("loss", &[loss as f32], &tensor("loss"), bound);
         }
@@ -105,7 +130,7 @@ on_each_device! {
         let expected = fixture("step.safetensors");
         // fp16 too, where the policy must keep the VAE wide.
         for (model, precision, bands) in [("sdxl", Precision::Fp32, 1), ("sdxl.safetensors", Precision::Fp16, 4), ("sdxl", Precision::Fp32, 64)] {
-            let (family, loader) = (Checkpoint::open(&fixture_path(model), &Silent).unwrap().family, loader(&device, precision).in_bands(bands));
+            let (family, loader) = (Checkpoint::open(&fixture_path(model).into(), &Silent).unwrap().family, loader(&device, precision).in_bands(bands));
             let (encoder, decoder) = (family.image_encoder(&loader).unwrap(), family.image_decoder(&loader).unwrap());
             let [pixels, means, log_variances, decoded] = ["pixels", "vae.mean", "vae.logvar", "vae.decoded"].map(|name| images(&expected, name));
             for sample in 0..pixels.len() {
@@ -129,15 +154,16 @@ fn token_ids_match() {
     }
     let tokenizer = Tokenizer::built_in().unwrap();
     for Case { text, first, second } in read_json::<Vec<Case>>(&fixture_path("tokens.json")).unwrap() {
-        assert_eq!(tokenizer.frame(&text, 77, tokenizer.end).unwrap(), first, "{text:?}");
-        assert_eq!(tokenizer.frame(&text, 77, 0).unwrap(), second, "{text:?}");
+        assert_eq!(tokenizer.frame(&text, 77, 1, tokenizer.end).unwrap(), first, "{text:?}");
+        assert_eq!(tokenizer.frame(&text, 77, 1, 0).unwrap(), second, "{text:?}");
     }
 }
 
 /// The output and the adapters' gradients of SDXL's widest transformer block and a ResNet block
 /// after it. The gradients have passed through both.
 fn full_width_blocks(device: &Device, precision: Precision) -> [Vec<f32>; 2] {
-    let weights = Sdxl::from_single_file(sdxl::random_weights()).unwrap().weights;
+    let weights =
+        StableDiffusion::of_single_file(sdxl::random_weights(), &ModelPlan::default()).unwrap().weights().clone();
     let loader = loader(device, precision);
     let (builder, grid) =
         (loader.builder(&weights, "unet.mid_block", Role::Ordinary), Grid { samples: 1, height: 10, width: 13 });
@@ -149,27 +175,24 @@ fn full_width_blocks(device: &Device, precision: Precision) -> [Vec<f32>; 2] {
     let targets: Vec<_> = loader
         .into_sites()
         .into_iter()
-        .map(|site| Target { name: site.path.clone(), site, part: Part::Denoiser, by_default: true })
+        .map(|site| Target {
+            name: site.path.clone(),
+            site,
+            part: Part::Denoiser,
+            layer: Some(Layer::Attention),
+            block: None,
+        })
         .collect();
-    let network = Network::starting_from(
-        device,
-        &targets,
-        &step_plan("network_dim = 16\nnetwork_alpha = 16").network,
-        |index, target| {
-            let factor = |columns| {
-                Trainable::new(16, columns, move |values| {
-                    values.copy_from_slice(&draw(index, values.len(), 0.03, DType::F32))
-                })
-            };
-            [factor(target.site.inputs), factor(target.site.outputs)]
-        },
-    );
+    let plan = step_plan("network_dim = 16\nnetwork_alpha = 16\nnetwork_args = ['conv_dim=8']").network;
+    let network = Network::new(device, &targets, &plan, 0).unwrap();
+    let values = network.parameters.chunks()[0].values();
+    values.overwrite(|| draw(0, values.columns(), 0.03, DType::F32));
 
     let input = |rows: usize, columns: usize| {
         Var::from(device.upload(&draw(rows, rows * columns, 1.0, DType::F16), columns, dtype))
     };
     let tape = Tape::recording(0);
-    let step = Step { tape: &tape, adapters: &network.adapters, rank: None };
+    let step = Step::plain(&tape, &network.adapters);
     let pixels = block.forward(&step, &input(grid.rows(), 1280), &input(77, 2048), 1);
     let result = resnet.forward(&step, Pictures { pixels, grid }, &input(1, 1280)).pixels;
     let output = result.value.to_vec().unwrap();
@@ -186,4 +209,59 @@ fn full_width_blocks_on_the_gpu_match_the_cpu() {
         assert_close("output", &own_output, &output, bound);
         assert_close("gradients", &own_gradients, &gradients, bound);
     }
+}
+
+#[test]
+fn long_prompts_and_clip_skip_match() {
+    let (long, skipping) = (fixture("long-prompts.safetensors"), fixture("sd15-step.safetensors"));
+    for (model, toml, file, name) in [
+        ("sdxl", "max_token_length = 225\nclip_skip = 3", &long, "sdxl"),
+        ("sd15", "max_token_length = 225", &long, "sd15"),
+        ("sd15", "clip_skip = 2", &skipping, "skip2"),
+    ] {
+        let prompts: Vec<String> = serde_json::from_str(&file.metadata["prompts"]).unwrap();
+        let prompts = [prompts[0].as_str(), prompts[1].as_str()];
+        for cached in [None, Some(&prompts[..])] {
+            let (model, adapters) = (
+                Denoiser::new(&family(model, toml), &loader(&Device::cpu(), Precision::Fp32), cached).unwrap(),
+                Adapters::default(),
+            );
+            let text = model.encode_text(&Step::plain(&Tape::off(), &adapters), &prompts).unwrap();
+            for (part, actual) in [("context", Some(text.context)), ("pooled", text.pooled)] {
+                let expected = file.get(&format!("{name}.{part}")).map(|stored| stored.to_vec()).unwrap_or_default();
+                assert_close(
+                    part,
+                    &actual.map(|actual| actual.value.to_vec().unwrap()).unwrap_or_default(),
+                    &expected,
+                    1e-4,
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn a_full_size_sd15_file_is_renamed_as_diffusers_renames_it() {
+    let table = crate::weights::unpack(&std::fs::read(fixture_path("sd15-keys.tsv.gz")).unwrap());
+    let (layout, names): (Vec<_>, Vec<_>) = table.lines().map(|line| line.rsplit_once('\t').unwrap()).unzip();
+    // Each random tensor has values of its own.
+    let (file, mark) = (Weights::random("SD 1.5", &layout.join("\n")), |stored: &crate::weights::Stored| {
+        let mut values = [0.0; 2];
+        stored.read(0, &mut values);
+        values
+    });
+    let family = StableDiffusion::of_single_file(file.clone(), &ModelPlan::default()).unwrap();
+    for (line, name) in layout.iter().zip(&names) {
+        assert_eq!(
+            mark(family.weights().get(name).unwrap()),
+            mark(&file.tensors[line.split('\t').next().unwrap()]),
+            "{name}"
+        );
+    }
+    assert_eq!(family.weights().tensors.len(), names.len());
+    let targets = Checkpoint::check(Box::new(family)).unwrap().targets;
+    assert_eq!(
+        Network::new(&Device::cpu().rehearsal(), &targets, &step_plan("").network, 0).unwrap().modules(),
+        192 + 72
+    );
 }

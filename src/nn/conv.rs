@@ -1,8 +1,9 @@
 //! A frozen square convolution.
 
+use super::product::Product;
 use super::{Builder, Step};
 use crate::error::Result;
-use crate::ops::{Affine, Grid, Var, Window, frozen_product};
+use crate::ops::{Grid, Var, Window};
 
 /// A batch of pictures or feature maps, a row for each pixel.
 #[derive(Clone)]
@@ -31,9 +32,8 @@ pub enum Resize {
 }
 
 pub struct Conv {
-    affine: Affine,
+    product: Product,
     size: usize,
-    outputs: usize,
 }
 
 impl Conv {
@@ -41,13 +41,12 @@ impl Conv {
     /// padded with zeros to a multiple of four.
     pub fn new(builder: &Builder, inputs: usize, outputs: impl Into<Option<usize>>, size: usize) -> Result<Self> {
         let weight = builder.tensor("weight", &[outputs.into(), Some(inputs), Some(size), Some(size)])?;
-        let outputs = weight.shape[0];
-        let bias = builder.vectors(&[builder.tensor("bias", &[Some(outputs)])?], 1);
-        Ok(Self { affine: Affine { weight: builder.matrix(&[weight]), bias: Some(bias) }, size, outputs })
+        let bias = builder.tensor("bias", &[Some(weight.shape[0])])?;
+        Ok(Self { product: Product::new(std::slice::from_ref(builder), &[weight], &[bias]), size })
     }
 
     pub fn outputs(&self) -> usize {
-        self.outputs
+        self.product.outputs
     }
 
     pub fn forward(&self, step: &Step, x: &Pictures) -> Pictures {
@@ -73,6 +72,6 @@ impl Conv {
     }
 
     pub(super) fn over(&self, step: &Step, x: &Pictures, window: Window, addend: Option<&Var>) -> Pictures {
-        Pictures { pixels: frozen_product(step.tape, &x.pixels, &self.affine, Some(window), addend), grid: window.out }
+        Pictures { pixels: self.product.forward(step, &x.pixels, Some(window), addend), grid: window.out }
     }
 }

@@ -1,25 +1,11 @@
 //! A frozen Linear, or several that read the same input, as one product.
 
-use std::ops::Range;
-
+use super::product::Product;
 use super::{Builder, Step};
 use crate::error::Result;
-use crate::ops::{Affine, Var, frozen_product};
+use crate::ops::Var;
 
-/// A layer that an adapter can change.
-#[derive(Clone, Debug)]
-pub struct Site {
-    pub path: String,
-    pub inputs: usize,
-    pub outputs: usize,
-}
-
-pub struct Linear {
-    affine: Affine,
-    /// Each layer's path, and its columns of the output.
-    layers: Vec<(String, Range<usize>)>,
-    outputs: usize,
-}
+pub struct Linear(Product);
 
 impl Linear {
     /// The checkpoint says how many `outputs` there are, if they are not given.
@@ -33,7 +19,7 @@ impl Linear {
     }
 
     fn of_layers(builders: &[Builder], inputs: usize, outputs: Option<usize>) -> Result<Self> {
-        let (mut weights, mut biases, mut layers, mut end) = (Vec::new(), Vec::new(), Vec::new(), 0);
+        let (mut weights, mut biases) = (Vec::new(), Vec::new());
         let has_bias = builders.iter().any(|builder| builder.has_tensor("bias"));
         for builder in builders {
             let weight = builder.tensor("weight", &[outputs, Some(builder.check_width(inputs)?)])?;
@@ -42,17 +28,12 @@ impl Linear {
             if has_bias {
                 biases.push(builder.tensor("bias", &[Some(outputs)])?);
             }
-            layers.push((builder.path.clone(), end..end + outputs));
-            end += outputs;
-            builder.loader.sites.borrow_mut().push(Site { path: builder.path.clone(), inputs, outputs });
         }
-        let affine =
-            Affine { weight: builders[0].matrix(&weights), bias: has_bias.then(|| builders[0].vectors(&biases, 1)) };
-        Ok(Self { affine, layers, outputs: end })
+        Ok(Self(Product::new(builders, &weights, &biases)))
     }
 
     pub fn outputs(&self) -> usize {
-        self.outputs
+        self.0.outputs
     }
 
     pub fn forward(&self, step: &Step, x: &Var) -> Var {
@@ -61,12 +42,6 @@ impl Linear {
 
     /// The output plus `addend`, such as a residual stream, in the same kernel.
     pub fn forward_onto<'a>(&self, step: &Step, x: &Var, addend: impl Into<Option<&'a Var>>) -> Var {
-        let mut y = frozen_product(step.tape, x, &self.affine, None, addend.into());
-        for (path, columns) in &self.layers {
-            for adapter in step.adapters.at(path) {
-                y = adapter.add_to_output(step, x, y, columns.clone());
-            }
-        }
-        y
+        self.0.forward(step, x, None, addend.into())
     }
 }

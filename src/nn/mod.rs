@@ -5,11 +5,13 @@ mod builder;
 mod conv;
 mod linear;
 mod norm;
+mod product;
 mod step;
 
 pub use bands::Bands;
 pub use builder::{Builder, Loader};
 pub use conv::{Conv, Pictures, Resize};
-pub use linear::{Linear, Site};
+pub use linear::Linear;
 pub use norm::{GroupNorm, LayerNorm};
-pub use step::{Adapter, Adapters, Step};
+pub use product::Site;
+pub use step::{Adapter, Adapters, Choices, Step};

@@ -6,11 +6,12 @@
 use std::time::Instant;
 
 pub use lorakiln_shaders::activation::Activation;
+pub use lorakiln_shaders::update_rule::{Rule, Settings};
 
 use super::cpu::CpuKernel;
 use super::gpu::{GpuKernel, Launcher};
 use super::window::Window;
-use crate::device::{Device, Engine, Tensor};
+use crate::device::{DType, Device, Engine, Tensor};
 
 pub trait Kernel: CpuKernel + GpuKernel {
     /// The kind of op, in a profile.
@@ -69,6 +70,10 @@ light_kernels! {
     SumSquares, "update", x;
     AdamW, "update", values;
     MaxNorm, "update", values;
+    UpdateRule, "update", values;
+    FactoredUpdate, "update", values;
+    Contraction, "adapter weight", out;
+    PointLoss, "loss", prediction;
 }
 
 /// Which operand of a product is stored transposed.
@@ -83,14 +88,17 @@ pub enum Transposed {
 ///
 /// With a `window`, a row of `a` is the pixels under each tap in turn, and `b` is
 /// `[outputs, taps * inputs]`: transposed it convolves, and as it is it carries a gradient back.
+/// When `a` is the transposed one, the window is over `b`, and `out` is a weight's gradient.
 #[derive(Clone, Copy)]
 pub struct Matmul<'a> {
     pub a: &'a Tensor,
     pub b: &'a Tensor,
     pub transposed: Transposed,
     pub window: Option<Window>,
-    /// `b` is a frozen weight. Other products are an adapter's: thin, and always summed in fp32.
+    /// It has the size of a frozen layer's product. Others are an adapter's: thin, and always summed in fp32.
     pub frozen: bool,
+    /// For a thin product: its sums are long and few, and not short and many.
+    pub long_sums: bool,
     pub scale: f32,
     pub bias: Option<&'a Tensor>,
     /// It may have fewer rows than `out`: each then serves a run of rows.
@@ -100,11 +108,17 @@ pub struct Matmul<'a> {
 
 impl<'a> Matmul<'a> {
     pub fn new(a: &'a Tensor, b: &'a Tensor, transposed: Transposed, out: &'a Tensor) -> Self {
-        Self { a, b, transposed, window: None, frozen: false, scale: 1.0, bias: None, addend: None, out }
+        let long_sums = transposed != Transposed::Neither;
+        Self { a, b, transposed, window: None, frozen: false, long_sums, scale: 1.0, bias: None, addend: None, out }
     }
 
     pub fn taps(&self) -> usize {
         self.window.map_or(1, |window| window.size * window.size)
+    }
+
+    /// The taps that each sum runs over.
+    pub fn summed_taps(&self) -> usize {
+        if self.transposed == Transposed::A { 1 } else { self.taps() }
     }
 
     /// Terms of each sum, for one tap.
@@ -135,7 +149,7 @@ impl Kernel for Matmul<'_> {
     }
 
     fn flops(&self) -> u64 {
-        2 * (self.out.rows() * self.out.columns()) as u64 * (self.taps() * self.depth()) as u64
+        2 * (self.out.rows() * self.out.columns()) as u64 * (self.summed_taps() * self.depth()) as u64
     }
 }
 
@@ -309,4 +323,89 @@ pub struct MaxNorm<'a> {
     /// A row of eight for each pair, none overlapping: first quad, rank, each factor's width in quads, scale.
     pub pairs: &'a Tensor,
     pub limit: f32,
+}
+
+/// One step of an optimizer that treats each value alone. `blocks` is as for `AdamW`.
+pub struct UpdateRule<'a> {
+    pub rule: Rule,
+    pub values: &'a Tensor,
+    pub gradients: &'a Tensor,
+    /// A row for each thing that the rule remembers.
+    pub state: &'a Tensor,
+    pub blocks: &'a Tensor,
+    /// A row for each cohort: `Settings::to_row`, or zeros if it rests.
+    pub cohorts: &'a Tensor,
+    pub gradient_scale: f32,
+    /// A row for each block, if the rule sums.
+    pub sums: Option<&'a Tensor>,
+}
+
+/// The settings of Adafactor or, with `beta3`, of CAME.
+#[derive(Clone, Copy)]
+pub struct Factoring {
+    pub gradient_scale: f32,
+    pub epsilon: f32,
+    /// Adafactor's least size of a matrix, or CAME's epsilon for the instability.
+    pub second_epsilon: f32,
+    pub clip: f32,
+    pub decay: f32,
+    pub beta1: f32,
+    pub beta3: Option<f32>,
+    /// Scale the rate by each matrix's own size.
+    pub by_size: bool,
+}
+
+/// One step of Adafactor or CAME on a chunk. It uses the gradients up.
+pub struct FactoredUpdate<'a> {
+    pub values: &'a Tensor,
+    pub gradients: &'a Tensor,
+    /// For each matrix, twice over: an average for each row, then for each column.
+    pub averages: &'a Tensor,
+    pub momenta: Option<&'a Tensor>,
+    /// A row of eight for each matrix, none overlapping: first value, rows, columns, pitch, first average, cohort.
+    pub matrices: &'a Tensor,
+    /// A row for each cohort: 1 if it moves, the rate, beta2.
+    pub cohorts: &'a Tensor,
+    pub with: Factoring,
+}
+
+/// An axis of a `Contraction`, with the values from one place on it to the next in each tensor.
+/// A tensor that lacks the axis has 0, so an axis with `out: 0` is summed.
+#[derive(Clone, Copy)]
+pub struct Axis {
+    pub size: usize,
+    pub a: usize,
+    pub b: usize,
+    pub out: usize,
+}
+
+/// The product of two fp32 tensors with no gaps, along any axes. The first axis should be the one
+/// that runs through memory.
+pub struct Contraction<'a> {
+    pub(super) a: &'a Tensor,
+    pub(super) b: &'a Tensor,
+    pub(super) axes: &'a [Axis],
+    pub(super) out: &'a Tensor,
+}
+
+impl<'a> Contraction<'a> {
+    pub fn new(a: &'a Tensor, b: &'a Tensor, axes: &'a [Axis], out: &'a Tensor) -> Self {
+        for (index, tensor) in [a, b, out].into_iter().enumerate() {
+            let last: usize = axes.iter().map(|axis| (axis.size - 1) * [axis.a, axis.b, axis.out][index]).sum();
+            assert!(last < tensor.flattened().columns() && tensor.dtype() == DType::F32);
+        }
+        Self { a, b, axes, out }
+    }
+}
+
+/// Replaces `targets` by the roots of the weighted losses, and writes their scaled gradient.
+pub struct PointLoss<'a> {
+    pub prediction: &'a Tensor,
+    /// For each row, its weight and its knee.
+    pub shapes: &'a Tensor,
+    /// A hyperbola instead of the square.
+    pub smooth: bool,
+    pub targets: &'a Tensor,
+    pub gradient: &'a Tensor,
+    pub gradient_scale: f32,
 }

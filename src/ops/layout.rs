@@ -1,5 +1,7 @@
 //! Ops that only move values.
 
+use std::ops::Range;
+
 use super::kernels::{Combine, Kernel};
 use super::{Tape, Var};
 use crate::device::{DType, Tensor};
@@ -33,16 +35,20 @@ pub fn join_columns(tape: &Tape, left: &Var, right: &Var) -> Var {
     })
 }
 
-/// The given rows of `x`, no two the same.
-pub fn pick_rows(tape: &Tape, x: &Var, rows: Vec<usize>) -> Var {
-    let row = |tensor: &Tensor, row: usize| tensor.slice_rows(row..row + 1);
-    let (all_rows, columns) = (x.value.rows(), x.value.columns());
-    let out = x.value.device().empty(rows.len(), columns, x.value.dtype());
-    rows.iter().enumerate().for_each(|(to, &from)| copy(&row(&x.value, from), &row(&out, to)));
+/// The given runs of rows of `x`, none overlapping.
+pub fn pick_rows(tape: &Tape, x: &Var, runs: Vec<Range<usize>>) -> Var {
+    let (all_rows, columns, mut end) = (x.value.rows(), x.value.columns(), 0);
+    let mut place = |run: Range<usize>| {
+        end += run.len();
+        (end - run.len()..end, run)
+    };
+    let runs: Vec<_> = runs.into_iter().map(&mut place).collect();
+    let out = x.value.device().empty(end, columns, x.value.dtype());
+    runs.iter().cloned().for_each(|(to, from)| copy(&x.value.slice_rows(from), &out.slice_rows(to)));
     tape.record_one(out, x.gradient.clone(), move |gradient, to_x| {
         let spread = gradient.device().empty(all_rows, columns, gradient.dtype());
         clear(&spread);
-        rows.iter().enumerate().for_each(|(from, &to)| copy(&row(&gradient, from), &row(&spread, to)));
+        runs.into_iter().for_each(|(from, to)| copy(&gradient.slice_rows(from), &spread.slice_rows(to)));
         to_x.add(spread);
     })
 }

@@ -2,8 +2,8 @@
 
 use lorakiln_shaders::sum_squares::SPAN;
 
-use super::kernels::{Combine, Kernel, SumSquares};
-use super::{Tape, Var, cast};
+use super::kernels::{Kernel, PointLoss, SumSquares};
+use super::{Tape, Var};
 use crate::device::{DType, Tensor};
 use crate::error::Result;
 
@@ -13,40 +13,54 @@ pub struct SquareSum(Tensor);
 impl SquareSum {
     /// The sum of the squares of `scale * x`, for an fp32 `x` with no gaps between its rows.
     pub fn of(x: &Tensor, scale: f32) -> Self {
-        let x = x.reshape(x.rows() * x.columns());
+        let x = x.flattened();
         let sums = x.device().empty(1, x.columns().div_ceil(SPAN).next_multiple_of(4), DType::F32);
         SumSquares { x: &x, scale, sums: &sums }.run();
         Self(sums)
     }
 
+    /// Each sum, in one read from the device.
+    pub fn each(sums: &[&Self]) -> Result<Vec<f64>> {
+        let Some(first) = sums.first() else { return Ok(Vec::new()) };
+        let parts = first.0.device().read(&sums.iter().map(|sum| &sum.0).collect::<Vec<_>>())?;
+        Ok(parts.into_iter().map(|parts| parts.into_iter().map(f64::from).sum()).collect())
+    }
+
     /// The total of each group of sums, in one read from the device.
     pub fn totals<const N: usize>(groups: [&[Self]; N]) -> Result<[f64; N]> {
-        let tensors: Vec<_> = groups.iter().copied().flatten().map(|sum| &sum.0).collect();
-        let Some(first) = tensors.first() else { return Ok([0.0; N]) };
-        let mut parts = first.device().read(&tensors)?.into_iter();
-        Ok(groups.map(|group| parts.by_ref().take(group.len()).flatten().map(f64::from).sum()))
+        let mut sums = Self::each(&groups.iter().copied().flatten().collect::<Vec<_>>())?.into_iter();
+        Ok(groups.map(|group| sums.by_ref().take(group.len()).sum()))
     }
 }
 
-/// The mean squared error of a prediction, in fp32.
-pub struct SquaredError {
-    prediction: Var,
-    /// The target less the prediction.
-    miss: Tensor,
+/// The mean loss of a prediction, in fp32.
+pub struct Loss {
+    pub prediction: Var,
+    /// fp32, and used up.
+    pub targets: Tensor,
+    /// For each row, its weight and, if the loss is `smooth`, its knee.
+    pub shapes: Vec<[f32; 2]>,
+    /// `2 * (sqrt(miss^2 + knee^2) - knee)` instead of `miss^2`.
+    pub smooth: bool,
 }
 
-impl SquaredError {
-    pub fn new(prediction: Var, target: Tensor) -> Self {
-        Combine { x: Some(&prediction.value), scale: -1.0, addend: Some(&target), out: &target }.run();
-        Self { prediction, miss: target }
-    }
-
+impl Loss {
     /// Adds the gradients of `weight * loss_scale` times the loss, and returns `weight` times the loss.
     pub fn backward(self, tape: Tape, weight: f32, loss_scale: f32) -> SquareSum {
-        let share = weight / (self.miss.rows() * self.miss.columns()) as f32;
-        let loss = SquareSum::of(&self.miss, share.sqrt());
-        let gradient = cast(&self.miss, -2.0 * share * loss_scale, self.prediction.value.dtype());
-        tape.backward(self.prediction, gradient);
-        loss
+        let Self { prediction, targets, shapes, smooth } = self;
+        let share = weight / (targets.rows() * targets.columns()) as f32;
+        let shapes: Vec<_> = shapes.into_iter().flat_map(|[weight, knee]| [weight, knee, 0.0, 0.0]).collect();
+        let (shapes, gradient) = (targets.device().upload(&shapes, 4, DType::F32), prediction.value.empty_like());
+        PointLoss {
+            prediction: &prediction.value,
+            shapes: &shapes,
+            smooth,
+            targets: &targets,
+            gradient: &gradient,
+            gradient_scale: share * loss_scale,
+        }
+        .run();
+        tape.backward(prediction, gradient);
+        SquareSum::of(&targets, share.sqrt())
     }
 }

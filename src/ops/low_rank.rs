@@ -3,8 +3,9 @@
 use std::ops::Range;
 
 use super::kernels::{Kernel, Matmul, Transposed};
+use super::product::carry_back;
 use super::tape::Gradient;
-use super::{Tape, Var};
+use super::{Tape, Var, Window, multiply};
 use crate::device::{DType, Tensor};
 use crate::precision::Parameter;
 
@@ -13,14 +14,34 @@ pub struct LowRank {
     pub down: Parameter,
     pub up: Parameter,
     pub scale: f32,
+    /// For dropout: what each component of each row is multiplied by.
+    pub mask: Option<Tensor>,
 }
 
-/// Adds the adapter's result for `x` to `columns` of `y`, which nothing else may have read yet.
+/// The part of a layer's output that an adapter changes.
+#[derive(Clone)]
+pub struct Place {
+    pub columns: Range<usize>,
+    /// If the layer is a convolution.
+    pub window: Option<Window>,
+}
+
+/// Adds the adapter's result for `x` to its place in `y`, which nothing else may have read yet.
 /// The factors' gradients are added straight to their flat chunks.
-pub fn add_low_rank(tape: &Tape, x: &Var, mut y: Var, columns: Range<usize>, factors: LowRank) -> Var {
-    let LowRank { down, up, scale } = factors;
-    let hidden = project(&x.value, down.values(), scale);
-    accumulate(&hidden, up.values(), Transposed::Neither, &y.value.slice_columns(columns.clone()));
+pub fn add_low_rank(tape: &Tape, x: &Var, mut y: Var, Place { columns, window }: Place, factors: LowRank) -> Var {
+    let LowRank { down, up, scale, mask } = factors;
+    let rows = y.value.rows();
+    // `scale * x * factor'` in fp32, less what is dropped.
+    let project = move |x: &Tensor, factor: &Tensor, window: Option<Window>| {
+        let out = x.device().empty(rows, factor.rows().next_multiple_of(4), DType::F32);
+        Matmul { scale, window, ..Matmul::new(x, factor, Transposed::B, &out) }.run();
+        mask.iter().fold(out, |out, mask| multiply(&Tape::off(), &out.into(), &mask.clone().into()).value)
+    };
+    let accumulate = |a: &Tensor, b: &Tensor, transposed: Transposed, window: Option<Window>, out: &Tensor| {
+        Matmul { addend: Some(out), window, ..Matmul::new(a, b, transposed, out) }.run();
+    };
+    let hidden = project(&x.value, down.values(), window);
+    accumulate(&hidden, up.values(), Transposed::Neither, None, &y.value.slice_columns(columns.clone()));
     if !tape.is_recording() {
         return y;
     }
@@ -30,27 +51,14 @@ pub fn add_low_rank(tape: &Tape, x: &Var, mut y: Var, columns: Range<usize>, fac
     let x = x.clone();
     tape.push(move || {
         let Some(gradient) = from_y.peek().map(|whole| whole.slice_columns(columns)) else { return };
-        let hidden_gradient = project(&gradient, up.values(), scale);
+        let hidden_gradient = project(&gradient, up.values(), None);
         if let Some((to_up, to_down)) = up.gradients().zip(down.gradients()) {
-            accumulate(&hidden, &gradient, Transposed::A, to_up);
-            accumulate(&hidden_gradient, &x.value, Transposed::A, to_down);
+            accumulate(&hidden, &gradient, Transposed::A, None, to_up);
+            accumulate(&hidden_gradient, &x.value, Transposed::A, window, to_down);
         }
         if let Some(to_x) = x.gradient {
-            to_x.add_with(&gradient, |addend, out| {
-                Matmul { addend, ..Matmul::new(&hidden_gradient, down.values(), Transposed::Neither, out) }.run();
-            });
+            carry_back(&hidden_gradient, down.values(), false, window, &to_x);
         }
     });
     y
-}
-
-/// `scale * x * factor'`, in fp32.
-fn project(x: &Tensor, factor: &Tensor, scale: f32) -> Tensor {
-    let out = x.device().empty(x.rows(), factor.rows().next_multiple_of(4), DType::F32);
-    Matmul { scale, ..Matmul::new(x, factor, Transposed::B, &out) }.run();
-    out
-}
-
-fn accumulate(a: &Tensor, b: &Tensor, transposed: Transposed, out: &Tensor) {
-    Matmul { addend: Some(out), ..Matmul::new(a, b, transposed, out) }.run();
 }

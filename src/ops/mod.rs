@@ -1,6 +1,7 @@
 //! Differentiable ops, each with its own backward, on the CPU and on any GPU.
 
 mod activation;
+mod algebra;
 mod attention;
 pub mod check;
 mod cpu;
@@ -15,12 +16,13 @@ mod tape;
 mod window;
 
 pub use activation::{activate, gate};
+pub use algebra::{add, contract, multiply, outer_product, parameter, stack_rows};
 pub use attention::{Heads, attention};
-pub use kernels::Activation;
+pub use kernels::{Activation, Axis};
 pub use layout::{cast, clear, copy, join_columns, pick_rows};
-pub use loss::{SquareSum, SquaredError};
-pub use low_rank::{LowRank, add_low_rank};
+pub use loss::{Loss, SquareSum};
+pub use low_rank::{LowRank, Place, add_low_rank};
 pub use norm::{GroupNorm, layer_norm};
-pub use product::{Affine, frozen_product};
+pub use product::product;
 pub use tape::{Tape, Var};
 pub use window::{Grid, Window};

@@ -1,4 +1,4 @@
-//! A frozen Linear or convolution. Its backward needs only the weight, so it keeps no input.
+//! A Linear or a convolution.
 
 use super::kernels::{Kernel, Matmul, SumWindows, Transposed};
 use super::tape::Gradient;
@@ -6,27 +6,38 @@ use super::{Tape, Var, Window};
 use crate::device::{DType, Tensor};
 use crate::precision::Frozen;
 
-#[derive(Clone)]
-pub struct Affine {
-    /// `[outputs, taps * inputs]`.
-    pub weight: Frozen,
-    pub bias: Option<Frozen>,
-}
-
 /// `x * weight' + bias + addend`, over `window` if it is a convolution. `addend` has a row for
 /// each row of the result, or one for each sample.
-pub fn frozen_product(tape: &Tape, x: &Var, affine: &Affine, window: Option<Window>, addend: Option<&Var>) -> Var {
-    let (weight, bias) = (affine.weight.fetch(), affine.bias.as_ref().map(Frozen::fetch));
+///
+/// `weight` gives `[outputs, taps * inputs]`, and is called again in the backward pass, so that a
+/// weight which an adapter builds is not kept. A frozen weight's backward keeps no input either.
+pub fn product<'m>(
+    tape: &Tape<'m>,
+    x: &Var,
+    weight: impl Fn(&Tape<'_>) -> Var + 'm,
+    bias: Option<&Frozen>,
+    window: Option<Window>,
+    addend: Option<&Var>,
+) -> Var {
+    let (built, bias) =
+        (weight(&if tape.is_recording() { Tape::recording(0) } else { Tape::off() }), bias.map(Frozen::fetch));
     let rows = window.map_or(x.value.rows(), |window| window.out.rows());
-    let out = x.value.device().empty(rows, weight.rows(), x.value.dtype());
-    let product = Matmul::new(&x.value, &weight, Transposed::B, &out);
+    let out = x.value.device().empty(rows, built.value.rows(), x.value.dtype());
+    let product = Matmul::new(&x.value, &built.value, Transposed::B, &out);
     Matmul { window, frozen: true, bias: bias.as_ref(), addend: addend.map(|addend| &addend.value), ..product }.run();
 
-    let (weight, to_x) = (affine.weight.clone(), x.gradient.clone());
+    let (kept, to_x) = (built.is_tracked().then(|| x.value.clone()), x.gradient.clone());
     let to_addend = addend.and_then(|addend| Some((addend.gradient.clone()?, addend.value.rows())));
-    tape.record(out, to_x.is_some() || to_addend.is_some(), move |gradient| {
+    tape.record(out, kept.is_some() || to_x.is_some() || to_addend.is_some(), move |gradient| {
+        let inner = Tape::recording(0);
+        let built = weight(&inner);
         if let Some(to_x) = to_x {
-            carry_back(&gradient, &weight.fetch(), window, &to_x);
+            carry_back(&gradient, &built.value, true, window, &to_x);
+        }
+        if let Some(x) = kept {
+            let to_weight = built.value.empty_like();
+            Matmul { window, frozen: true, ..Matmul::new(&gradient, &x, Transposed::A, &to_weight) }.run();
+            inner.backward(built, to_weight);
         }
         if let Some((to_addend, rows)) = to_addend {
             to_addend.add(sum_runs_of_rows(gradient, rows));
@@ -34,10 +45,10 @@ pub fn frozen_product(tape: &Tape, x: &Var, affine: &Affine, window: Option<Wind
     })
 }
 
-fn carry_back(gradient: &Tensor, weight: &Tensor, window: Option<Window>, to_x: &Gradient) {
+pub(super) fn carry_back(gradient: &Tensor, weight: &Tensor, frozen: bool, window: Option<Window>, to_x: &Gradient) {
     let multiply = |addend: Option<&Tensor>, out: &Tensor| {
         let product = Matmul::new(gradient, weight, Transposed::Neither, out);
-        Matmul { window: window.map(Window::reversed), frozen: true, addend, ..product }.run();
+        Matmul { window: window.map(Window::reversed), frozen, addend, ..product }.run();
     };
     let Some((window, copies)) = window.zip(window.and_then(Window::copies)) else {
         return to_x.add_with(gradient, multiply);

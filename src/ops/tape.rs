@@ -63,6 +63,15 @@ impl From<Tensor> for Var {
 }
 
 impl Var {
+    /// A value whose gradient is wanted.
+    pub fn leaf(value: Tensor) -> Self {
+        Self { gradient: Some(Gradient::of(&value)), value }
+    }
+
+    pub fn take_gradient(&self) -> Option<Tensor> {
+        self.gradient.as_ref()?.take()
+    }
+
     pub fn is_tracked(&self) -> bool {
         self.gradient.is_some()
     }

@@ -1,6 +1,7 @@
 //! Checks the update's kernels on a device against the same maths in plain Burn ops.
 
-use crate::config::{OptimizerKind, OptimizerPlan};
+use super::Optimizer;
+use crate::config::{Adam, Method, OptimizerKind, OptimizerPlan};
 use crate::device::{DType, Device};
 use crate::error::Result;
 use crate::ops::SquareSum;
@@ -10,40 +11,65 @@ use crate::precision::{Cohort, Parameters, Trainable};
 
 const RATE: f64 = 0.01;
 
-pub fn all(device: &Device) -> Result<Vec<Check>> {
-    let check = |name, error, bound| Check::new(name, DType::F32, error, bound);
-    Ok(vec![
+/// The optimizers of `others` are compared with their own CPU kernels.
+pub fn all(device: &Device, others: &[OptimizerPlan]) -> Result<Vec<Check>> {
+    let check = |name: &str, error, bound| Check::new(name, DType::F32, error, bound);
+    let mut checks = vec![
         check("gradient norm", norm(device)?, 1e-5),
-        check("AdamW", adamw(device, OptimizerKind::AdamW)?, 1e-4),
-        check("AdamW8bit, against AdamW", adamw(device, OptimizerKind::AdamW8bit)?, 5e-2),
+        check("AdamW", adamw(device, false)?, 1e-4),
+        check("AdamW8bit, against AdamW", adamw(device, true)?, 5e-2),
         check("weight norm limit", max_norm(device)?, 1e-5),
-    ])
-}
-
-fn plan(kind: OptimizerKind) -> OptimizerPlan {
-    OptimizerPlan { kind, betas: (0.9, 0.999), epsilon: 1e-8, weight_decay: 0.01, max_grad_norm: None }
-}
-
-/// The values after a step for each of `gradients`, which are given to the optimizer scaled by 8.
-fn optimise(device: &Device, kind: OptimizerKind, start: &[f32], gradients: &[Vec<f32>]) -> Result<Vec<f32>> {
-    let (count, start) = (start.len(), start.to_vec());
-    let (parameters, _) =
-        Parameters::place(device, vec![[Trainable::new(1, count, move |values| values.copy_from_slice(&start))]], true);
-    let cohort = Cohort { rate: RATE, least_rank: 1, spans: vec![(0, 0..12), (0, 12..count)] };
-    let (mut optimizer, chunk) = (super::new(&plan(kind), &parameters, vec![cohort]), &parameters.chunks()[0]);
-    for (gradient, out) in gradients.iter().zip(chunk.gradients().into_iter().cycle()) {
-        Combine { x: Some(&device.upload(gradient, count, DType::F32)), scale: 8.0, addend: None, out }.run();
-        optimizer.step(&parameters, 1, 1.0 / 8.0);
+    ];
+    for plan in others {
+        checks.push(check(&plan.kind.to_string(), against_the_cpu(device, plan)?, 1e-3));
     }
-    chunk.values().to_vec()
+    Ok(checks)
+}
+
+/// The matrices, one after the other, after a step for each of `gradients`. These hold all the
+/// matrices' gradients, and reach the optimizer scaled by 8.
+fn optimise(
+    device: &Device,
+    plan: &OptimizerPlan,
+    rate: f64,
+    start: &[(usize, Vec<f32>)],
+    gradients: &[Vec<f32>],
+) -> Result<Vec<f32>> {
+    let matrix = |(rows, start): (usize, Vec<f32>)| {
+        Trainable::new(rows, start.len() / rows, move |values| values.copy_from_slice(&start))
+    };
+    let (parameters, placed) = Parameters::place(device, vec![start.iter().cloned().map(matrix).collect()], true);
+    let spans = placed[0].iter().map(|matrix| matrix.span(0..matrix.values().rows())).collect();
+    let mut optimizer = Optimizer::new(plan, &parameters, vec![Cohort { rate, least_rank: 1, spans }]);
+    for (gradient, out) in gradients.iter().zip(parameters.chunks()[0].gradients().into_iter().cycle()) {
+        Combine { x: Some(&device.upload(gradient, gradient.len(), DType::F32)), scale: 8.0, addend: None, out }.run();
+        optimizer.step(1, 1.0, 1.0 / 8.0)?;
+    }
+    optimizer.saved_values()[0].to_vec()
+}
+
+/// The largest difference between the way that the values travel on `device` and on the CPU.
+fn against_the_cpu(device: &Device, plan: &OptimizerPlan) -> Result<f64> {
+    let start = [(5, draw(0, 5 * 268, 0.1, DType::F32)), (1, draw(0, 12, 0.1, DType::F32))];
+    let (steady, from) = (draw(1, 1352, 1.0, DType::F32), [start[0].1.clone(), start[1].1.clone()].concat());
+    let gradients: Vec<Vec<_>> = (2..8)
+        .map(|step| draw(step, 1352, 0.5, DType::F32).iter().zip(&steady).map(|(a, b)| a + b).collect())
+        .collect();
+    let travelled = |device: &Device| {
+        optimise(device, plan, 0.5, &start, &gradients)
+            .map(|end| end.iter().zip(&from).map(|(a, b)| a - b).collect::<Vec<_>>())
+    };
+    Ok(relative_error(&travelled(device)?, &travelled(&Device::cpu())?))
 }
 
 /// The error of the way that the values travel.
-fn adamw(device: &Device, kind: OptimizerKind) -> Result<f64> {
+fn adamw(device: &Device, in_bytes: bool) -> Result<f64> {
     let count = 1004;
     let start = draw(0, count, 0.1, DType::F32);
     let gradients: Vec<_> = (1..=10).map(|step| draw(step, count, 1e-3, DType::F32)).collect();
-    let OptimizerPlan { betas: (beta1, beta2), epsilon, weight_decay, .. } = plan(kind);
+    let (beta1, beta2, epsilon, weight_decay): (f64, f64, _, _) = (0.9, 0.999, 1e-8, 0.01);
+    let method = Method::AdamW { adam: Adam { betas: [beta1, beta2], epsilon }, in_bytes };
+    let plan = OptimizerPlan { kind: OptimizerKind::AdamW, method, weight_decay, max_grad_norm: None };
     let mut values = plain(&start, count);
     let (mut mean, mut square) = (values.zeros_like(), values.zeros_like());
     for (step, gradient) in (1..).zip(&gradients) {
@@ -53,7 +79,13 @@ fn adamw(device: &Device, kind: OptimizerKind) -> Result<f64> {
         values = values * (1.0 - RATE * weight_decay) - mean.clone() / spread * (RATE / (1.0 - beta1.powi(step)));
     }
     let travelled = |end: Plain| plain_values(end - plain(&start, count));
-    Ok(relative_error(&travelled(plain(&optimise(device, kind, &start, &gradients)?, count)), &travelled(values)))
+    Ok(relative_error(
+        &travelled(plain(
+            &optimise(device, &plan, RATE, &[(1, start[..12].to_vec()), (4, start[12..].to_vec())], &gradients)?,
+            count,
+        )),
+        &travelled(values),
+    ))
 }
 
 fn norm(device: &Device) -> Result<f64> {
@@ -88,11 +120,11 @@ fn max_norm(device: &Device) -> Result<f64> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::testing::{assert_close, fixture, on_each_device};
+    use crate::testing::{assert_close, fixture, on_each_device, step_plan};
 
     on_each_device! {
         fn the_update_matches_plain_burn(device) {
-            for check in all(&device).unwrap() {
+            for check in all(&device, &[]).unwrap() {
                 assert!(check.passed, "{} is off by {}", check.name, check.error);
             }
         }
@@ -101,7 +133,24 @@ mod tests {
             let file = fixture("adamw.safetensors");
             let [start, gradients, end] = ["start", "grads", "end"].map(|name| file.get(name).unwrap().to_vec());
             let gradients: Vec<_> = gradients.chunks(start.len()).map(<[f32]>::to_vec).collect();
-            assert_close("AdamW", &optimise(&device, OptimizerKind::AdamW, &start, &gradients).unwrap(), &end, 1e-6);
+            let plan = step_plan("").optimizer;
+            assert_close("AdamW", &optimise(&device, &plan, RATE, &[(4, start)], &gradients).unwrap(), &end, 1e-6);
+        }
+
+        fn each_optimizer_follows_its_reference(device) {
+            let file = fixture("optimizers.safetensors");
+            let both = |name: &str| [0, 1].map(|index| file.get(&format!("{name}.{index}")).unwrap().to_vec());
+            let ([first, second], [of_first, of_second]) = (both("start"), both("grads"));
+            let gradients: Vec<_> = of_first.chunks(48).zip(of_second.chunks(80)).map(|(a, b)| [a, b].concat()).collect();
+            let travelled = |end: &[f32]| end.iter().zip(first.iter().chain(&second)).map(|(end, start)| end - start).collect::<Vec<_>>();
+            for (name, options) in serde_json::from_str::<toml::Table>(&file.metadata["cases"]).unwrap() {
+                let plan = step_plan(&options.as_table().unwrap().to_string());
+                let start = [(4, first.clone()), (20, second.clone())];
+                let end = optimise(&device, &plan.optimizer, plan.network.main_rate(), &start, &gradients).unwrap();
+                // In these two the way is so short that fp32's rounding of the values is a part of it.
+                let bound = if ["prodigy", "adafactor_warmup"].contains(&name.as_str()) { 5e-3 } else { 1e-4 };
+                assert_close(&name, &travelled(&end), &travelled(&both(&name).concat()), bound);
+            }
         }
     }
 }

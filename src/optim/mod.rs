@@ -3,22 +3,119 @@
 mod adamw;
 mod byte_levels;
 pub mod check;
+mod factored;
+mod layout;
+mod lion;
+mod prodigy;
+mod schedule;
+mod schedule_free;
+mod sgd;
 
-use crate::config::{OptimizerKind, OptimizerPlan};
+use layout::{Layout, Turn};
+pub use schedule::rate_factor;
+
+use crate::config::{Method, OptimizerPlan};
+use crate::device::Tensor;
+use crate::error::Result;
 use crate::ops::{SquareSum, clear};
 use crate::precision::{Chunk, Cohort, Parameters};
 
-pub trait Optimizer {
-    /// Moves the cohorts that `rank` reaches, by the gradients times `gradient_scale`.
-    fn step(&mut self, parameters: &Parameters, rank: usize, gradient_scale: f32);
+/// One way to turn gradients into a step.
+trait Rule {
+    /// Everything that it remembers on the device.
+    fn tensors(&self) -> Vec<&Tensor>;
 
-    /// The bits of everything that it remembers about each cohort.
-    #[cfg(test)]
-    fn state_by_cohort(&self) -> Vec<Vec<u32>>;
+    /// What it remembers on the host.
+    fn figures(&mut self) -> &mut [f64] {
+        &mut []
+    }
+
+    /// `turns` has an entry for each cohort: `None` if it rests.
+    fn step(&mut self, layout: &Layout, turns: &[Option<Turn>], gradient_scale: f32) -> Result<()>;
+
+    /// What it multiplies the rates by, of its own accord.
+    fn own_factor(&self) -> f64 {
+        1.0
+    }
+
+    /// The values to save, if they are not those that train.
+    fn saved_values(&self, _layout: &Layout) -> Option<Vec<Tensor>> {
+        None
+    }
 }
 
-pub fn new(plan: &OptimizerPlan, parameters: &Parameters, cohorts: Vec<Cohort>) -> Box<dyn Optimizer> {
-    Box::new(adamw::AdamW::new(plan, parameters, cohorts, plan.kind == OptimizerKind::AdamW8bit))
+pub struct Optimizer {
+    layout: Layout,
+    rule: Box<dyn Rule>,
+    /// The steps that each cohort has taken.
+    pub steps: Vec<u32>,
+}
+
+impl Optimizer {
+    pub fn new(plan: &OptimizerPlan, parameters: &Parameters, cohorts: Vec<Cohort>) -> Self {
+        let (layout, decay) = (Layout::new(parameters, cohorts), plan.weight_decay);
+        let rule: Box<dyn Rule> = match plan.method {
+            Method::AdamW { adam, in_bytes } => Box::new(adamw::AdamW::new(&layout, adam, decay, in_bytes)),
+            Method::Prodigy(settings) => Box::new(prodigy::Prodigy::new(&layout, settings, decay)),
+            Method::Adafactor(settings) => Box::new(factored::adafactor(&layout, settings, decay)),
+            Method::Came { betas, epsilons, clip } => Box::new(factored::came(&layout, betas, epsilons, clip, decay)),
+            Method::Lion { betas } => Box::new(lion::Lion::new(&layout, betas, decay)),
+            Method::ScheduleFree(settings) => Box::new(schedule_free::ScheduleFree::new(&layout, settings, decay)),
+            Method::Sgd { momentum, dampening, nesterov } => {
+                Box::new(sgd::Sgd::new(&layout, momentum, dampening, nesterov, decay))
+            }
+        };
+        Self { steps: vec![0; layout.cohorts.len()], layout, rule }
+    }
+
+    /// Moves the cohorts that `rank` reaches, by the gradients times `gradient_scale`.
+    pub fn step(&mut self, rank: usize, rate_factor: f64, gradient_scale: f32) -> Result<()> {
+        let turns = self.layout.cohorts.iter().zip(&mut self.steps).map(|(cohort, steps)| {
+            (cohort.least_rank <= rank).then(|| {
+                *steps += 1;
+                Turn { rate: cohort.rate * rate_factor, step: f64::from(*steps) }
+            })
+        });
+        self.rule.step(&self.layout, &turns.collect::<Vec<_>>(), gradient_scale)
+    }
+
+    pub fn own_factor(&self) -> f64 {
+        self.rule.own_factor()
+    }
+
+    /// For each chunk, the values that an adapter's file should hold.
+    pub fn saved_values(&self) -> Vec<Tensor> {
+        self.rule
+            .saved_values(&self.layout)
+            .unwrap_or_else(|| self.layout.chunks.iter().map(|chunk| chunk.values.clone()).collect())
+    }
+
+    /// With `figures` and `steps`, all that a resumed run needs: the values, then the rule's own tensors.
+    pub fn tensors(&self) -> Vec<&Tensor> {
+        self.layout.chunks.iter().map(|chunk| &chunk.values).chain(self.rule.tensors()).collect()
+    }
+
+    pub fn figures(&mut self) -> &mut [f64] {
+        self.rule.figures()
+    }
+
+    /// The bits of what AdamW remembers about each cohort, for an adapter of one chunk.
+    #[cfg(test)]
+    pub fn state_by_cohort(&self) -> Vec<Vec<u32>> {
+        let mut states: Vec<_> = self.steps.iter().map(|&steps| vec![steps]).collect();
+        let bits: Vec<Vec<u32>> =
+            self.rule.tensors().iter().map(|tensor| bytemuck::cast_vec(tensor.to_vec().unwrap())).collect();
+        for (index, block) in self.layout.chunks[0].blocks.to_vec().unwrap().chunks(4).enumerate() {
+            let [first, count, cohort] = [0, 1, 2].map(|field| block[field] as usize);
+            states[cohort].extend(match &bits[..] {
+                [codes, scales] => [&codes[first * 2..][..count * 2], &scales[index * 2..][..2]].concat(),
+                full => {
+                    full[0].chunks(full[0].len() / 2).flat_map(|row| row[first * 4..][..count * 4].to_vec()).collect()
+                }
+            });
+        }
+        states
+    }
 }
 
 /// The squares that add up to the squared global norm of the gradients, once unscaled.

@@ -6,6 +6,7 @@ use crate::error::{Error, Result};
 /// Good steps in a row after which the scale doubles, as in PyTorch.
 const GROWTH_INTERVAL: u32 = 2000;
 
+#[derive(Clone, Copy, serde::Serialize, serde::Deserialize)]
 pub struct LossScale {
     scale: f32,
     dynamic: bool,
@@ -16,6 +17,13 @@ impl LossScale {
     pub fn new(policy: Policy, initial: f32) -> Self {
         let dynamic = policy.needs_loss_scaling();
         Self { scale: if dynamic { initial } else { 1.0 }, dynamic, good_steps: 0 }
+    }
+
+    /// Takes over an earlier run's scale, if both runs scale.
+    pub fn go_on_from(&mut self, earlier: Self) {
+        if self.dynamic && earlier.dynamic {
+            *self = earlier;
+        }
     }
 
     pub fn get(&self) -> f32 {

@@ -22,17 +22,20 @@ const CHUNK_VALUES: usize = 16 << 20;
 pub struct Trainable {
     rows: usize,
     columns: usize,
-    initialise: Box<dyn FnOnce(&mut [f32])>,
+    initialise: Initialise,
 }
 
+type Initialise = Box<dyn FnOnce(&mut [f32])>;
+
 impl Trainable {
-    /// `initialise` is given the values, row by row and all zero, when they are placed on a device.
+    /// `initialise` is given the values when they are placed on a device: all zero, and in rows
+    /// that are padded to a multiple of four.
     pub fn new(rows: usize, columns: usize, initialise: impl FnOnce(&mut [f32]) + 'static) -> Self {
         Self { rows, columns, initialise: Box::new(initialise) }
     }
 
     fn count(&self) -> usize {
-        self.rows * self.columns
+        self.rows * self.columns.next_multiple_of(4)
     }
 }
 
@@ -44,6 +47,8 @@ pub struct Parameter {
     pub chunk: usize,
     /// Where it starts in its chunk.
     pub start: usize,
+    /// Without the padding.
+    columns: usize,
 }
 
 impl Parameter {
@@ -62,8 +67,32 @@ impl Parameter {
     }
 
     /// Where `rows` lie in the chunk.
-    pub fn span(&self, rows: Range<usize>) -> Range<usize> {
-        self.start + rows.start * self.values.columns()..self.start + rows.end * self.values.columns()
+    pub fn span(&self, rows: Range<usize>) -> Span {
+        Span {
+            chunk: self.chunk,
+            start: self.start + rows.start * self.values.columns(),
+            rows: rows.len(),
+            columns: self.columns,
+        }
+    }
+}
+
+/// Rows of a matrix, inside a chunk.
+#[derive(Clone, Debug)]
+pub struct Span {
+    pub chunk: usize,
+    pub start: usize,
+    pub rows: usize,
+    pub columns: usize,
+}
+
+impl Span {
+    pub fn pitch(&self) -> usize {
+        self.columns.next_multiple_of(4)
+    }
+
+    pub fn values(&self) -> Range<usize> {
+        self.start..self.start + self.rows * self.pitch()
     }
 }
 
@@ -73,8 +102,7 @@ pub struct Cohort {
     pub rate: f64,
     /// It moves only in steps that use at least this rank.
     pub least_rank: usize,
-    /// Its places: a chunk, and values in that chunk.
-    pub spans: Vec<(usize, Range<usize>)>,
+    pub spans: Vec<Span>,
 }
 
 /// One row of values, and one of their gradients. A value that gets no gradient has a zero there.
@@ -99,12 +127,8 @@ pub struct Parameters {
 
 impl Parameters {
     /// Places the matrices of each module one after the other, in one chunk.
-    pub fn place<const N: usize>(
-        device: &Device,
-        modules: Vec<[Trainable; N]>,
-        with_gradients: bool,
-    ) -> (Self, Vec<[Parameter; N]>) {
-        let mut groups: Vec<(usize, Vec<[Trainable; N]>)> = Vec::new();
+    pub fn place(device: &Device, modules: Vec<Vec<Trainable>>, with_gradients: bool) -> (Self, Vec<Vec<Parameter>>) {
+        let mut groups: Vec<(usize, Vec<Vec<Trainable>>)> = Vec::new();
         for module in modules {
             let count = module.iter().map(Trainable::count).sum::<usize>();
             match groups.last_mut().filter(|(used, _)| used + count <= CHUNK_VALUES) {
@@ -118,8 +142,10 @@ impl Parameters {
 
         let (mut chunks, mut placed) = (Vec::new(), Vec::new());
         for (index, (count, group)) in groups.into_iter().enumerate() {
-            let shapes: Vec<_> =
-                group.iter().map(|module| module.each_ref().map(|matrix| (matrix.count(), matrix.columns))).collect();
+            let shapes: Vec<Vec<_>> = group
+                .iter()
+                .map(|module| module.iter().map(|matrix| (matrix.count(), matrix.columns)).collect())
+                .collect();
             let values = device.filled(1, count, DType::F32, |bytes| {
                 let mut rest: &mut [f32] = bytemuck::cast_slice_mut(bytes);
                 for matrix in group.into_iter().flatten() {
@@ -131,12 +157,19 @@ impl Parameters {
             let gradients = with_gradients.then(|| device.zeros(1, count, DType::F32));
             let mut end = 0;
             placed.extend(shapes.into_iter().map(|shapes| {
-                shapes.map(|(count, columns)| {
+                let placed = shapes.into_iter().map(|(count, columns)| {
                     let start = end;
                     end += count;
-                    let view = |chunk: &Tensor| chunk.slice_columns(start..end).reshape(columns);
-                    Parameter { values: view(&values), gradients: gradients.as_ref().map(view), chunk: index, start }
-                })
+                    let view = |chunk: &Tensor| chunk.slice_columns(start..end).reshape(columns.next_multiple_of(4));
+                    Parameter {
+                        values: view(&values),
+                        gradients: gradients.as_ref().map(view),
+                        chunk: index,
+                        start,
+                        columns,
+                    }
+                });
+                placed.collect()
             }));
             chunks.push(Chunk { values, gradients });
         }
@@ -145,9 +178,5 @@ impl Parameters {
 
     pub fn chunks(&self) -> &[Chunk] {
         &self.chunks
-    }
-
-    pub fn count(&self) -> usize {
-        self.chunks.iter().map(|chunk| chunk.values.columns()).sum()
     }
 }

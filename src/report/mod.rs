@@ -1,7 +1,7 @@
 //! What a run tells about itself: a line of metrics for each step.
 
-use std::fs::File;
-use std::io::Write;
+use std::fs::{self, File};
+use std::io::{Seek, SeekFrom, Write};
 use std::path::PathBuf;
 
 use serde::Serialize;
@@ -31,8 +31,15 @@ pub struct MetricsFile {
 }
 
 impl MetricsFile {
-    pub fn create(path: PathBuf) -> Result<Self> {
-        Ok(Self { file: File::create(&path).map_err(|cause| Error::unwritable(&path, cause))?, path })
+    /// Starts the file, with the first `kept` lines of an earlier run that this one resumes.
+    pub fn create(path: PathBuf, kept: usize) -> Result<Self> {
+        let earlier = fs::read(&path).unwrap_or_default();
+        let whole_lines =
+            earlier.split_inclusive(|&byte| byte == b'\n').take(kept).filter(|line| line.ends_with(b"\n"));
+        let length = whole_lines.map(<[u8]>::len).sum::<usize>() as u64;
+        let file = File::options().create(true).write(true).truncate(false).open(&path);
+        let file = file.and_then(|mut file| file.set_len(length).and(file.seek(SeekFrom::End(0))).map(|_| file));
+        Ok(Self { file: file.map_err(|cause| Error::unwritable(&path, cause))?, path })
     }
 
     /// Writes a whole line at once, so that a reader never sees half of one.

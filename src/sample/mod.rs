@@ -64,7 +64,7 @@ impl Artist<'_> {
         let loader = Loader::new(device, self.policy).in_bands(bands);
         let latents = {
             progress.begin("Loading the model", None);
-            let (model, mut adapters) = (self.family.model(&loader)?, Adapters::default());
+            let (model, mut adapters) = (self.family.model(&loader, None)?, Adapters::default());
             self.adapters.iter().for_each(|(file, strength)| file.attach(&mut adapters, device, *strength));
             progress.begin("Drawing", Some(requests.iter().map(|request| request.steps).sum()));
             let euler = |request| euler(&*model, &adapters, self.family.facts(), request, progress);

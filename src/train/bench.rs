@@ -62,16 +62,17 @@ impl Bench<'_> {
         let Self { checkpoint, device, size, .. } = *self;
         let (policy, other_precision) = Policy::choose(self.plan.precision, device);
         other_precision.into_iter().chain(calibrate(device, policy)?).for_each(|warning| progress.warn(&warning));
-        let choice = Workload { checkpoint, device, plan: self.plan.clone(), size, batch_size: 1, encoded: None }
-            .choose(self.memory)?;
+        let choice =
+            Workload { checkpoint, device, plan: self.plan.clone(), size, batch_size: 1, encoded: None, state: None }
+                .choose(self.memory)?;
         progress.begin("Making random weights", None);
-        let mut trainer = Trainer::new(checkpoint, &Loader::new(device, policy), &self.plan, choice.recomputed)?;
+        let mut trainer = Trainer::new(checkpoint, &Loader::new(device, policy), &self.plan, &[], choice.recomputed)?;
 
         progress.begin("Timing", Some(1 + steps + usize::from(by_op)));
         let (meter, mut peak_bytes, mut skipped_steps) = (device.meter(), 0, 0);
         let mut step = |number: usize| {
             let start = Instant::now();
-            let metrics = trainer.step(number, &batches(checkpoint, size, number), progress)?;
+            let metrics = trainer.step(number, 1.0, &batches(checkpoint, size, number), progress)?;
             device.finish()?;
             (peak_bytes, skipped_steps) =
                 (metrics.peak_bytes.max(peak_bytes), skipped_steps + usize::from(metrics.skipped));
@@ -130,8 +131,8 @@ pub fn compare_step(
     size: Size,
 ) -> Result<f64> {
     let figures = |device: &Device, policy: Policy| {
-        let mut trainer = Trainer::new(checkpoint, &Loader::new(device, policy), plan, usize::MAX)?;
-        let steps = [1, 2].map(|number| trainer.step(number, &batches(checkpoint, size, number), &Silent));
+        let mut trainer = Trainer::new(checkpoint, &Loader::new(device, policy), plan, &[], usize::MAX)?;
+        let steps = [1, 2].map(|number| trainer.step(number, 1.0, &batches(checkpoint, size, number), &Silent));
         steps
             .into_iter()
             .map(|metrics| metrics.map(|metrics| [metrics.loss as f32, metrics.grad_norm as f32]))

@@ -3,11 +3,12 @@
 use serde::Serialize;
 
 use super::memory::{Choice, Workload};
-use crate::config::{Backend, DatasetPlan, Plan};
+use super::state::{Identity, State};
+use crate::config::{Backend, DatasetPlan, LossPlan, Plan};
 use crate::data::{Dataset, Order};
 use crate::device::{self, Description, Device};
-use crate::error::{Problems, Result};
-use crate::models::{Checkpoint, Family, Size};
+use crate::error::{Error, Problems, Result};
+use crate::models::{Checkpoint, Facts, Family, Size};
 use crate::ops::check::calibrate;
 use crate::precision::{Policy, Role};
 use crate::progress::Progress;
@@ -22,6 +23,8 @@ pub struct Run {
     pub(super) policy: Policy,
     pub(super) memory: Choice,
     pub(super) bands: usize,
+    pub(super) state: Option<State>,
+    pub(super) identity: Identity,
     peak_bytes: u64,
     warnings: Vec<String>,
 }
@@ -45,6 +48,8 @@ pub struct Summary<'a> {
     pub buckets: Vec<Bucket>,
     pub epochs: usize,
     pub steps: usize,
+    /// By the run that this one resumes.
+    pub steps_done: usize,
     pub seed: u64,
     pub modules: usize,
     pub trainable_parameters: usize,
@@ -58,7 +63,7 @@ pub struct Summary<'a> {
 
 impl Run {
     /// A `dry` run may be planned on a machine with no GPU.
-    pub fn check(plan: Plan, dry: bool, progress: &dyn Progress) -> Result<Self> {
+    pub fn check(mut plan: Plan, dry: bool, progress: &dyn Progress) -> Result<Self> {
         let (mut problems, mut warnings) = (Problems::default(), Vec::new());
         let device = problems.keep(device::open(plan.device).or_else(|error| {
             if !dry || plan.device.backend != Backend::Auto || plan.device.index > 0 {
@@ -67,10 +72,14 @@ impl Run {
             warnings.push(format!("{error} This plan is for the CPU."));
             Ok(Device::cpu())
         }));
+        let state = plan.resume.as_deref().and_then(|folder| problems.keep(State::open(folder)));
+        state.iter().for_each(|state| plan.go_on_with_seed(state.seed()));
         let dataset = problems.keep(Dataset::check(&plan.data, progress));
         let checkpoint = problems.keep(Checkpoint::open(&plan.model, progress));
         if let Some(checkpoint) = &checkpoint {
             problems.keep(plan.data.datasets.iter().try_for_each(|dataset| check_sides(dataset, &*checkpoint.family)));
+            problems.keep(check_weighting(&plan.step.loss, checkpoint.family.facts()));
+            warnings.extend_from_slice(checkpoint.family.warnings());
         }
         if plan.output.folder.ancestors().any(|folder| folder.is_file()) {
             problems
@@ -82,6 +91,14 @@ impl Run {
         problems.finish()?;
 
         warnings.extend(dataset.warnings.iter().cloned().chain(long_captions(&dataset, &*checkpoint.family)));
+        let order = Order::new(&dataset, &plan.data, plan.length, plan.step.seed);
+        warnings.extend(settle_text_cache(&mut plan, &dataset));
+        if plan.schedule.warmup.steps(order.steps) >= order.steps {
+            warnings.push(format!(
+                "lr_warmup_steps is not less than the run's {} steps, so the rate never reaches its height.",
+                order.steps
+            ));
+        }
         let (policy, other_precision) = Policy::choose(plan.step.precision, &device);
         warnings.extend(other_precision);
         if !dry {
@@ -95,13 +112,44 @@ impl Run {
         let heaviest = |weight: fn(&(Size, usize)) -> usize| {
             let (size, batch_size) =
                 batches.iter().copied().max_by_key(weight).unwrap_or((Size { width: 0, height: 0 }, 0));
-            Workload { checkpoint: &checkpoint, device: &device, plan: plan.step.clone(), size, batch_size, encoded }
+            Workload {
+                checkpoint: &checkpoint,
+                device: &device,
+                plan: plan.step.clone(),
+                size,
+                batch_size,
+                encoded,
+                state: None,
+            }
         };
-        let memory = heaviest(|(size, count)| size.area() * count).choose(plan.memory)?;
+        let step = heaviest(|(size, count)| size.area() * count);
+        let memory = step.choose(plan.memory)?;
+        let identity = identity(&plan, &checkpoint, &dataset, &memory);
+        if let Some(state) = &state {
+            state.check(&identity)?;
+            Workload { state: Some(state), ..step }.rehearse(memory.recomputed)?;
+        }
         let (bands, encoding) = heaviest(|(size, _)| size.area()).encoding(plan.memory)?;
         let peak_bytes = encoding.peak_bytes.max(memory.footprint.peak_bytes);
-        let order = Order::new(&dataset, &plan.data, plan.length, plan.step.seed);
-        Ok(Self { plan, checkpoint, dataset, order, device, policy, memory, bands, peak_bytes, warnings })
+        Ok(Self {
+            plan,
+            checkpoint,
+            dataset,
+            order,
+            device,
+            policy,
+            memory,
+            bands,
+            state,
+            identity,
+            peak_bytes,
+            warnings,
+        })
+    }
+
+    /// By the run that this one resumes.
+    pub(super) fn steps_done(&self) -> usize {
+        self.state.as_ref().map_or(0, State::step)
     }
 
     pub fn summary(&self) -> Summary<'_> {
@@ -117,6 +165,7 @@ impl Run {
                 .collect(),
             epochs: self.order.epochs(),
             steps: self.order.steps,
+            steps_done: self.steps_done(),
             seed: self.plan.step.seed,
             modules: self.memory.modules,
             trainable_parameters: self.memory.trainable_values,
@@ -139,10 +188,55 @@ fn check_sides(plan: &DatasetPlan, family: &dyn Family) -> Result<()> {
 }
 
 fn long_captions(dataset: &Dataset, family: &dyn Family) -> Option<String> {
-    let mut long = dataset.pictures.iter().filter(|picture| family.truncates(&picture.caption));
+    let mut long = dataset.pictures.iter().filter(|picture| picture.caption.lines().any(|line| family.truncates(line)));
     let example = long.next()?.path.display();
     Some(format!(
         "{} captions are longer than the text encoders read, and lose their ends; one is that of {example}.",
         1 + long.count()
     ))
+}
+
+fn check_weighting(loss: &LossPlan, facts: Facts) -> Result<()> {
+    match facts.predicts_velocity {
+        true if loss.like_velocity > 0.0 => Err(Error::input(
+            "v_pred_like_loss is for a model that predicts noise, and this one predicts velocity. Remove it.",
+        )),
+        false if loss.like_noise_prediction => {
+            Err(Error::input("scale_v_pred_loss_like_noise_pred needs v_parameterization. Set that, or remove it."))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Caching text never changes a result, so where it cannot be done the encoders just stay.
+fn settle_text_cache(plan: &mut Plan, dataset: &Dataset) -> Option<String> {
+    /// Each takes 0.6 MB of the host's memory.
+    const MOST_CHUNKS: usize = 5000;
+    let why = match dataset.fixed_captions() {
+        _ if !plan.step.caches_text => return None,
+        None => "the captions change from step to step",
+        Some(captions) if captions.len() * (1 + plan.model.more_chunks) > MOST_CHUNKS => {
+            "their outputs would take over 3 GB"
+        }
+        Some(_) => return None,
+    };
+    plan.step.caches_text = false;
+    Some(format!("The text encoders stay loaded in spite of cache_text_encoder_outputs, because {why}."))
+}
+
+fn identity(plan: &Plan, checkpoint: &Checkpoint, dataset: &Dataset, memory: &Choice) -> Identity {
+    let (network, batch_sizes) =
+        (&plan.step.network, plan.data.datasets.iter().map(|dataset| dataset.batch_size.to_string()));
+    let entries = [
+        ("the model", checkpoint.family.fingerprint()),
+        ("the dataset (its pictures, captions, repeats or buckets)", dataset.fingerprint()),
+        ("the adapter's layers, shapes or scales", memory.fingerprint.clone()),
+        ("network_dim", network.rank.to_string()),
+        ("the DyLoRA's unit", network.dynamic_unit.map_or("none".into(), |unit| unit.to_string())),
+        ("optimizer_type", plan.step.optimizer.kind.to_string()),
+        ("the batch size", batch_sizes.collect::<Vec<_>>().join(",")),
+        ("gradient_accumulation_steps", plan.data.batches_per_step.to_string()),
+        ("seed", plan.step.seed.to_string()),
+    ];
+    entries.map(|(what, value)| (what.to_owned(), value)).into()
 }

@@ -3,13 +3,16 @@
 use indicatif::BinaryBytes;
 
 use super::Trainer;
-use crate::config::{MemoryPlan, OptimizerKind, Precision, Recompute, StepPlan};
+use super::state::State;
+use crate::config::{MemoryPlan, Method, Precision, Recompute, StepPlan};
 use crate::device::{Device, Footprint};
 use crate::error::Result;
 use crate::models::{Checkpoint, Example, Facts, Framing, Image, Size};
 use crate::nn::Loader;
 use crate::precision::Policy;
 use crate::random::Key;
+
+const STAND_IN_CAPTION: &str = "a photo of a red circle";
 
 /// A step, as far as its memory goes.
 #[derive(Clone)]
@@ -21,10 +24,14 @@ pub struct Workload<'a> {
     pub batch_size: usize,
     /// The largest picture that is encoded between steps, if any is.
     pub encoded: Option<Size>,
+    /// A state that must fit it.
+    pub state: Option<&'a State>,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub struct Choice {
+    /// Of the adapter's modules and shapes.
+    pub fingerprint: String,
     pub recomputed: usize,
     pub segments: usize,
     pub footprint: Footprint,
@@ -38,7 +45,7 @@ pub fn stand_in(facts: Facts, size: Size, key: Key) -> Example {
     distribution.values.chunks_mut(distribution.channels).for_each(|latent| latent[facts.latent_channels..].fill(1.0));
     Example {
         distribution,
-        caption: "a photo of a red circle".into(),
+        caption: STAND_IN_CAPTION.into(),
         framing: Framing::whole(size),
         key,
         loss_weight: 1.0,
@@ -51,11 +58,19 @@ impl Workload<'_> {
         Policy::choose(self.plan.precision, self.device).0
     }
 
-    fn rehearse(&self, recomputed: usize) -> Result<Choice> {
+    pub fn rehearse(&self, recomputed: usize) -> Result<Choice> {
         let batch = vec![stand_in(self.checkpoint.family.facts(), self.size, Key::new(0, 0, 0)); self.batch_size];
         let (footprint, trainer) = self.device.rehearse(|device| {
-            let mut trainer =
-                Trainer::new(self.checkpoint, &Loader::new(device, self.policy()), &self.plan, recomputed)?;
+            let mut trainer = Trainer::new(
+                self.checkpoint,
+                &Loader::new(device, self.policy()),
+                &self.plan,
+                &[STAND_IN_CAPTION],
+                recomputed,
+            )?;
+            if let Some(state) = self.state {
+                state.restore(&mut trainer)?;
+            }
             let encoder =
                 self.encoded.map(|_| self.checkpoint.family.image_encoder(&Loader::new(device, self.policy())));
             let encoder = encoder.transpose()?;
@@ -65,13 +80,14 @@ impl Workload<'_> {
             }
             Ok(trainer)
         })?;
-        let (network, segments) = (trainer.network(), trainer.segments);
+        let (network, segments) = (&trainer.network, trainer.segments);
         Ok(Choice {
             recomputed: recomputed.min(segments),
             segments,
             footprint,
             modules: network.modules(),
-            trainable_values: network.parameters.count(),
+            trainable_values: network.values(),
+            fingerprint: network.fingerprint(),
         })
     }
 
@@ -118,15 +134,18 @@ impl Workload<'_> {
                     "mixed_precision = \"fp16\"".into()
                 })
             },
-            |work| {
-                (std::mem::replace(&mut work.plan.optimizer.kind, OptimizerKind::AdamW8bit) != OptimizerKind::AdamW8bit)
-                    .then(|| "optimizer_type = \"AdamW8bit\"".into())
+            |work| match &mut work.plan.optimizer.method {
+                Method::AdamW { in_bytes: in_bytes @ false, .. } => {
+                    *in_bytes = true;
+                    Some("optimizer_type = \"AdamW8bit\"".into())
+                }
+                _ => None,
             },
             |work| work.shrink_to(1024),
             |work| work.shrink_to(768),
             |work| work.shrink_to(512),
         ];
-        let (budget, mut smaller) = (self.device.budget(plan.limit), self.clone());
+        let (budget, mut smaller) = (self.device.budget(plan.limit), Self { state: None, ..self.clone() });
         let mut changes: Vec<String> =
             (plan.recompute == Recompute::None).then(|| "recompute = \"auto\"".into()).into_iter().collect();
         let mut savings = savings.into_iter();

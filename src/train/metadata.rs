@@ -28,7 +28,9 @@ pub fn of_save(step: usize, epoch: usize, hash: String) -> HashMap<String, Strin
 }
 
 pub fn of_run(run: &Run) -> HashMap<String, String> {
-    let Plan { data, output, step: StepPlan { network, optimizer, precision, seed, .. }, .. } = &run.plan;
+    let Plan {
+        model, schedule, data, output, step: StepPlan { network, loss, optimizer, precision, seed, .. }, ..
+    } = &run.plan;
     let (facts, (width, height)) = (run.checkpoint.family.facts(), data.datasets[0].resolution);
     let settings = json!({
         "lorakiln.format": FORMAT,
@@ -38,23 +40,32 @@ pub fn of_run(run: &Run) -> HashMap<String, String> {
         "modelspec.implementation": "https://github.com/Stability-AI/generative-models",
         "modelspec.title": output.name,
         "modelspec.resolution": format!("{width}x{height}"),
-        "modelspec.prediction_type": "epsilon",
+        "modelspec.prediction_type": if facts.predicts_velocity { "v" } else { "epsilon" },
         "ss_base_model_version": facts.kohya_version,
-        "ss_sd_model_name": run.plan.model.file_name().unwrap_or_default().to_string_lossy(),
+
         "ss_output_name": output.name,
         "ss_network_module": network.module,
         "ss_network_dim": network.rank,
         "ss_network_alpha": network.alpha,
-        "ss_network_args": network.dynamic_unit.map_or(json!({}), |unit| json!({"unit": unit.to_string()})),
+        "ss_network_args": network.arguments.iter().filter_map(|item| item.split_once('=')).map(|(name, value)| (name.trim().into(), value.trim().into())).collect::<Map<_, _>>(),
+    });
+    let Some(users_own) = &output.metadata else { return as_strings(settings) };
+    let tuning = json!({
+        "ss_sd_model_name": model.path.file_name().unwrap_or_default().to_string_lossy(),
+        "ss_max_token_length": 75 * (1 + model.more_chunks),
+        "ss_noise_offset": loss.offset.0,
+        "ss_min_snr_gamma": loss.min_snr_gamma.map_or("None".into(), |gamma| gamma.to_string()),
+        "ss_loss_type": loss.kind,
+        "ss_lr_warmup_steps": schedule.warmup.steps(run.order.steps),
         "ss_scale_weight_norms": network.max_norm.map_or("None".into(), |norm| norm.to_string()),
         "ss_optimizer": optimizer.kind,
         "ss_learning_rate": network.main_rate(),
         "ss_unet_lr": network.rate(Part::Denoiser),
         "ss_text_encoder_lr": network.rate(Part::TextEncoder(0)),
-        "ss_lr_scheduler": "constant",
+        "ss_lr_scheduler": schedule.scheduler,
         "ss_max_grad_norm": optimizer.max_grad_norm.unwrap_or(0.0),
         "ss_mixed_precision": precision,
-        "ss_clip_skip": "None",
+        "ss_clip_skip": 1 + model.skipped_layers,
         "ss_seed": seed,
     });
     let course = json!({
@@ -68,7 +79,7 @@ pub fn of_run(run: &Run) -> HashMap<String, String> {
         "ss_max_train_steps": run.order.steps,
         "ss_training_started_at": now(),
     });
-    [settings, course, of_dataset(run)].into_iter().flat_map(as_strings).collect()
+    [settings, tuning, course, of_dataset(run), json!(users_own)].into_iter().flat_map(as_strings).collect()
 }
 
 fn of_dataset(run: &Run) -> Value {

@@ -5,9 +5,12 @@ mod checks;
 mod memory;
 mod metadata;
 mod saver;
+mod state;
 #[cfg(test)]
 mod tests;
 mod trainer;
+
+use std::collections::BTreeSet;
 
 use indicatif::BinaryBytes;
 
@@ -20,6 +23,7 @@ use trainer::Trainer;
 use crate::data::Latents;
 use crate::error::Result;
 use crate::nn::Loader;
+use crate::optim::rate_factor;
 use crate::progress::Progress;
 use crate::report::MetricsFile;
 
@@ -48,8 +52,11 @@ impl Run {
         self.device.release_unused()?;
 
         progress.begin("Loading the model", None);
-        let mut trainer = Trainer::new(&self.checkpoint, &loader, &plan.step, self.memory.recomputed)?;
-        self.the_loop(&mut trainer, &latents, &mut saver, progress).map_err(|error| saver.with_last_good_file(error))
+        let captions = self.dataset.fixed_captions().unwrap_or_default().into_iter().collect::<BTreeSet<_>>();
+        let mut trainer =
+            Trainer::new(&self.checkpoint, &loader, &plan.step, &Vec::from_iter(captions), self.memory.recomputed)?;
+        self.state.iter().try_for_each(|state| state.restore(&mut trainer))?;
+        self.the_loop(&mut trainer, &latents, &mut saver, progress).map_err(|error| saver.with_last_good_files(error))
     }
 
     fn the_loop(
@@ -59,24 +66,26 @@ impl Run {
         saver: &mut Saver,
         progress: &dyn Progress,
     ) -> Result<Outcome> {
-        let mut metrics_file = MetricsFile::create(self.plan.output.file(".metrics.jsonl"))?;
+        let (done, steps) = (self.steps_done(), self.order.steps);
+        let mut metrics_file = MetricsFile::create(self.plan.output.file(".metrics.jsonl"), done)?;
         let (mut loss, mut skipped_steps) = (0.0, 0);
-        progress.begin("Training", Some(self.order.steps));
-        for fed in latents.feed(self.order.iter()) {
+        progress.should_stop();
+        progress.begin("Training", Some(steps.saturating_sub(done)));
+        for fed in latents.feed(self.order.iter().skip(done)) {
             let (step, batches) = fed?;
-            let metrics = trainer.step(step.number, &batches, progress)?;
+            let rate_factor = rate_factor(&self.plan.schedule, step.number - 1, steps);
+            let metrics = trainer.step(step.number, rate_factor, &batches, progress)?;
 
             metrics_file.append(&metrics)?;
-            saver.after_step(&step, trainer.network(), progress)?;
-            loss += (metrics.loss - loss) / step.number.min(20) as f64;
+            saver.after_step(&step, trainer, progress)?;
+            loss += (metrics.loss - loss) / (step.number - done).min(20) as f64;
             skipped_steps += usize::from(metrics.skipped);
-            progress.advance(&format!(
-                "loss {loss:.4}, {:.2} s/step, {}",
-                metrics.seconds,
-                BinaryBytes(metrics.peak_bytes)
-            ));
+            let (seconds, memory) = (metrics.seconds, BinaryBytes(metrics.peak_bytes));
+            progress.advance(&format!("loss {loss:.4}, {seconds:.2} s/step, {memory}"));
+            if progress.should_stop() && step.number < steps {
+                return Err(saver.interrupt(step.number, trainer)?);
+            }
         }
-        let adapter = saver.finish(trainer.network())?.display().to_string();
-        Ok(Outcome { adapter, steps: self.order.steps, skipped_steps, loss })
+        Ok(Outcome { adapter: saver.finish(trainer)?.display().to_string(), steps, skipped_steps, loss })
     }
 }

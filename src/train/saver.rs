@@ -1,12 +1,12 @@
-//! Writes a run's resolved config and its adapters.
+//! Writes a run's resolved config, its adapters and its states, under kohya's names.
 
 use std::collections::HashMap;
 use std::fs;
 use std::path::PathBuf;
+use std::time::Instant;
 
-use super::{Run, metadata};
-use crate::adapters::Network;
-use crate::config::FORMAT_KEY;
+use super::{Run, Trainer, metadata, state};
+use crate::config::{FORMAT_KEY, OutputPlan, Series};
 use crate::data::StepBatches;
 use crate::error::{Error, Result};
 use crate::progress::Progress;
@@ -14,8 +14,21 @@ use crate::weights::{Export, write_atomically};
 
 pub struct Saver<'a> {
     run: &'a Run,
+    output: &'a OutputPlan,
     metadata: HashMap<String, String>,
-    last_good: Option<PathBuf>,
+    last_adapter: Option<PathBuf>,
+    last_state: Option<PathBuf>,
+    timer: Instant,
+    /// Whether NAME-state is only the timer's, and goes when the run ends.
+    has_timed_state: bool,
+}
+
+fn step_ending(step: usize) -> String {
+    format!("-step{step:08}")
+}
+
+fn epoch_ending(epoch: usize) -> String {
+    format!("-{epoch:06}")
 }
 
 impl<'a> Saver<'a> {
@@ -31,55 +44,129 @@ impl<'a> Saver<'a> {
                 config.display()
             ));
         }
-        if adapter.canonicalize().is_ok_and(|adapter| run.plan.model.canonicalize().is_ok_and(|model| model == adapter))
+        if adapter
+            .canonicalize()
+            .is_ok_and(|adapter| run.plan.model.path.canonicalize().is_ok_and(|model| model == adapter))
         {
             return Err(Error::input(format!(
                 "The adapter would replace the model, {}. Change output_name.",
                 adapter.display()
             )));
         }
-        write_atomically(&config, run.plan.resolved.as_bytes())
+        write_atomically(&config, run.plan.resolved().as_bytes())
             .map_err(|error| Error::input(format!("{error} Check output_dir and output_name.")))?;
         if adapter.exists() {
             progress.warn(&format!("{} exists, and will be replaced when this run ends.", adapter.display()));
         }
-        Ok(Self { run, metadata: metadata::of_run(run), last_good: None })
+        let (metadata, last_state) = (metadata::of_run(run), run.plan.resume.clone());
+        Ok(Self {
+            run,
+            output,
+            metadata,
+            last_adapter: None,
+            last_state,
+            timer: Instant::now(),
+            has_timed_state: false,
+        })
     }
 
-    /// Saves what is due, under kohya's names.
-    pub fn after_step(&mut self, step: &StepBatches, network: &Network, progress: &dyn Progress) -> Result<()> {
-        let (output, is_due) = (&self.run.plan.output, |every: Option<usize>, count: usize| {
-            every.is_some_and(|every| count.is_multiple_of(every))
-        });
-        let by_steps = is_due(output.every_steps, step.number).then(|| format!("-step{:08}", step.number));
-        let by_epochs =
-            step.ends_epoch && step.number < self.run.order.steps && is_due(output.every_epochs, step.epoch);
-        for ending in by_steps.into_iter().chain(by_epochs.then(|| format!("-{:06}", step.epoch))) {
-            let path = self.save(&ending, network, step.number, step.epoch)?;
-            progress.note(&format!("Saved {}", path.display()));
+    pub fn after_step(&mut self, step: &StepBatches, trainer: &mut Trainer, progress: &dyn Progress) -> Result<()> {
+        let is_last = step.number == self.run.order.steps;
+        self.save_in_series(self.output.by_steps, step.number, step_ending, step, trainer, progress)?;
+        if step.ends_epoch && !is_last {
+            let every = self
+                .output
+                .saves_in_run
+                .map(|saves| (self.run.order.epochs() / saves).max(1))
+                .or(self.output.by_epochs.every);
+            self.save_in_series(
+                Series { every, ..self.output.by_epochs },
+                step.epoch,
+                epoch_ending,
+                step,
+                trainer,
+                progress,
+            )?;
+        }
+        if self.timer.elapsed() >= self.output.state_interval && !is_last {
+            self.save_state("", trainer, step.number)?;
+            self.has_timed_state = true;
         }
         Ok(())
     }
 
-    pub fn finish(&mut self, network: &Network) -> Result<PathBuf> {
-        self.save("", network, self.run.order.steps, self.run.order.epochs())
+    /// An old save is removed only once the new one is whole.
+    fn save_in_series(
+        &mut self,
+        series: Series,
+        count: usize,
+        ending: fn(usize) -> String,
+        step: &StepBatches,
+        trainer: &mut Trainer,
+        progress: &dyn Progress,
+    ) -> Result<()> {
+        let Some(every) = series.every.filter(|&every| count.is_multiple_of(every)) else { return Ok(()) };
+        let expired = |kept: Option<usize>| count.checked_sub(kept? * every).map(ending);
+        progress.note(&format!("Saved {}", self.save_adapter(&ending(count), trainer, step.number)?.display()));
+        if let Some(old) = expired(series.adapters_kept) {
+            let _ = fs::remove_file(self.output.file(&format!("{old}.safetensors")));
+        }
+        if self.output.state_with_each_save {
+            self.save_state(&ending(count), trainer, step.number)?;
+            expired(series.states_kept)
+                .into_iter()
+                .for_each(|old| state::remove(&self.output.file(&format!("{old}-state"))));
+        }
+        Ok(())
     }
 
-    fn save(&mut self, ending: &str, network: &Network, step: usize, epoch: usize) -> Result<PathBuf> {
-        let output = &self.run.plan.output;
-        let export = Export::new(network.export()?, output.precision.into())?;
+    /// Saves after Ctrl-C, and says how to go on.
+    pub fn interrupt(&mut self, step: usize, trainer: &mut Trainer) -> Result<Error> {
+        let (state, adapter) =
+            (self.save_state("", trainer, step)?, self.save_adapter(&step_ending(step), trainer, step)?);
+        Ok(Error::Interrupted(format!(
+            "Stopped after step {step}, and saved {}. To go on, add --resume {}",
+            adapter.display(),
+            state.display()
+        )))
+    }
+
+    pub fn finish(&mut self, trainer: &mut Trainer) -> Result<PathBuf> {
+        let steps = self.run.order.steps.max(self.run.steps_done());
+        let adapter = self.save_adapter("", trainer, steps)?;
+        if self.output.state_at_end {
+            self.save_state("", trainer, steps)?;
+        } else if self.has_timed_state {
+            state::remove(&self.output.file("-state"));
+        }
+        Ok(adapter)
+    }
+
+    fn save_adapter(&mut self, ending: &str, trainer: &Trainer, step: usize) -> Result<PathBuf> {
+        let export = Export::new(trainer.export()?, self.output.precision.into())?;
         let mut metadata = self.metadata.clone();
-        metadata.extend(metadata::of_save(step, epoch, export.hash()?));
-        let path = output.file(&format!("{ending}.safetensors"));
+        metadata.extend(metadata::of_save(step, step.div_ceil(self.run.order.steps_per_epoch), export.hash()?));
+        let path = self.output.file(&format!("{ending}.safetensors"));
         write_atomically(&path, &export.to_bytes(metadata)?)?;
-        Ok(self.last_good.insert(path).clone())
+        Ok(self.last_adapter.insert(path).clone())
     }
 
-    pub fn with_last_good_file(&self, error: Error) -> Error {
-        let saved = self
-            .last_good
+    fn save_state(&mut self, ending: &str, trainer: &mut Trainer, step: usize) -> Result<PathBuf> {
+        let folder = self.output.file(&format!("{ending}-state"));
+        state::save(&folder, trainer, step, &self.run.identity)?;
+        self.timer = Instant::now();
+        Ok(self.last_state.insert(folder).clone())
+    }
+
+    pub fn with_last_good_files(&self, error: Error) -> Error {
+        if matches!(error, Error::Interrupted(_)) {
+            return error;
+        }
+        let adapter = self
+            .last_adapter
             .as_ref()
             .map_or("No adapter was saved yet.".into(), |path| format!("The last good adapter is {}", path.display()));
-        Error::Run(format!("{error} {saved}"))
+        let state = self.last_state.as_ref().map(|path| format!("\nTo go on, add --resume {}", path.display()));
+        Error::Run(format!("{error} {adapter}{}", state.unwrap_or_default()))
     }
 }

@@ -2,7 +2,7 @@
 
 use super::Trainer;
 use super::memory::stand_in;
-use crate::adapters::{AdapterFile, Network};
+
 use crate::config::StepPlan;
 use crate::device::{DType, Device};
 use crate::models::{Checkpoint, Example, Size};
@@ -23,7 +23,7 @@ const DYLORA: &str = r#"
 "#;
 
 fn checkpoint() -> Checkpoint {
-    Checkpoint::open(&fixture_path("sdxl.safetensors"), &Silent).unwrap()
+    Checkpoint::open(&fixture_path("sdxl.safetensors").into(), &Silent).unwrap()
 }
 
 fn batches(checkpoint: &Checkpoint) -> [Vec<Example>; 1] {
@@ -38,16 +38,10 @@ fn trainer(
     path: &std::path::Path,
     recomputed: usize,
 ) -> Trainer {
-    let file = AdapterFile::open(path, &checkpoint.targets).unwrap();
-    let network = Network::starting_from(device, &checkpoint.targets, &plan.network, |_, target| file.factors(target));
-    Trainer::with_network(
-        checkpoint,
-        &Loader::new(device, Policy::choose(plan.precision, device).0),
-        plan,
-        network,
-        recomputed,
-    )
-    .unwrap()
+    let mut plan = plan.clone();
+    plan.network.start = Some((path.to_owned(), false));
+    Trainer::new(checkpoint, &Loader::new(device, Policy::choose(plan.precision, device).0), &plan, &[], recomputed)
+        .unwrap()
 }
 
 fn dylora(checkpoint: &Checkpoint, device: &Device, recomputed: usize) -> Trainer {
@@ -55,7 +49,7 @@ fn dylora(checkpoint: &Checkpoint, device: &Device, recomputed: usize) -> Traine
 }
 
 /// The adapter with only the components `kept`.
-fn cut(network: &Network, kept: std::ops::Range<usize>) -> Vec<Saved> {
+fn cut(trainer: &Trainer, kept: std::ops::Range<usize>) -> Vec<Saved> {
     let cut = |Saved { name, shape, values }| {
         let (shape, values) = match shape[..] {
             [_, inputs] if name.contains("lora_down") => {
@@ -68,7 +62,7 @@ fn cut(network: &Network, kept: std::ops::Range<usize>) -> Vec<Saved> {
         };
         Saved { name, shape, values }
     };
-    network.export().unwrap().into_iter().map(cut).collect()
+    trainer.export().unwrap().into_iter().map(cut).collect()
 }
 
 fn flat(tensors: Vec<Saved>) -> Vec<f32> {
@@ -77,7 +71,7 @@ fn flat(tensors: Vec<Saved>) -> Vec<f32> {
 
 /// The number of a step that draws `rank`.
 fn step_at(trainer: &Trainer, rank: usize) -> usize {
-    (1..).find(|&number| trainer.network().draw_rank(Key::new(0, number, 0)) == rank).unwrap()
+    (1..).find(|&number| trainer.network.draw_rank(Key::new(0, number, 0)) == rank).unwrap()
 }
 
 on_each_device! {
@@ -87,7 +81,7 @@ on_each_device! {
             let mut trainer = dylora(&checkpoint, &device, recomputed);
             trainer.gradients(&batches(&checkpoint), 6).unwrap();
             assert!(trainer.segments > 14);
-            trainer.network().export_gradients().unwrap()
+            trainer.network.export_gradients().unwrap()
         });
         // SDXL reads the first encoder before its last layer, so only that layer gets no gradient.
         for Saved { name, values, .. } in &recomputed {
@@ -100,12 +94,12 @@ on_each_device! {
     fn a_dylora_step_has_the_loss_of_its_cut(device) {
         let (checkpoint, folder) = (checkpoint(), tempfile::tempdir().unwrap());
         let (mut whole, path) = (dylora(&checkpoint, &device, 0), folder.path().join("cut.safetensors"));
-        let file = Export::new(cut(whole.network(), 0..2), DType::F32).unwrap().to_bytes(Default::default()).unwrap();
+        let file = Export::new(cut(&whole, 0..2), DType::F32).unwrap().to_bytes(Default::default()).unwrap();
         write_atomically(&path, &file).unwrap();
         let mut plain = trainer(&checkpoint, &device, &step_plan("network_dim = 2\nnetwork_alpha = 3"), &path, 0);
 
         let (full_rank_loss, _) = whole.gradients(&batches(&checkpoint), 6).unwrap();
-        let step = whole.step(step_at(&whole, 2), &batches(&checkpoint), &Silent).unwrap();
+        let step = whole.step(step_at(&whole, 2), 1.0, &batches(&checkpoint), &Silent).unwrap();
         let (loss, norm) = plain.gradients(&batches(&checkpoint), 2).unwrap();
         assert_eq!((step.rank, step.loss), (Some(2), loss));
         assert_close("the norm", &[step.grad_norm as f32], &[norm as f32], 1e-6);
@@ -118,13 +112,13 @@ on_each_device! {
             let plan = step_plan(&DYLORA.replace("AdamW8bit", optimizer));
             let mut trainer = trainer(&checkpoint, &device, &plan, &fixture_path("lora.safetensors"), 0);
             // A full step first, so that there is momentum that could move them.
-            trainer.step(step_at(&trainer, 6), &batches(&checkpoint), &Silent).unwrap();
+            trainer.step(step_at(&trainer, 6), 1.0, &batches(&checkpoint), &Silent).unwrap();
             let look = |trainer: &Trainer| {
-                let units = [0..2, 2..4, 4..6].map(|unit| flat(cut(trainer.network(), unit)));
-                (units, trainer.optimizer().state_by_cohort())
+                let units = [0..2, 2..4, 4..6].map(|unit| flat(cut(trainer, unit)));
+                (units, trainer.optimizer.state_by_cohort())
             };
             let (values, state) = look(&trainer);
-            trainer.step(step_at(&trainer, 4), &batches(&checkpoint), &Silent).unwrap();
+            trainer.step(step_at(&trainer, 4), 1.0, &batches(&checkpoint), &Silent).unwrap();
             let (new_values, new_state) = look(&trainer);
             assert_eq!([0, 1, 2].map(|unit| new_values[unit] == values[unit]), [false, false, true]);
             assert_eq!([0, 1, 2].map(|unit| new_state[unit] == state[unit]), [false, false, true]);
@@ -135,10 +129,10 @@ on_each_device! {
         let checkpoint = checkpoint();
         let plan = step_plan(&format!("{DYLORA}mixed_precision = 'fp16'\ninitial_loss_scale = 1099511627776"));
         let mut trainer = trainer(&checkpoint, &device, &plan, &fixture_path("lora.safetensors"), 0);
-        let before = (flat(trainer.network().export().unwrap()), trainer.optimizer().state_by_cohort());
-        let [first, second] = [1, 2].map(|number| trainer.step(number, &batches(&checkpoint), &Silent).unwrap());
+        let before = (flat(trainer.export().unwrap()), trainer.optimizer.state_by_cohort());
+        let [first, second] = [1, 2].map(|number| trainer.step(number, 1.0, &batches(&checkpoint), &Silent).unwrap());
         assert!(first.skipped && first.loss.is_finite() && !first.grad_norm.is_finite());
         assert_eq!(second.loss_scale, first.loss_scale / 2.0);
-        assert!(before == (flat(trainer.network().export().unwrap()), trainer.optimizer().state_by_cohort()));
+        assert!(before == (flat(trainer.export().unwrap()), trainer.optimizer.state_by_cohort()));
     }
 }

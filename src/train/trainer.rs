@@ -7,21 +7,22 @@ use crate::config::StepPlan;
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::models::{Checkpoint, Example, Model};
-use crate::nn::{Loader, Step};
+use crate::nn::{Choices, Loader, Step};
 use crate::ops::{SquareSum, Tape};
 use crate::optim::{self, Optimizer};
 use crate::precision::LossScale;
 use crate::progress::Progress;
 use crate::random::Key;
 use crate::report::Metrics;
+use crate::weights::Saved;
 
 pub struct Trainer {
-    plan: StepPlan,
-    device: Device,
+    pub plan: StepPlan,
+    pub device: Device,
     model: Box<dyn Model>,
-    network: Network,
-    optimizer: Box<dyn Optimizer>,
-    loss_scale: LossScale,
+    pub network: Network,
+    pub optimizer: Optimizer,
+    pub loss_scale: LossScale,
     /// How many of the model's segments are computed twice.
     recomputed: usize,
     /// How many it has, as of the last step.
@@ -29,35 +30,36 @@ pub struct Trainer {
 }
 
 impl Trainer {
-    pub fn new(checkpoint: &Checkpoint, loader: &Loader, plan: &StepPlan, recomputed: usize) -> Result<Self> {
-        let network = Network::new(&loader.device, &checkpoint.targets, &plan.network, plan.seed);
-        Self::with_network(checkpoint, loader, plan, network, recomputed)
-    }
-
-    pub fn with_network(
+    /// `captions` holds every caption that it will see, if the plan caches text.
+    pub fn new(
         checkpoint: &Checkpoint,
         loader: &Loader,
         plan: &StepPlan,
-        network: Network,
+        captions: &[&str],
         recomputed: usize,
     ) -> Result<Self> {
-        let (device, model) = (loader.device.clone(), checkpoint.family.model(loader)?);
-        let optimizer = optim::new(&plan.optimizer, &network.parameters, network.cohorts());
+        let (device, model) =
+            (loader.device.clone(), checkpoint.family.model(loader, plan.caches_text.then_some(captions))?);
+        let network = Network::new(&device, &checkpoint.targets, &plan.network, plan.seed)?;
+        let optimizer = Optimizer::new(&plan.optimizer, &network.parameters, network.cohorts());
         let loss_scale = LossScale::new(loader.policy, plan.initial_loss_scale);
         device.finish()?;
         Ok(Self { plan: plan.clone(), device, model, network, optimizer, loss_scale, recomputed, segments: 0 })
     }
 
-    pub fn network(&self) -> &Network {
-        &self.network
+    /// The adapter's tensors, as its file should hold them.
+    pub fn export(&self) -> Result<Vec<Saved>> {
+        self.network.export(&self.optimizer.saved_values())
     }
 
-    #[cfg(test)]
-    pub fn optimizer(&self) -> &dyn Optimizer {
-        &*self.optimizer
-    }
-
-    pub fn step(&mut self, number: usize, batches: &[Vec<Example>], progress: &dyn Progress) -> Result<Metrics> {
+    /// The schedule multiplies every rate by `rate_factor`.
+    pub fn step(
+        &mut self,
+        number: usize,
+        rate_factor: f64,
+        batches: &[Vec<Example>],
+        progress: &dyn Progress,
+    ) -> Result<Metrics> {
         let start = Instant::now();
         self.device.meter().restart_peak();
         let (rank, loss_scale) = (self.network.draw_rank(Key::new(self.plan.seed, number, 0)), self.loss_scale.get());
@@ -76,13 +78,13 @@ impl Trainer {
         let skipped = !self.loss_scale.accept(grad_norm)?;
         if !skipped {
             let clipping = optim::clipping(grad_norm, self.plan.optimizer.max_grad_norm);
-            self.optimizer.step(&self.network.parameters, rank, clipping / loss_scale);
-            self.network.limit_norms();
+            self.optimizer.step(rank, rate_factor, clipping / loss_scale)?;
+            self.network.limit_norms()?;
         }
         Ok(Metrics {
             step: number,
             loss,
-            lr: self.plan.network.main_rate(),
+            lr: self.plan.network.main_rate() * rate_factor * self.optimizer.own_factor(),
             grad_norm,
             loss_scale,
             skipped,
@@ -99,8 +101,15 @@ impl Trainer {
         let mut losses = Vec::new();
         for batch in batches {
             let tape = Tape::recording(self.recomputed);
-            let loss =
-                self.model.loss(&Step { tape: &tape, adapters: &self.network.adapters, rank: Some(rank) }, batch)?;
+            let choices = Choices {
+                rank: Some((rank, self.plan.network.rank)),
+                dropout: batch.first().map(|first| (first.key, batch.len())),
+            };
+            let loss = self.model.loss(
+                &Step { tape: &tape, adapters: &self.network.adapters, choices },
+                batch,
+                &self.plan.loss,
+            )?;
             self.segments = tape.segments();
             losses.push(loss.backward(tape, batch.len() as f32 / examples as f32, loss_scale));
         }

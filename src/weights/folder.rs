@@ -65,25 +65,31 @@ impl Folder {
     pub fn weights(&self, components: &[&str]) -> Result<Weights> {
         let mut all = Weights { origin: self.path.display().to_string(), ..Weights::default() };
         for component in components {
-            let folder = self.path.join(component);
-            let entries = fs::read_dir(&folder).map_err(|cause| Error::unreadable(&folder, cause))?;
-            let names: Vec<_> =
-                entries.flatten().map(|entry| entry.file_name().to_string_lossy().into_owned()).collect();
-            let files = weight_files(&names.iter().map(String::as_str).collect::<Vec<_>>(), ["", ".fp16"]);
-            let expected = files.first().map_or(1, |file| split_shard(file).1);
-            if files.len() < expected {
-                return Err(Error::input(format!(
-                    "{} holds {} of its {expected} .safetensors files. Download it again; .bin files are pickles and are never opened.",
-                    folder.display(),
-                    files.len()
-                )));
-            }
-            for file in files {
-                all.tensors.extend(
-                    Weights::open(&folder.join(file))?.renamed(|name| Some(format!("{component}.{name}"))).tensors,
-                );
-            }
+            all.tensors.extend(
+                component_weights(&self.path.join(component))?
+                    .renamed(|name| Some(format!("{component}.{name}")))
+                    .tensors,
+            );
         }
         Ok(all)
     }
+}
+
+pub(super) fn component_weights(folder: &Path) -> Result<Weights> {
+    let entries = fs::read_dir(folder).map_err(|cause| Error::unreadable(folder, cause))?;
+    let names: Vec<_> = entries.flatten().map(|entry| entry.file_name().to_string_lossy().into_owned()).collect();
+    let files = weight_files(&names.iter().map(String::as_str).collect::<Vec<_>>(), ["", ".fp16"]);
+    let expected = files.first().map_or(1, |file| split_shard(file).1);
+    if files.len() < expected {
+        return Err(Error::input(format!(
+            "{} holds {} of its {expected} .safetensors files. Download it again; .bin files are pickles and are never opened.",
+            folder.display(),
+            files.len()
+        )));
+    }
+    let mut all = Weights { origin: folder.display().to_string(), ..Weights::default() };
+    for file in files {
+        all.tensors.extend(Weights::open(&folder.join(file))?.tensors);
+    }
+    Ok(all)
 }

@@ -47,7 +47,9 @@ pub fn download(id: &str, progress: &dyn Progress) -> Result<PathBuf> {
     };
     let names: Vec<_> = listing.siblings.iter().map(|file| file.rfilename.as_str()).collect();
     if !names.contains(&INDEX) {
-        return match names.iter().filter(|name| name.ends_with(".safetensors")).collect::<Vec<_>>()[..] {
+        let any = names.iter().copied().filter(|name| name.ends_with(".safetensors")).collect();
+        let of_one_part = Some(weight_files(&names, ["", ".fp16"])).filter(|files| !files.is_empty());
+        return match of_one_part.unwrap_or(any)[..] {
             [only] => fetch(only),
             _ => Err(Error::input(format!(
                 "The Hub repository {id} is neither a diffusers model nor one .safetensors file. Download the file that you want, and give its path."

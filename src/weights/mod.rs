@@ -29,19 +29,30 @@ pub enum Location {
     Folder(Folder),
 }
 
+fn find(model: &Path, progress: &dyn Progress) -> Result<PathBuf> {
+    match hub::as_id(model) {
+        _ if model.exists() => Ok(model.to_owned()),
+        Some(id) => hub::download(id, progress),
+        None => Err(Error::input(format!(
+            "The model {} does not exist. Give a .safetensors file, a diffusers folder or a Hub id such as owner/name.",
+            model.display()
+        ))),
+    }
+}
+
 /// Finds a model by its path or its Hub id, and downloads it if need be.
 pub fn locate(model: &Path, progress: &dyn Progress) -> Result<Location> {
-    let path = match hub::as_id(model) {
-        _ if model.exists() => model.to_owned(),
-        Some(id) => hub::download(id, progress)?,
-        None => {
-            return Err(Error::input(format!(
-                "The model {} does not exist. Give a .safetensors file, a diffusers folder or a Hub id such as owner/name.",
-                model.display()
-            )));
-        }
-    };
+    let path = find(model, progress)?;
     Ok(if path.is_dir() { Location::Folder(Folder::open(path)?) } else { Location::File(path) })
+}
+
+/// The weights of one part of a model: from a file, from the part's own folder, or from a whole model's.
+pub fn component(source: &Path, name: &str, progress: &dyn Progress) -> Result<Weights> {
+    let path = find(source, progress)?;
+    match [path.join(name), path.clone()].into_iter().find(|folder| folder.is_dir()) {
+        Some(folder) => folder::component_weights(&folder),
+        None => Weights::open(&path),
+    }
 }
 
 /// Named tensors whose values have not been read.
@@ -95,6 +106,11 @@ impl Weights {
         self.under(prefix).next().is_some()
     }
 
+    /// The length of the list `list.0`, `list.1` and so on.
+    pub fn count(&self, list: &str) -> usize {
+        (0..).take_while(|index| self.has(&format!("{list}.{index}."))).count()
+    }
+
     /// Gives each tensor the name that `rename` returns, and leaves out those that get none.
     pub fn renamed(self, rename: impl Fn(&str) -> Option<String>) -> Self {
         let tensors = self.tensors.into_iter().filter_map(|(name, stored)| Some((rename(&name)?, stored)));
@@ -112,6 +128,9 @@ fn diagnose(path: &Path, bytes: &[u8], cause: &SafeTensorError) -> Error {
         && matches!(cause, SafeTensorError::MetadataIncompleteBuffer | SafeTensorError::InvalidHeaderLength);
     let what = match bytes {
         _ if is_cut_short => "is incomplete: its size is not what its header says. Download it again".to_owned(),
+        _ if matches!(cause, SafeTensorError::HeaderTooLarge) && bytes.get(8) == Some(&b'{') => {
+            "has a header of over 100 MB, which is the limit. Download it again".to_owned()
+        }
         [] => "is empty. Download it again".to_owned(),
         [b'P', b'K', 3, 4, ..] | [0x80, 2..=5, 0x8a | b'}' | 0x95, ..] => {
             "is a PyTorch pickle, which can run code and is never opened. Download its .safetensors version, or \

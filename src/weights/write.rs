@@ -54,6 +54,15 @@ impl Export {
         Ok(Self { dtype, tensors: tensors.into_iter().map(round).collect::<Result<_>>()? })
     }
 
+    /// Words of 32 bits, as they are.
+    pub fn of_bits(tensors: Vec<Saved>) -> Self {
+        let apart = |mut saved: Saved| {
+            let words = std::mem::take(&mut saved.values);
+            (saved, words)
+        };
+        Self { dtype: DType::F32, tensors: tensors.into_iter().map(apart).collect() }
+    }
+
     /// The SHA-256 of the file's bytes after its header.
     pub fn hash(&self) -> Result<String> {
         let file = self.to_bytes(HashMap::new())?;

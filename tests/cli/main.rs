@@ -1,5 +1,6 @@
 //! Runs the `lorakiln` program as its users do.
 
+mod adapters;
 mod backends;
 mod bad_input;
 mod configs;
@@ -8,7 +9,9 @@ mod dataset_config;
 mod hub;
 mod measure;
 mod models;
+mod options;
 mod pictures;
+mod resume;
 mod sample;
 mod support;
 mod train;

@@ -47,7 +47,7 @@ fn an_adapter_that_does_not_fit_is_refused() {
     let studio = studio_with_adapter();
     let draw = |flags: &str| studio.run(&format!("{DRAW} --backend cpu --model model.safetensors {flags}"));
     draw("--adapter missing.safetensors").refuses(&["missing.safetensors"]);
-    draw("--adapter model.safetensors").refuses(&["model.safetensors", "Give a"]);
+    draw("--adapter model.safetensors").refuses(&["model.safetensors", "Give an"]);
     draw("--width 70").refuses(&["--width", "multiple of 8"]);
     draw("--out drawn.jpg").refuses(&["--out", ".png"]);
     Tensors::edit(&studio.path("lora.safetensors"), |file| {

@@ -108,10 +108,12 @@ impl Studio {
         }
     }
 
-    /// The program with the words of `line`; `+` stands for a space inside a word.
+    /// The program with the words of `line`; inside a word, `+` stands for a space and `%2B` for a plus.
     pub fn command(&self, line: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_lorakiln"));
-        command.args(line.split_whitespace().map(|word| word.replace('+', " "))).current_dir(self.0.path());
+        command
+            .args(line.split_whitespace().map(|word| word.replace('+', " ").replace("%2B", "+")))
+            .current_dir(self.0.path());
         command.env("LORAKILN_CACHE_DIR", self.path("cache")).env("HF_HOME", self.path("hub"));
         // No test may reach the real Hub; nothing listens on this port.
         command.env("HF_ENDPOINT", "http://127.0.0.1:1").env_remove("HF_HUB_CACHE").env_remove("HF_TOKEN");
@@ -268,11 +270,16 @@ pub fn unpack(path: &Path) -> String {
 
 /// The name and shape of each tensor of a real SDXL.
 pub fn sdxl_layout() -> Vec<(String, Vec<usize>)> {
+    layout(&unpack(&repository("src/models/sdxl/layout.tsv.gz")))
+}
+
+/// Names and shapes, from the first two columns of `table`.
+pub fn layout(table: &str) -> Vec<(String, Vec<usize>)> {
     let entry = |line: &str| {
-        let (name, shape) = line.split_once('\t').unwrap();
-        (name.to_owned(), shape.split('x').filter_map(|side| side.parse().ok()).collect())
+        let cells: Vec<_> = line.split('\t').collect();
+        (cells[0].to_owned(), cells[1].split('x').filter_map(|side| side.parse().ok()).collect())
     };
-    unpack(&repository("src/models/sdxl/layout.tsv.gz")).lines().map(entry).collect()
+    table.lines().map(entry).collect()
 }
 
 /// An fp16 file of zeros, which takes no room on the disk.

@@ -127,6 +127,11 @@ fn files_of_format_1_still_open() {
     let [stored, repeated] =
         ["stored", "out"].map(|folder| Tensors::read(&studio.path(&format!("{folder}/last.safetensors"))));
     assert!(relative_error(&repeated.values("lora_up"), &stored.values("lora_up")) < 1e-2);
+    studio
+        .run(&format!("train stored/last.toml {paths} --output_name resumed --resume stored/last-step00000002-state"))
+        .exits(0, &["resuming after step 2"]);
+    let resumed = Tensors::read(&studio.path("out/resumed.safetensors"));
+    assert!(relative_error(&resumed.values("lora_up"), &stored.values("lora_up")) < 1e-2);
     studio.run(&format!("{DRAW} --backend cpu --model model.safetensors --adapter stored/last.safetensors")).ok();
     assert!(psnr(&studio.path("drawn.png"), &fixture("base.png")) < 52.0, "the adapter changed nothing");
 }

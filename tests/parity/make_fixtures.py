@@ -205,6 +205,14 @@ def write_adamw() -> None:
     save_file({"start": start, "grads": grads, "end": weight.detach()}, FIXTURES / "adamw.safetensors")
 
 
+def draw_as_velocity_model(pipeline):
+    scheduler = pipeline.scheduler
+    pipeline.scheduler = scheduler.from_config(
+        scheduler.config, prediction_type="v_prediction", rescale_betas_zero_snr=True
+    )
+    draw(pipeline, "velocity.png")
+
+
 def main() -> None:
     torch.set_num_threads(1)
     torch.manual_seed(0)
@@ -218,6 +226,7 @@ def main() -> None:
     pipeline = load_pipeline()
     draw(pipeline, "base.png")
     draw(pipeline, "negative.png", "blurry")
+    draw_as_velocity_model(load_pipeline())
     step = base_step(pipeline)
 
     adapter = random_adapter(pipeline)

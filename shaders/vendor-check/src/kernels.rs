@@ -4,7 +4,8 @@
 //! A new `CubeLaunch` struct among its run-time arguments also needs a line in `placeholder.rs`.
 
 use cubecl::ir::{ElemType, FloatKind};
-use lorakiln_shaders::activation::Activation::{Gelu, Identity, QuickGelu, Silu};
+use lorakiln_shaders::activation::Activation::{Gelu, Identity, InverseRoot, QuickGelu, Silu};
+use lorakiln_shaders::update_rule::Rule;
 use lorakiln_shaders::*;
 
 use crate::variant::List;
@@ -20,6 +21,16 @@ pub fn list() -> List {
     list.add(adamw::adamw_8bit::Adamw8bit::new, adamw::UNITS, ());
     list.add(max_norm::max_norm::MaxNorm::new, UNITS, ());
     list.add(sum_squares::sum_squares::SumSquares::new, UNITS, ());
+    for rule in [Rule::Lion, Rule::Sgd, Rule::ScheduleFree, Rule::ProdigyMeasure, Rule::ProdigyMove] {
+        list.add(update_rule::update_rule::UpdateRule::new, adamw::UNITS, (rule,));
+    }
+    for momentum_and_confidence in [(false, false), (true, false), (true, true)] {
+        list.add_with(momentum_and_confidence, factored_update::factored_update::FactoredUpdate::new, UNITS, ());
+    }
+    for split in [1, 32] {
+        list.add(contraction::contraction::Contraction::new, UNITS, (split,));
+    }
+    list.add(activation::activation_backward::ActivationBackward::new, UNITS, (InverseRoot, false, F32));
     for moments in [false, true] {
         list.add(group_norm::merge_runs::MergeRuns::new, UNITS, (moments,));
     }
@@ -29,6 +40,13 @@ pub fn list() -> List {
         list.add(layer_norm::layer_norm::LayerNorm::new, layer_norm::UNITS, (element,));
         list.add(layer_norm::layer_norm_backward::LayerNormBackward::new, layer_norm::UNITS, (element,));
         list.add(sum_windows::sum_windows::SumWindows::new, UNITS, (element,));
+        for smooth in [false, true] {
+            list.add(loss::loss::Loss::new, UNITS, (smooth, element));
+        }
+        list.add(weight_gradient::weight_gradient::WeightGradient::new, UNITS, ([element, element],));
+        // An adapter's convolution, and a weight that an adapter built.
+        list.add(weight_gradient::weight_gradient::WeightGradient::new, UNITS, ([F32, element],));
+        list.add(matmul::matmul::Matmul::new, UNITS, (true, element == F16, [element, F32, element]));
         for causal in [false, true] {
             list.add_with(causal, attention_backward::output_dots::OutputDots::new, UNITS, (element,));
         }

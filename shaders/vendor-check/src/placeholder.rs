@@ -1,9 +1,11 @@
 //! Stand-ins for a kernel's run-time arguments, whose values do not reach its source.
 
-use cubecl::prelude::{BufferCompilationArg, Float};
+use cubecl::prelude::{BufferCompilationArg, Float, SequenceCompilationArg};
 use lorakiln_shaders::activation::Activation;
 use lorakiln_shaders::adamw::UpdateCompilationArg;
 use lorakiln_shaders::attention::HeadsCompilationArg;
+use lorakiln_shaders::contraction::{Axis, AxisCompilationArg};
+use lorakiln_shaders::factored_update::FactoringCompilationArg;
 use lorakiln_shaders::group_norm::NormaliserCompilationArg;
 use lorakiln_shaders::matrix::MatrixCompilationArg;
 use lorakiln_shaders::window::WindowCompilationArg;
@@ -35,6 +37,7 @@ macro_rules! structs {
 }
 
 structs! {
+    AxisCompilationArg { size, a, b, out }
     MatrixCompilationArg<E> { data, start, pitch, rows, width }
     UpdateCompilationArg { blocks, cohorts, gradients, gradient_scale, beta1, beta2, epsilon }
     WindowCompilationArg {
@@ -51,5 +54,29 @@ impl Placeholder<bool> for HeadsCompilationArg {
 impl Placeholder<Activation> for NormaliserCompilationArg {
     fn new(activation: Activation) -> Self {
         Self { moments: Placeholder::new(()), affine: Placeholder::new(()), pixels: (), activation }
+    }
+}
+
+impl Placeholder<(bool, bool)> for FactoringCompilationArg {
+    fn new((momentum, confidence): (bool, bool)) -> Self {
+        Self {
+            gradient_scale: (),
+            epsilon: (),
+            second_epsilon: (),
+            clip: (),
+            decay: (),
+            beta1: (),
+            beta3: (),
+            by_size: (),
+            momentum,
+            confidence,
+        }
+    }
+}
+
+/// Two axes.
+impl<Field: Copy> Placeholder<Field> for SequenceCompilationArg<Axis> {
+    fn new(field: Field) -> Self {
+        Self { values: [field; 2].into_iter().map(Placeholder::new).collect() }
     }
 }

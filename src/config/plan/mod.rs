@@ -2,17 +2,21 @@
 
 mod captions;
 mod data;
+mod model;
 mod network;
 mod optimizer;
 mod output;
+mod schedule;
 
 use std::path::{self, Path, PathBuf};
 
 pub use captions::*;
 pub use data::*;
+pub use model::*;
 pub use network::*;
 pub use optimizer::*;
 pub use output::*;
+pub use schedule::*;
 
 use super::options::{Backend, Options, Precision, Recompute};
 use super::read::{FORMAT, FORMAT_KEY, Given};
@@ -21,16 +25,17 @@ use crate::error::{Problems, Result};
 use crate::progress::Progress;
 
 pub struct Plan {
-    pub model: PathBuf,
+    pub model: ModelPlan,
+    pub schedule: SchedulePlan,
+    pub resume: Option<PathBuf>,
     pub data: DataPlan,
     pub step: StepPlan,
     pub length: Length,
     pub output: OutputPlan,
     pub device: DeviceChoice,
     pub memory: MemoryPlan,
-    /// A config that repeats this run, from any folder.
-    pub resolved: String,
     pub warnings: Vec<String>,
+    options: Options,
 }
 
 /// Everything that decides one training step, given its pictures.
@@ -38,6 +43,9 @@ pub struct Plan {
 pub struct StepPlan {
     pub network: NetworkPlan,
     pub optimizer: OptimizerPlan,
+    pub loss: LossPlan,
+    /// Encode the captions once, and drop the text encoders.
+    pub caches_text: bool,
     pub precision: Precision,
     pub initial_loss_scale: f32,
     pub seed: u64,
@@ -67,8 +75,7 @@ impl Plan {
         let mut problems = Problems::default();
         let (mut options, mut warnings) = given.options(&mut problems);
         let data = options.data(&mut problems, &mut warnings);
-        warnings.iter().for_each(|warning| progress.warn(warning));
-        options.seed.get_or_insert_with(|| rand::random::<u32>().into());
+
         let mut required = |name: &str, path: &Option<PathBuf>| {
             path.clone().unwrap_or_else(|| {
                 problems.add(format!("{name} is not set. Set it in the config, or pass --{name}."));
@@ -77,18 +84,39 @@ impl Plan {
         };
         let model = required("pretrained_model_name_or_path", &options.pretrained_model_name_or_path);
         let output_folder = required("output_dir", &options.output_dir);
-        let plan = Self {
-            model,
-            data,
-            step: options.step(&mut problems),
-            length: options.length(),
-            output: options.output(output_folder, &mut problems),
-            device: options.device(),
-            memory: options.memory(),
-            resolved: options.resolved(),
-            warnings,
+        let (model, output) = (options.model(model, &mut problems), options.output(output_folder, &mut problems));
+        let step = StepPlan {
+            seed: options.seed.unwrap_or_else(|| rand::random::<u32>().into()),
+            ..options.step(&mut problems)
         };
-        problems.finish().map(|()| plan)
+        let schedule = options.schedule(step.optimizer.has_own_schedule(), &mut problems);
+        warnings.extend(problems.take_warnings());
+        warnings.iter().for_each(|warning| progress.warn(warning));
+        let (length, device, memory, resume) =
+            (options.length(), options.device(), options.memory(), options.resume.clone());
+        problems.finish().map(|()| Self {
+            model,
+            schedule,
+            resume,
+            data,
+            step,
+            length,
+            output,
+            device,
+            memory,
+            warnings,
+            options,
+        })
+    }
+
+    /// A resumed run keeps its seed, unless the options name one.
+    pub fn go_on_with_seed(&mut self, seed: u64) {
+        self.step.seed = self.options.seed.unwrap_or(seed);
+    }
+
+    /// A config that repeats this run from its start, from any folder.
+    pub fn resolved(&self) -> String {
+        Options { seed: Some(self.step.seed), resume: None, ..self.options.clone() }.resolved()
     }
 }
 
@@ -116,8 +144,15 @@ impl Options {
         if self.initial_loss_scale < 1.0 {
             problems.add("initial_loss_scale is under 1. Raise it, or remove it.");
         }
+        let (network, caches_text) =
+            (self.network(problems), self.cache_text_encoder_outputs || self.cache_text_encoder_outputs_to_disk);
+        if caches_text && network.trains_text() {
+            problems.add("cache_text_encoder_outputs needs text encoders that do not train. Set network_train_unet_only, or remove it.");
+        }
         StepPlan {
-            network: self.network(problems),
+            network,
+            caches_text,
+            loss: self.loss(problems),
             optimizer: self.optimizer(problems),
             precision: self.mixed_precision,
             initial_loss_scale: self.initial_loss_scale as f32,
@@ -132,6 +167,8 @@ impl Options {
         let options = Self {
             pretrained_model_name_or_path: self.pretrained_model_name_or_path.as_deref().map(model),
             output_dir: self.output_dir.as_deref().map(absolute),
+            vae: self.vae.as_deref().map(model),
+            network_weights: self.network_weights.as_deref().map(absolute),
             ..self.with_absolute_data_paths()
         };
         format!("{FORMAT_KEY} = {FORMAT}\n\n{}", options.to_table())

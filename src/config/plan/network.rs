@@ -1,9 +1,25 @@
-//! The adapter, and the rate of each part.
+//! The adapter: its kind, its layers, and the rate of each.
+
+use std::path::PathBuf;
 
 use crate::config::arguments::Arguments;
 use crate::config::options::{NetworkModule, Options};
-use crate::config::setting::Count;
+use crate::config::setting::{Count, Setting, choices};
 use crate::error::Problems;
+
+choices!(Algorithm { Lora = "lora" | "locon", Loha = "loha", Lokr = "lokr", });
+choices!(Preset {
+    Full = "full",
+    FullLinear = "full-lin",
+    AttentionAndMlp = "attn-mlp",
+    Attention = "attn-only",
+    Unet = "unet-only",
+    UnetTransformers = "unet-transformer-only",
+    UnetConvolutions = "unet-convblock-only",
+});
+choices!(Curve { Sine = "sine", Cosine = "cosine", Linear = "linear", ReverseLinear = "reverse_linear", Zeros = "zeros", });
+
+pub const MOST_RANK: usize = 1024;
 
 /// A part of a model that has a rate of its own.
 #[derive(Clone, Copy, Debug)]
@@ -12,24 +28,130 @@ pub enum Part {
     TextEncoder(usize),
 }
 
+/// The kinds of layer among which an adapter's targets are chosen.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Layer {
+    Attention,
+    /// The rest of a transformer: its projections and feed-forward layers.
+    Transformer,
+    /// The ResNet blocks and the resamplers.
+    Resnet,
+    TimeEmbedding,
+    /// The first and the last convolution.
+    Ends,
+}
+
+/// A U-Net block, as kohya numbers them for block weights.
+#[derive(Clone, Copy, Debug)]
+pub struct Block {
+    /// 0 on the way down, 1 in the middle, 2 on the way up.
+    pub stage: usize,
+    pub index: usize,
+    /// The blocks in its stage.
+    pub count: usize,
+}
+
 #[derive(Clone)]
-pub struct NetworkPlan {
-    /// As kohya names it.
-    pub module: String,
+enum BlockWeights {
+    Each(Vec<f64>),
+    Curve(Curve, f64),
+}
+
+impl Setting for BlockWeights {
+    fn expected() -> String {
+        "numbers with commas between them, or one of sine, cosine, linear, reverse_linear and zeros, as in sine+0.25"
+            .into()
+    }
+
+    fn read(value: &toml::Value) -> Option<Self> {
+        let curve = value.as_str().and_then(|text| {
+            let (name, base) = text.split_once('+').unwrap_or((text, "0"));
+            Some(Self::Curve(Curve::read(&name.into())?, f64::read(&base.into())?))
+        });
+        curve.or_else(|| Vec::read(value).map(Self::Each))
+    }
+
+    fn write(&self) -> Option<toml::Value> {
+        None
+    }
+}
+
+impl BlockWeights {
+    fn of(&self, Block { index, count, .. }: Block) -> f64 {
+        let along = index as f64 / (count - 1).max(1) as f64;
+        match *self {
+            Self::Each(ref weights) => weights.get(index).copied().unwrap_or(1.0),
+            Self::Curve(Curve::Sine, base) => base + (along * std::f64::consts::FRAC_PI_2).sin(),
+            Self::Curve(Curve::Cosine, base) => base + ((1.0 - along) * std::f64::consts::FRAC_PI_2).sin(),
+            Self::Curve(Curve::Linear, base) => base + along,
+            Self::Curve(Curve::ReverseLinear, base) => base + 1.0 - along,
+            Self::Curve(Curve::Zeros, base) => base,
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Rank {
     pub rank: usize,
     pub alpha: f32,
+}
+
+/// How each module is built, beside its rank.
+#[derive(Clone, Copy)]
+pub struct Form {
+    pub algorithm: Algorithm,
+    pub tucker: bool,
+    /// For a DoRA, whether it has a magnitude for each output, and not for each input.
+    pub dora_on_output: Option<bool>,
+    /// For a LoKr: the size of its small factor, if that is given.
+    pub factor: Option<usize>,
+    pub decompose_both: bool,
+    pub full_matrix: bool,
+}
+
+/// Each is a probability.
+#[derive(Clone, Copy, Default)]
+pub struct Dropout {
+    pub neuron: f64,
+    pub rank: f64,
+    pub module: f64,
+}
+
+#[derive(Clone)]
+pub struct NetworkPlan {
+    /// As kohya names it, and its `network_args`.
+    pub module: String,
+    pub arguments: Vec<String>,
+    pub form: Form,
+    pub rank: usize,
+    pub alpha: f32,
+    /// For convolutions larger than 1x1, if they are adapted.
+    pub convolutions: Option<Rank>,
     /// A DyLoRA's unit of rank.
     pub dynamic_unit: Option<usize>,
+    pub dropout: Dropout,
     pub max_norm: Option<f32>,
+    /// An adapter to go on from, and whether it decides the modules and their ranks.
+    pub start: Option<(PathBuf, bool)>,
+    denoiser_layers: &'static [Layer],
+    encoder_layers: &'static [Layer],
     denoiser_rate: f64,
     /// Never empty. The last serves any later encoders too.
     encoder_rates: Vec<f64>,
+    /// LoRA+: for the denoiser, and for the encoders.
+    boosts: [f64; 2],
+    block_weights: [Option<BlockWeights>; 3],
+    least_block_weight: f64,
 }
 
 impl NetworkPlan {
     /// The ranks that train are the multiples of this.
     pub fn unit(&self) -> usize {
         self.dynamic_unit.unwrap_or(self.rank)
+    }
+
+    pub fn adapts(&self, part: Part, layer: Layer) -> bool {
+        if matches!(part, Part::Denoiser) { self.denoiser_layers } else { self.encoder_layers }.contains(&layer)
     }
 
     /// Zero for a part that gets no adapter.
@@ -40,10 +162,89 @@ impl NetworkPlan {
         }
     }
 
+    /// What a block's rate is multiplied by.
+    pub fn block_weight(&self, block: Block) -> f64 {
+        let weight = self.block_weights[block.stage].as_ref().map(|weights| weights.of(block));
+        weight.map_or(1.0, |weight| if weight > self.least_block_weight { weight } else { 0.0 })
+    }
+
+    /// What LoRA+ multiplies the rate of a module's second factor by.
+    pub fn boost(&self, part: Part) -> f64 {
+        self.boosts[usize::from(!matches!(part, Part::Denoiser))]
+    }
+
+    pub fn trains_text(&self) -> bool {
+        !self.encoder_layers.is_empty() && self.encoder_rates.iter().any(|&rate| rate > 0.0)
+    }
+
     /// The rate that the metrics show: the denoiser's, if it trains.
     pub fn main_rate(&self) -> f64 {
         [self.denoiser_rate].iter().chain(&self.encoder_rates).copied().find(|&rate| rate > 0.0).unwrap_or(0.0)
     }
+}
+
+impl Preset {
+    /// The layers of the denoiser and of the text encoders, and whether large convolutions count.
+    fn layers(self) -> (&'static [Layer], &'static [Layer], bool) {
+        use Layer::{Attention, Ends, Resnet, TimeEmbedding, Transformer};
+        const TRANSFORMERS: &[Layer] = &[Attention, Transformer];
+        const ALL: &[Layer] = &[Attention, Transformer, Resnet, TimeEmbedding, Ends];
+        match self {
+            Self::Full => (ALL, TRANSFORMERS, true),
+            Self::FullLinear => (ALL, TRANSFORMERS, false),
+            Self::AttentionAndMlp => (TRANSFORMERS, TRANSFORMERS, false),
+            Self::Attention => (&[Attention], &[Attention], false),
+            Self::Unet => (ALL, &[], true),
+            Self::UnetTransformers => (TRANSFORMERS, &[], false),
+            Self::UnetConvolutions => (&[Resnet, Ends], &[], true),
+        }
+    }
+}
+
+/// Arguments of LyCORIS that are not built, and that its GUI always writes.
+const UNBUILT: [&str; 9] = [
+    "use_scalar",
+    "bypass_mode",
+    "train_norm",
+    "rank_dropout_scale",
+    "rs_lora",
+    "unbalanced_factorization",
+    "constraint",
+    "rescaled",
+    "disable_conv_cp",
+];
+
+fn form(module: NetworkModule, arguments: &mut Arguments) -> Form {
+    let algorithm = match module {
+        NetworkModule::Lora | NetworkModule::Dylora => Algorithm::Lora,
+        NetworkModule::Loha => Algorithm::Loha,
+        NetworkModule::Lokr => Algorithm::Lokr,
+        NetworkModule::Lycoris => arguments.take("algo").unwrap_or(Algorithm::Lora),
+    };
+    let mut form = Form {
+        algorithm,
+        tucker: false,
+        dora_on_output: None,
+        factor: None,
+        decompose_both: false,
+        full_matrix: false,
+    };
+    if module != NetworkModule::Dylora {
+        let [tucker, cp, conv_cp, dora, both, full] =
+            ["use_tucker", "use_cp", "use_conv_cp", "dora_wd", "decompose_both", "full_matrix"]
+                .map(|name| arguments.take(name).unwrap_or(false));
+        let on_output = arguments.take("wd_on_output").unwrap_or(true);
+        let factor = arguments.take_unless::<Count>("factor", "-1").map(|factor| factor.0);
+        form = Form {
+            algorithm,
+            tucker: tucker || cp || conv_cp,
+            dora_on_output: dora.then_some(on_output),
+            factor,
+            decompose_both: both,
+            full_matrix: full,
+        };
+    }
+    form
 }
 
 impl Options {
@@ -53,37 +254,100 @@ impl Options {
         }
         let (module, rank) =
             (self.network_module.unwrap_or(NetworkModule::Lora), self.network_dim.map_or(4, |rank| rank.0));
+        let with_alpha =
+            |rank: usize, alpha: f64| Rank { rank, alpha: if alpha == 0.0 { rank as f32 } else { alpha as f32 } };
         let mut arguments = Arguments::new("network_args", &self.network_args, problems);
         let dynamic_unit =
             (module == NetworkModule::Dylora).then(|| arguments.take::<Count>("unit").map_or(1, |unit| unit.0));
-        arguments.finish(module, &["conv_dim", "conv_alpha", "rank_dropout", "module_dropout", "dropout"]);
-        if let Some(unit) = dynamic_unit.filter(|&unit| !rank.is_multiple_of(unit)) {
-            problems.add(format!(
-                "network_dim ({rank}) must be a multiple of the unit in network_args ({unit}). Change one of them."
-            ));
-        }
+        let form = form(module, &mut arguments);
 
-        if self.text_encoder_lr.len() > 2 {
-            problems.add("text_encoder_lr lists more rates than there are text encoders. Give one or two.");
-        }
+        let (conv_rank, conv_alpha) = (arguments.take::<Option<Count>>("conv_dim"), arguments.take("conv_alpha"));
+        let (denoiser_layers, encoder_layers, convolutions) = if module == NetworkModule::Lycoris {
+            let (denoiser, encoders, large) = arguments.take("preset").unwrap_or(Preset::Full).layers();
+            let conv_rank = conv_rank.unwrap_or(Some(Count(rank))).filter(|_| large);
+            (denoiser, encoders, conv_rank.map(|rank| with_alpha(rank.0, conv_alpha.unwrap_or(self.network_alpha))))
+        } else {
+            let (transformers, ..) = Preset::AttentionAndMlp.layers();
+            let denoiser =
+                if conv_rank.is_some() { &[Layer::Attention, Layer::Transformer, Layer::Resnet] } else { transformers };
+            (denoiser, transformers, conv_rank.flatten().map(|rank| with_alpha(rank.0, conv_alpha.unwrap_or(1.0))))
+        };
+
+        let [neuron, rank_dropout, module_dropout] =
+            ["dropout", "rank_dropout", "module_dropout"].map(|name| arguments.take(name).unwrap_or(0.0));
+        let dropout = Dropout {
+            neuron: if neuron > 0.0 { neuron } else { self.network_dropout },
+            rank: rank_dropout,
+            module: module_dropout,
+        };
+        let [shared_boost, own_boosts @ ..] =
+            ["loraplus_lr_ratio", "loraplus_unet_lr_ratio", "loraplus_text_encoder_lr_ratio"]
+                .map(|name| arguments.take::<f64>(name).filter(|&ratio| ratio > 0.0));
+        let block_weights = ["down_lr_weight", "mid_lr_weight", "up_lr_weight"].map(|name| arguments.take(name));
+        let least_block_weight = arguments.take("block_lr_zero_threshold").unwrap_or(0.0);
+        arguments.take::<bool>("verbose");
+        arguments.finish(module, &UNBUILT);
+
         let shared_rate = self.text_encoder_lr.is_empty().then_some(self.learning_rate);
         let encoder_rates = self.text_encoder_lr.iter().copied().chain(shared_rate);
         let plan = NetworkPlan {
             module: module.to_string(),
+            arguments: self.network_args.clone(),
+            form,
             rank,
-            alpha: if self.network_alpha == 0.0 { rank as f32 } else { self.network_alpha as f32 },
+            alpha: with_alpha(rank, self.network_alpha).alpha,
+            convolutions,
             dynamic_unit,
+            dropout,
             max_norm: (self.scale_weight_norms > 0.0).then_some(self.scale_weight_norms as f32),
+            start: self.network_weights.clone().map(|path| (path, self.dim_from_weights)),
+            denoiser_layers,
+            encoder_layers,
             denoiser_rate: if self.network_train_text_encoder_only {
                 0.0
             } else {
                 self.unet_lr.unwrap_or(self.learning_rate)
             },
             encoder_rates: if self.network_train_unet_only { vec![0.0] } else { encoder_rates.collect() },
+            boosts: own_boosts.map(|boost| boost.or(shared_boost).unwrap_or(1.0)),
+            block_weights,
+            least_block_weight,
         };
+        self.check_network(&plan, problems);
+        plan
+    }
+
+    fn check_network(&self, plan: &NetworkPlan, problems: &mut Problems) {
+        if !plan.rank.is_multiple_of(plan.unit()) {
+            problems.add(format!(
+                "network_dim ({}) must be a multiple of the unit in network_args ({}). Change one of them.",
+                plan.rank,
+                plan.unit()
+            ));
+        }
+        if plan.form.algorithm != Algorithm::Lokr
+            && plan.rank.max(plan.convolutions.map_or(0, |own| own.rank)) > MOST_RANK
+        {
+            problems
+                .add(format!("network_dim and conv_dim must be at most {MOST_RANK}, except for a LoKr. Lower them."));
+        }
+        if self.text_encoder_lr.len() > 2 {
+            problems.add("text_encoder_lr lists more rates than there are text encoders. Give one or two.");
+        }
         if plan.main_rate() == 0.0 {
             problems.add("Nothing would train: every part has a rate of 0 or is left out. Check learning_rate and the network_train_*_only options.");
         }
-        plan
+        if self.dim_from_weights && plan.start.is_none() {
+            problems.add("dim_from_weights needs network_weights. Set that, or remove it.");
+        }
+        let Dropout { neuron, rank, module } = plan.dropout;
+        if neuron.max(rank).max(module) >= 1.0 {
+            problems.add("network_dropout, and the dropouts in network_args, must be under 1.");
+        }
+        if neuron > 0.0
+            && (plan.form.algorithm != Algorithm::Lora || plan.form.dora_on_output.is_some() || plan.form.tucker)
+        {
+            problems.warn("Neuron dropout does nothing for LoHa, LoKr, DoRA and Tucker modules, as in LyCORIS. Use rank_dropout or module_dropout.");
+        }
     }
 }

@@ -1,36 +1,221 @@
 //! The optimizer and its arguments.
 
 use crate::config::arguments::Arguments;
-use crate::config::options::{OptimizerKind, Options};
+use crate::config::options::Options;
+use crate::config::setting::{Count, Setting, choices};
 use crate::error::Problems;
+
+choices!(OptimizerKind {
+    AdamW = "AdamW" | "PagedAdamW" | "PagedAdamW32bit" | "AdamW32bit",
+    AdamW8bit = "AdamW8bit" | "PagedAdamW8bit",
+    Prodigy = "Prodigy",
+    Adafactor = "Adafactor",
+    Came = "CAME",
+    Lion = "Lion" | "Lion8bit" | "PagedLion8bit",
+    AdamWScheduleFree = "AdamWScheduleFree",
+    SgdScheduleFree = "SGDScheduleFree",
+    Sgd = "SGD",
+    SgdNesterov = "SGDNesterov" | "SGDNesterov8bit",
+});
+
+/// An optimizer as the user named it, perhaps by its Python class.
+#[derive(Clone, Debug)]
+pub struct OptimizerName(pub OptimizerKind, pub String);
+
+impl Setting for OptimizerName {
+    fn expected() -> String {
+        OptimizerKind::expected()
+    }
+
+    fn read(value: &toml::Value) -> Option<Self> {
+        let class = value.as_str()?.trim().rsplit('.').next()?;
+        Some(Self(OptimizerKind::read(&class.into())?, class.to_owned()))
+    }
+
+    fn write(&self) -> Option<toml::Value> {
+        self.0.write()
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Adam {
+    pub betas: [f64; 2],
+    pub epsilon: f64,
+}
+
+#[derive(Clone, Copy)]
+pub struct Prodigy {
+    pub adam: Adam,
+    pub beta3: f64,
+    pub decouple: bool,
+    pub bias_correction: bool,
+    pub safeguard_warmup: bool,
+    pub first_distance: f64,
+    pub coefficient: f64,
+    pub growth: f64,
+}
+
+#[derive(Clone, Copy)]
+pub struct Adafactor {
+    pub epsilons: [f64; 2],
+    pub clip: f64,
+    pub decay_rate: f64,
+    pub beta1: Option<f64>,
+    pub scale_parameter: bool,
+    pub relative_step: bool,
+    pub warmup_init: bool,
+}
+
+#[derive(Clone, Copy)]
+pub struct ScheduleFree {
+    pub momentum: f64,
+    /// beta2 and epsilon, for the AdamW kind.
+    pub adaptive: Option<(f64, f64)>,
+    pub warmup_steps: f64,
+    pub step_power: f64,
+    pub rate_power: f64,
+}
+
+#[derive(Clone, Copy)]
+pub enum Method {
+    AdamW { adam: Adam, in_bytes: bool },
+    Prodigy(Prodigy),
+    Adafactor(Adafactor),
+    Came { betas: [f64; 3], epsilons: [f64; 2], clip: f64 },
+    Lion { betas: [f64; 2] },
+    ScheduleFree(ScheduleFree),
+    Sgd { momentum: f64, dampening: f64, nesterov: bool },
+}
 
 #[derive(Clone)]
 pub struct OptimizerPlan {
     pub kind: OptimizerKind,
-    pub betas: (f64, f64),
-    pub epsilon: f64,
+    pub method: Method,
     pub weight_decay: f64,
     pub max_grad_norm: Option<f64>,
 }
 
+impl OptimizerPlan {
+    /// Whether it sets its own course, so that no schedule applies.
+    pub fn has_own_schedule(&self) -> bool {
+        matches!(self.method, Method::ScheduleFree(_) | Method::Adafactor(Adafactor { relative_step: true, .. }))
+    }
+}
+
+impl Arguments<'_> {
+    fn fractions<const N: usize>(&mut self, name: &'static str, usual: [f64; N]) -> [f64; N] {
+        self.numbers(name, usual, "from 0 to under 1", |number| number < 1.0)
+    }
+
+    fn positive<const N: usize>(&mut self, name: &'static str, usual: [f64; N]) -> [f64; N] {
+        self.numbers(name, usual, "above 0", |number| (number as f32).is_normal())
+    }
+
+    fn adam(&mut self) -> Adam {
+        Adam { betas: self.fractions("betas", [0.9, 0.999]), epsilon: self.positive("eps", [1e-8])[0] }
+    }
+
+    fn switch(&mut self, name: &'static str, usual: bool) -> bool {
+        self.take(name).unwrap_or(usual)
+    }
+
+    fn prodigy(&mut self) -> Prodigy {
+        let adam = self.adam();
+        // It only saves memory, by estimating from every p-th value. All are used here.
+        self.take::<Count>("slice_p");
+        Prodigy {
+            adam,
+            beta3: self.fractions("beta3", [adam.betas[1].sqrt()])[0],
+            decouple: self.switch("decouple", true),
+            bias_correction: self.switch("use_bias_correction", false),
+            safeguard_warmup: self.switch("safeguard_warmup", false),
+            first_distance: self.positive("d0", [1e-6])[0],
+            coefficient: self.positive("d_coef", [1.0])[0],
+            growth: self.take_unless("growth_rate", "inf").unwrap_or(f64::INFINITY),
+        }
+    }
+
+    fn adafactor(&mut self) -> Adafactor {
+        let warmup_init = self.switch("warmup_init", false);
+        Adafactor {
+            epsilons: self.positive("eps", [1e-30, 1e-3]),
+            clip: self.positive("clip_threshold", [1.0])[0],
+            decay_rate: self.take_negative("decay_rate").unwrap_or(-0.8),
+            beta1: Some(self.fractions("beta1", [0.0])[0]).filter(|&beta| beta > 0.0),
+            scale_parameter: self.switch("scale_parameter", true),
+            relative_step: self.switch("relative_step", true) || warmup_init,
+            warmup_init,
+        }
+    }
+
+    fn schedule_free(&mut self, momentum: f64, adaptive: Option<(f64, f64)>) -> Method {
+        if momentum == 0.0 {
+            self.refuse("A schedule-free optimizer needs a momentum, or first beta, above 0.");
+        }
+        let [warmup_steps, step_power, rate_power] = [("warmup_steps", 0.0), ("r", 0.0), ("weight_lr_power", 2.0)]
+            .map(|(name, usual)| self.take(name).unwrap_or(usual));
+        Method::ScheduleFree(ScheduleFree { momentum, adaptive, warmup_steps, step_power, rate_power })
+    }
+
+    fn method(&mut self, kind: OptimizerKind) -> Method {
+        match kind {
+            OptimizerKind::AdamW | OptimizerKind::AdamW8bit => {
+                Method::AdamW { adam: self.adam(), in_bytes: kind == OptimizerKind::AdamW8bit }
+            }
+            OptimizerKind::Prodigy => Method::Prodigy(self.prodigy()),
+            OptimizerKind::Adafactor => Method::Adafactor(self.adafactor()),
+            OptimizerKind::Came => Method::Came {
+                betas: self.fractions("betas", [0.9, 0.999, 0.9999]),
+                epsilons: self.positive("eps", [1e-30, 1e-16]),
+                clip: self.positive("clip_threshold", [1.0])[0],
+            },
+            OptimizerKind::Lion => Method::Lion { betas: self.fractions("betas", [0.9, 0.99]) },
+            OptimizerKind::AdamWScheduleFree => {
+                let Adam { betas: [momentum, beta2], epsilon } = self.adam();
+                self.schedule_free(momentum, Some((beta2, epsilon)))
+            }
+            OptimizerKind::SgdScheduleFree => {
+                let [momentum] = self.fractions("momentum", [0.9]);
+                self.schedule_free(momentum, None)
+            }
+            OptimizerKind::Sgd | OptimizerKind::SgdNesterov => {
+                let nesterov = self.switch("nesterov", kind == OptimizerKind::SgdNesterov);
+                let [momentum] = self.fractions("momentum", [if nesterov { 0.9 } else { 0.0 }]);
+                Method::Sgd { momentum, dampening: self.fractions("dampening", [0.0])[0], nesterov }
+            }
+        }
+    }
+}
+
 impl Options {
     pub(super) fn optimizer(&self, problems: &mut Problems) -> OptimizerPlan {
-        let mut arguments = Arguments::new("optimizer_args", &self.optimizer_args, problems);
-        let betas = arguments.take::<Vec<f64>>("betas").unwrap_or(vec![0.9, 0.999]);
-        let (epsilon, weight_decay) =
-            (arguments.take("eps").unwrap_or(1e-8), arguments.take("weight_decay").unwrap_or(0.01));
-        arguments.finish(self.optimizer_type, &["amsgrad", "maximize"]);
-        let betas = match betas[..] {
-            [first, second] if first < 1.0 && second < 1.0 => (first, second),
-            _ => {
-                problems.add("In optimizer_args, betas must be two numbers under 1, such as betas=0.9,0.999.");
-                (0.0, 0.0)
-            }
-        };
-        if !(epsilon as f32).is_normal() {
-            problems.add("In optimizer_args, eps must be above 0, such as eps=1e-8.");
+        let OptimizerName(mut kind, written) = self.optimizer_type.clone();
+        if !written.eq_ignore_ascii_case(&kind.to_string()) {
+            problems.warn(format!("{written} runs as {kind}: nothing is paged, and only AdamW has an 8-bit form."));
         }
-        let max_grad_norm = (self.max_grad_norm > 0.0).then_some(self.max_grad_norm);
-        OptimizerPlan { kind: self.optimizer_type, betas, epsilon, weight_decay, max_grad_norm }
+        for (name, is_on, meant) in [
+            ("use_8bit_adam", self.use_8bit_adam, OptimizerKind::AdamW8bit),
+            ("use_lion_optimizer", self.use_lion_optimizer, OptimizerKind::Lion),
+        ] {
+            if is_on && ![OptimizerKind::AdamW, meant].contains(&kind) {
+                problems.add(format!("{name} contradicts the optimizer {kind}. Remove it."));
+            }
+            kind = if is_on { meant } else { kind };
+        }
+        let mut arguments = Arguments::new("optimizer_args", &self.optimizer_args, problems);
+        let method = arguments.method(kind);
+        let weight_decay =
+            arguments.take("weight_decay").unwrap_or(if matches!(method, Method::AdamW { .. }) { 0.01 } else { 0.0 });
+        ["foreach", "fused", "use_triton"].into_iter().for_each(|for_python| _ = arguments.take::<bool>(for_python));
+        arguments.finish(kind, &["amsgrad", "maximize", "fsdp_in_use", "decoupled_weight_decay"]);
+        if kind == OptimizerKind::Prodigy && self.unet_lr.unwrap_or(self.learning_rate) <= 0.1 {
+            problems.warn("Prodigy finds its own rate, and multiplies it by learning_rate, which should be about 1.");
+        }
+        OptimizerPlan {
+            kind,
+            method,
+            weight_decay,
+            max_grad_norm: (self.max_grad_norm > 0.0).then_some(self.max_grad_norm),
+        }
     }
 }

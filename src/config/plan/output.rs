@@ -1,16 +1,35 @@
 //! What is saved, where and when.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use crate::config::options::{Options, Precision, SavePrecision};
+use crate::config::setting::Count;
 use crate::error::Problems;
+
+/// Saves that are made every so many epochs, or steps.
+#[derive(Clone, Copy)]
+pub struct Series {
+    pub every: Option<usize>,
+    /// How many of the latest adapters, and states, are kept. `None` keeps all.
+    pub adapters_kept: Option<usize>,
+    pub states_kept: Option<usize>,
+}
 
 pub struct OutputPlan {
     pub folder: PathBuf,
     pub name: String,
     pub precision: Precision,
-    pub every_epochs: Option<usize>,
-    pub every_steps: Option<usize>,
+    pub by_epochs: Series,
+    pub by_steps: Series,
+    /// Saves in the whole run; it beats `by_epochs.every`.
+    pub saves_in_run: Option<usize>,
+    pub state_with_each_save: bool,
+    pub state_at_end: bool,
+    pub state_interval: Duration,
+    /// What the user adds to the adapter's header; `None` leaves the header without the run's story.
+    pub metadata: Option<BTreeMap<&'static str, String>>,
 }
 
 impl OutputPlan {
@@ -25,6 +44,24 @@ impl Options {
         if self.output_name.contains(['/', '\\']) {
             problems.add(format!("output_name ({}) is a path. Put its folder in output_dir.", self.output_name));
         }
+        let count = |count: Option<Count>| count.map(|count| count.0);
+        let series = |every, adapters: Option<usize>, states: Option<usize>| Series {
+            every,
+            adapters_kept: adapters,
+            states_kept: states.or(adapters),
+        };
+        // kohya counts these two in steps, and the epochs' in saves.
+        let within = |steps: Option<Count>| Some(count(steps)? / count(self.save_every_n_steps)? + 1);
+        let given = [
+            ("ss_training_comment", &self.training_comment),
+            ("modelspec.title", &self.metadata_title),
+            ("modelspec.author", &self.metadata_author),
+            ("modelspec.description", &self.metadata_description),
+            ("modelspec.license", &self.metadata_license),
+            ("modelspec.tags", &self.metadata_tags),
+            ("modelspec.trigger_phrase", &self.metadata_trigger_phrase),
+            ("modelspec.usage_hint", &self.metadata_usage_hint),
+        ];
         OutputPlan {
             folder,
             name: self.output_name.clone(),
@@ -33,8 +70,22 @@ impl Options {
                 SavePrecision::Fp16 => Precision::Fp16,
                 SavePrecision::Bf16 => Precision::Bf16,
             },
-            every_epochs: self.save_every_n_epochs.map(|count| count.0),
-            every_steps: self.save_every_n_steps.map(|count| count.0),
+            by_epochs: series(
+                count(self.save_every_n_epochs),
+                count(self.save_last_n_epochs),
+                count(self.save_last_n_epochs_state),
+            ),
+            by_steps: series(
+                count(self.save_every_n_steps),
+                within(self.save_last_n_steps),
+                within(self.save_last_n_steps_state),
+            ),
+            saves_in_run: count(self.save_n_epoch_ratio),
+            state_with_each_save: self.save_state,
+            state_at_end: self.save_state || self.save_state_on_train_end,
+            state_interval: Duration::from_secs_f64(self.save_state_every_minutes.min(1e9) * 60.0),
+            metadata: (!self.no_metadata)
+                .then(|| given.into_iter().filter_map(|(key, text)| Some((key, text.clone()?))).collect()),
         }
     }
 }

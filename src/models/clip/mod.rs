@@ -17,9 +17,23 @@ pub const LENGTH: usize = 77;
 #[derive(Clone)]
 pub struct ClipConfig {
     pub tokenizer: Tokenizer,
-    pub padding: u32,
-    pub head_width: usize,
-    pub activation: Activation,
+    padding: u32,
+    head_width: usize,
+    activation: Activation,
+}
+
+impl ClipConfig {
+    /// OpenCLIP pads with 0, and CLIP with its end mark.
+    pub fn new(tokenizer: Tokenizer, is_open_clip: bool, head_width: usize, activation: Activation) -> Self {
+        Self { padding: if is_open_clip { 0 } else { tokenizer.end }, tokenizer, head_width, activation }
+    }
+}
+
+/// How prompts are read: in how many chunks, each encoded alone, and without how many last layers.
+#[derive(Clone, Copy)]
+pub struct Reading {
+    pub chunks: usize,
+    pub skipped_layers: usize,
 }
 
 struct Layer {
@@ -38,17 +52,30 @@ pub struct Clip {
     position_embedding: Stored,
     layers: Vec<Layer>,
     heads: usize,
-    final_norm: LayerNorm,
+    pub final_norm: LayerNorm,
     projection: Option<Linear>,
     device: Device,
     dtype: DType,
 }
 
-/// A batch of prompts, encoded up to the layer before the last.
+/// A batch of prompts, chunk after chunk.
 pub struct Encoded {
     pub hidden: Var,
-    /// The row of each prompt's end mark.
+    reading: Reading,
+    /// The row of the end mark of each prompt's first chunk.
     ends: Vec<usize>,
+}
+
+impl Encoded {
+    /// Leaves out of `rows`, which match `hidden`, the marks between a prompt's chunks.
+    pub fn join_chunks(&self, step: &Step, rows: Var) -> Var {
+        let chunks = self.reading.chunks;
+        let kept = |chunk: usize| {
+            chunk * LENGTH + usize::from(!chunk.is_multiple_of(chunks))
+                ..(chunk + 1) * LENGTH - usize::from(!(chunk + 1).is_multiple_of(chunks))
+        };
+        if chunks == 1 { rows } else { pick_rows(step.tape, &rows, (0..self.ends.len() * chunks).map(kept).collect()) }
+    }
 }
 
 impl Clip {
@@ -102,16 +129,19 @@ impl Clip {
         self.projection.as_ref().map_or(self.width(), Linear::outputs)
     }
 
-    pub fn encode(&self, step: &Step, prompts: &[&str]) -> Result<Encoded> {
+    pub fn encode(&self, step: &Step, prompts: &[&str], reading: Reading) -> Result<Encoded> {
         let ClipConfig { tokenizer, padding, .. } = &self.config;
-        let ids = prompts.iter().map(|prompt| tokenizer.frame(prompt, LENGTH, *padding)).collect::<Result<Vec<_>>>()?;
+        let ids = prompts
+            .iter()
+            .map(|prompt| tokenizer.frame(prompt, LENGTH, reading.chunks, *padding))
+            .collect::<Result<Vec<_>>>()?;
         let end = |(sample, ids): (usize, &Vec<u32>)| {
-            sample * LENGTH + ids.iter().take_while(|&&id| id != tokenizer.end).count()
+            sample * reading.chunks * LENGTH + ids.iter().take_while(|&&id| id != tokenizer.end).count()
         };
         let ends = ids.iter().enumerate().map(end).collect();
 
         let width = self.width();
-        let embedded = self.device.filled(prompts.len() * LENGTH, width, self.dtype, |bytes| {
+        let embedded = self.device.filled(prompts.len() * reading.chunks * LENGTH, width, self.dtype, |bytes| {
             let (mut token, mut position) = (vec![0.0; width], vec![0.0; width]);
             for (row, (&id, bytes)) in ids.iter().flatten().zip(bytes.chunks_mut(width * self.dtype.size())).enumerate()
             {
@@ -121,15 +151,18 @@ impl Clip {
                 self.dtype.encode(&token, bytes);
             }
         });
-        let hidden =
-            self.layers[..self.layers.len() - 1].iter().fold(embedded.into(), |x, layer| self.layer(step, layer, &x));
-        Ok(Encoded { hidden, ends })
+        let hidden = self.layers[..self.layers.len().saturating_sub(reading.skipped_layers)]
+            .iter()
+            .fold(embedded.into(), |x, layer| self.layer(step, layer, &x));
+        Ok(Encoded { hidden, reading, ends })
     }
 
-    /// Runs the last layer, and gives one row for each prompt.
+    /// For text encoded without its last layer: runs that layer, and gives one row for each prompt.
     pub fn pool(&self, step: &Step, encoded: &Encoded) -> Var {
         let last = self.layer(step, &self.layers[self.layers.len() - 1], &encoded.hidden);
-        let pooled = self.final_norm.forward(step, &pick_rows(step.tape, &last, encoded.ends.clone()));
+        let pooled = self
+            .final_norm
+            .forward(step, &pick_rows(step.tape, &last, encoded.ends.iter().map(|&end| end..end + 1).collect()));
         match &self.projection {
             Some(projection) => projection.forward(step, &pooled),
             None => pooled,

@@ -17,7 +17,7 @@ pub fn from_open_clip(weights: &Weights, prefix: &str) -> Vec<(String, Stored)> 
     map.add("text_model.embeddings.position_embedding.weight", "positional_embedding");
     map.add("text_model.final_layer_norm", "ln_final");
     map.add("text_projection", "text_projection");
-    for layer in (0..).take_while(|layer| weights.has(&format!("{prefix}transformer.resblocks.{layer}."))) {
+    for layer in 0..weights.count(&format!("{prefix}transformer.resblocks")) {
         map.add_block(&format!("text_model.encoder.layers.{layer}"), &format!("transformer.resblocks.{layer}"), &LAYER);
     }
 

@@ -83,15 +83,17 @@ impl Tokenizer {
             .to_vec())
     }
 
-    /// Exactly `length` ids: the start mark, as many words as fit, the end mark, and `padding`.
-    pub fn frame(&self, text: &str, length: usize, padding: u32) -> Result<Vec<u32>> {
-        let words = self.words(text)?.into_iter().take(length - 2);
-        Ok([self.start]
-            .into_iter()
-            .chain(words)
-            .chain([self.end])
-            .chain(std::iter::repeat(padding))
-            .take(length)
-            .collect())
+    /// `chunks` times `length` ids. Each chunk holds the start mark, the next words that fit, the end mark, and `padding`.
+    pub fn frame(&self, text: &str, length: usize, chunks: usize, padding: u32) -> Result<Vec<u32>> {
+        let words = self.words(text)?;
+        let framed = words.chunks(length - 2).chain(std::iter::repeat(&[][..])).take(chunks).flat_map(|words| {
+            [self.start]
+                .into_iter()
+                .chain(words.iter().copied())
+                .chain([self.end])
+                .chain(std::iter::repeat(padding))
+                .take(length)
+        });
+        Ok(framed.collect())
     }
 }

@@ -26,21 +26,29 @@ impl Perceptron {
 pub struct Embedding {
     time: Perceptron,
     time_waves: usize,
-    added: Perceptron,
-    size_waves: usize,
+    /// With the width of each size's waves.
+    added: Option<(Perceptron, usize)>,
     device: Device,
     dtype: DType,
 }
 
 impl Embedding {
-    pub fn new(builder: &Builder, time_waves: usize, pooled_width: usize) -> Result<Self> {
+    pub fn new(builder: &Builder, time_waves: usize, pooled_width: Option<usize>) -> Result<Self> {
         let time = Perceptron::new(&builder.at("time_embedding"), time_waves, None)?;
-        let added = builder.at("add_embedding");
-        let inputs = added.at("linear_1").tensor("weight", &[None, None])?.shape[1];
-        let size_waves = inputs.saturating_sub(pooled_width) / 12 * 2;
-        let added =
-            Perceptron::new(&added, pooled_width + added.check_width(6 * size_waves)?, Some(time.0[1].outputs()))?;
-        Ok(Self { time, time_waves, added, size_waves, device: builder.device().clone(), dtype: builder.dtype() })
+        let added = pooled_width.map(|pooled_width| {
+            let added = builder.at("add_embedding");
+            let inputs = added.at("linear_1").tensor("weight", &[None, None])?.shape[1];
+            let size_waves = inputs.saturating_sub(pooled_width) / 12 * 2;
+            let inputs = pooled_width + added.check_width(6 * size_waves)?;
+            Ok((Perceptron::new(&added, inputs, Some(time.0[1].outputs()))?, size_waves))
+        });
+        Ok(Self {
+            added: added.transpose()?,
+            time,
+            time_waves,
+            device: builder.device().clone(),
+            dtype: builder.dtype(),
+        })
     }
 
     pub fn width(&self) -> usize {
@@ -48,14 +56,20 @@ impl Embedding {
     }
 
     /// A row for each sample, after the activation that every block would apply.
-    pub fn forward(&self, step: &Step, timesteps: &[f32], pooled: &Var, sizes: &[Sizes]) -> Var {
+    pub fn forward(&self, step: &Step, timesteps: &[f32], pooled: Option<&Var>, sizes: &[Sizes]) -> Var {
         let upload = |numbers: &[f32], width: usize| {
             let values: Vec<f32> = numbers.iter().flat_map(|&number| waves(number, width)).collect();
             Var::from(self.device.upload(&values, values.len() / timesteps.len(), self.dtype))
         };
-        let time = self.time.forward(step, &upload(timesteps, self.time_waves), None);
-        let added = join_columns(step.tape, pooled, &upload(sizes.as_flattened(), self.size_waves));
-        activate(step.tape, &self.added.forward(step, &added, Some(&time)), Activation::Silu)
+        let mut sum = self.time.forward(step, &upload(timesteps, self.time_waves), None);
+        if let Some(((added, size_waves), pooled)) = self.added.as_ref().zip(pooled) {
+            sum = added.forward(
+                step,
+                &join_columns(step.tape, pooled, &upload(sizes.as_flattened(), *size_waves)),
+                Some(&sum),
+            );
+        }
+        activate(step.tape, &sum, Activation::Silu)
     }
 }
 

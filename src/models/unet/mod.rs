@@ -18,7 +18,13 @@ use crate::ops::{Var, join_columns};
 pub struct UnetConfig {
     pub groups: usize,
     /// For each level from the top; the last serves those below it too.
-    pub head_widths: Vec<usize>,
+    pub heads: Vec<HeadSize>,
+}
+
+#[derive(Clone, Copy)]
+pub enum HeadSize {
+    Width(usize),
+    Count(usize),
 }
 
 /// The widths of the U-Net's inputs.
@@ -26,13 +32,14 @@ pub struct UnetConfig {
 pub struct Inputs {
     pub latents: usize,
     pub context: usize,
-    pub pooled: usize,
+    /// If it also takes pooled text and the sizes of the picture.
+    pub pooled: Option<usize>,
 }
 
 /// What the text encoders made of a batch of prompts.
 pub struct Text {
     pub context: Var,
-    pub pooled: Var,
+    pub pooled: Option<Var>,
 }
 
 struct Layer {
@@ -63,11 +70,15 @@ impl Unet {
 
         // `skips` is the width of the skip connection that joins each layer's input.
         let level = |builder: &Builder, depth: usize, width: &mut usize, skips: Vec<usize>, resampler: Option<&str>| {
-            let head_width = config.head_widths.get(depth).or(config.head_widths.last()).copied().unwrap_or_default();
+            let heads = config.heads.get(depth).or(config.heads.last()).copied().unwrap_or(HeadSize::Count(1));
             let mut layers = Vec::new();
             for (index, skip) in skips.into_iter().enumerate() {
                 let resnet = Resnet::new(&builder.at("resnets").at(index), *width + skip, style)?;
                 *width = resnet.outputs();
+                let head_width = match heads {
+                    HeadSize::Width(width) => width,
+                    HeadSize::Count(count) => *width / count,
+                };
                 let attention = builder.optional(&format!("attentions.{index}"));
                 let transformer =
                     attention.map(|at| Transformer::new(&at, *width, inputs.context, head_width, config.groups));
@@ -110,7 +121,7 @@ impl Unet {
         text: &Text,
         sizes: &[Sizes],
     ) -> Pictures {
-        let time = step.tape.share(self.embedding.forward(step, timesteps, &text.pooled, sizes));
+        let time = step.tape.share(self.embedding.forward(step, timesteps, text.pooled.as_ref(), sizes));
         let context = step.tape.share(text.context.clone());
 
         let mut x = self.conv_in.forward(step, noisy);

@@ -22,20 +22,16 @@ const ENDS: [(&str, &str); 8] = [
     ("conv_out", "out.2"),
 ];
 
-fn count(weights: &Weights, prefix: &str) -> usize {
-    (0..).take_while(|index| weights.has(&format!("{prefix}.{index}."))).count()
-}
-
 /// The map for a U-Net that has diffusers' names, under `prefix`.
 pub fn of_folder(weights: &Weights, prefix: &str) -> KeyMap {
-    let levels = count(weights, &format!("{prefix}down_blocks"));
-    let layers = count(weights, &format!("{prefix}down_blocks.0.resnets"));
+    let levels = weights.count(&format!("{prefix}down_blocks"));
+    let layers = weights.count(&format!("{prefix}down_blocks.0.resnets"));
     key_map(levels, layers, |level| weights.has(&format!("{prefix}down_blocks.{level}.attentions.")))
 }
 
 /// The map for a U-Net that has a single file's names, under `prefix`.
 pub fn of_single_file(weights: &Weights, prefix: &str) -> KeyMap {
-    let blocks = count(weights, &format!("{prefix}input_blocks"));
+    let blocks = weights.count(&format!("{prefix}input_blocks"));
     let levels = 1 + (0..blocks).filter(|block| weights.has(&format!("{prefix}input_blocks.{block}.0.op."))).count();
     let layers = (blocks / levels).saturating_sub(1);
     key_map(levels, layers, |level| weights.has(&format!("{prefix}input_blocks.{}.1.", 1 + level * (layers + 1))))

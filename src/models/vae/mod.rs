@@ -103,7 +103,8 @@ impl Stack {
 
     fn forward(&self, input: Image) -> Result<Image> {
         let adapters = Adapters::default();
-        let step = &Step { tape: &Tape::off(), adapters: &adapters, rank: None };
+        let tape = Tape::off();
+        let step = &Step::plain(&tape, &adapters);
         let halvings =
             self.layers.iter().filter(|layer| matches!(layer, Layer::Conv { resize: Resize::Halve { .. }, .. }));
         let input = Bands::split(&Image::upload(&[input], &self.device, self.dtype), self.bands, 1 << halvings.count());

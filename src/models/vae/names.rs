@@ -10,7 +10,7 @@ const OLD_ATTENTION: [(&str, &str); 4] =
 
 /// The map for a VAE that has a single file's names, under `prefix`.
 pub fn of_single_file(weights: &Weights, prefix: &str) -> KeyMap {
-    let count = |list: &str| (0..).take_while(|index| weights.has(&format!("{prefix}{list}.{index}."))).count();
+    let count = |list: &str| weights.count(&format!("{prefix}{list}"));
     let mut map = KeyMap::default();
     for name in ["quant_conv", "post_quant_conv"] {
         map.add(name, name);

@@ -71,12 +71,20 @@ fn choose(device: &Device, dtype: DType, offered: FastKernels) -> Result<Record>
         );
         failure.is_none()
     };
-    let mut kernels = FastKernels { packed: offered.packed, ..FastKernels::NONE };
-    kernels.packed = offered.packed && passes("packed 16-bit products", kernels, cases::packed());
+    // A kernel may be right and still slower: a GTX 1080 has fp16 arithmetic at a 64th of its fp32 rate.
+    // A software driver is never timed, since it is there to test them.
+    let is_faster = |new: FastKernels, old: FastKernels| {
+        Ok(device.description().software || seconds(device, dtype, new)? < seconds(device, dtype, old)?)
+    };
+    let mut kernels = FastKernels::NONE;
+    let packed = FastKernels { packed: true, ..kernels };
+    if offered.packed && passes("packed 16-bit products", packed, cases::packed()) && is_faster(packed, kernels)? {
+        kernels = packed;
+    }
     let with_cores = FastKernels { matrix_cores: true, ..kernels };
     if offered.matrix_cores
         && passes("matrix-core products", with_cores, cases::matrix_cores())
-        && seconds(device, dtype, with_cores)? < seconds(device, dtype, kernels)?
+        && is_faster(with_cores, kernels)?
     {
         kernels = with_cores;
     }
@@ -97,7 +105,7 @@ fn seconds(device: &Device, dtype: DType, kernels: FastKernels) -> Result<f64> {
         device.finish().map(|()| start.elapsed().as_secs_f64())
     };
     // The first round compiles.
-    time(1).and_then(|_| time(20))
+    time(1).and_then(|_| time(8))
 }
 
 #[cfg(test)]

@@ -5,7 +5,7 @@ use burn::tensor::module::conv2d;
 use burn::tensor::ops::ConvOptions;
 
 use super::{Operand, Plain, plain};
-use crate::ops::{self, Activation, Affine, Grid, Heads, LowRank, Tape, Var, Window};
+use crate::ops::{self, Activation, Axis, Grid, Heads, LowRank, Place, Tape, Var, Window};
 use crate::precision::Frozen;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -63,8 +63,47 @@ fn frozen(operand: &Operand) -> Frozen {
     Frozen::new(operand.var.value.clone())
 }
 
-fn affine(operands: &[Operand]) -> Affine {
-    Affine { weight: frozen(&operands[1]), bias: Some(frozen(&operands[2])) }
+/// The second operand is the weight, frozen or trainable, and the third the bias.
+fn layer(tape: &Tape, x: &[Operand], window: Option<Window>, addend: Option<&Operand>) -> Var {
+    let (value, parameter) = (x[1].var.value.clone(), x[1].parameter.clone());
+    let weight = move |tape: &Tape| {
+        parameter.as_ref().map_or_else(|| value.clone().into(), |parameter| ops::parameter(tape, parameter))
+    };
+    ops::product(tape, &x[0].var, weight, Some(&frozen(&x[2])), window, addend.map(|addend| &addend.var))
+}
+
+fn trained(mut case: Case) -> Case {
+    case.inputs[1].role = Role::Trainable;
+    Case { name: format!("{}, trained", case.name), ..case }
+}
+
+/// A Kronecker product of one matrix with the product of two others, times a value for each row.
+fn algebra() -> Case {
+    let [first, up, down, gains] =
+        [(3, 4), (5, 8), (5, 12), (1, 24)].map(|(rows, columns)| input(Role::Trainable, rows, columns));
+    case(
+        "adapter algebra",
+        &[first, up, down, gains],
+        |tape, x| {
+            let [first, up, down, gains] =
+                [0, 1, 2, 3].map(|i| x[i].parameter.as_ref().map_or(x[i].var.clone(), |own| ops::parameter(tape, own)));
+            let axes = [(12, 0, 1, 1), (4, 1, 0, 12), (8, 0, 12, 48), (3, 4, 0, 384)].map(|(size, a, b, out)| Axis {
+                size,
+                a,
+                b,
+                out,
+            });
+            let kronecker = ops::contract(tape, &first, &ops::outer_product(tape, &up, &down), &axes, (24, 48));
+            let by_row = [Axis { size: 48, a: 1, b: 0, out: 1 }, Axis { size: 24, a: 48, b: 1, out: 48 }];
+            let sum = ops::add(tape, &ops::contract(tape, &kronecker, &gains, &by_row, (24, 48)), &kronecker, 0.5);
+            ops::stack_rows(tape, vec![sum, ops::multiply(tape, &kronecker, &kronecker)])
+        },
+        |x| {
+            let second = x[1].clone().transpose().matmul(x[2].clone()).reshape([1, 8, 1, 12]);
+            let kronecker = (x[0].clone().reshape([3, 1, 4, 1]) * second).reshape([24, 48]);
+            Plain::cat(vec![kronecker.clone() * (x[3].clone().transpose() + 0.5), kronecker.square()], 0)
+        },
+    )
 }
 
 pub fn all() -> Vec<Case> {
@@ -92,6 +131,9 @@ pub fn all() -> Vec<Case> {
         group_norm(Activation::Silu, 271, 60, 6),
         group_norm(Activation::Identity, 3, 12, 4),
         layout(),
+        algebra(),
+        trained(linear(77, 132, 140)),
+        trained(convolution("convolution, halving", Window::halving(odd, 3, 1), 36, 20)),
     ];
     cases.extend([Activation::Silu, Activation::Gelu, Activation::QuickGelu].map(|kind| activation(kind, false)));
     cases.push(activation(Activation::Gelu, true));
@@ -119,7 +161,7 @@ fn linear(rows: usize, inputs: usize, outputs: usize) -> Case {
             input(Role::Fp32, 1, outputs),
             values(rows, outputs),
         ],
-        |tape, x| ops::frozen_product(tape, &x[0].var, &affine(x), None, Some(&x[3].var)),
+        |tape, x| layer(tape, x, None, Some(&x[3])),
         |x| x[0].clone().matmul(x[1].clone().transpose()) + x[2].clone() + x[3].clone(),
     )
 }
@@ -130,7 +172,7 @@ fn convolution(name: &str, window: Window, inputs: usize, outputs: usize) -> Cas
     case(
         name,
         &[values(source.rows(), inputs), weight, input(Role::Fp32, 1, outputs), values(source.samples, outputs)],
-        move |tape, x| ops::frozen_product(tape, &x[0].var, &affine(x), Some(window), Some(&x[3].var)),
+        move |tape, x| layer(tape, x, Some(window), Some(&x[3])),
         move |x| {
             let copies = 1 << shift;
             let pixels = x[0]
@@ -151,14 +193,20 @@ fn convolution(name: &str, window: Window, inputs: usize, outputs: usize) -> Cas
 /// An adapter on the middle of three fused layers.
 fn low_rank(rows: usize, rank: usize) -> Case {
     let (inputs, outputs) = (76, 28);
-    let layer = [values(rows, inputs), input(Role::Frozen, 3 * outputs, inputs), input(Role::Fp32, 1, 3 * outputs)];
+    let base = [values(rows, inputs), input(Role::Frozen, 3 * outputs, inputs), input(Role::Fp32, 1, 3 * outputs)];
     case(
         format!("adapter, rank {rank}"),
-        &[&layer[..], &[input(Role::Trainable, rank, inputs), input(Role::Trainable, rank, outputs)]].concat(),
+        &[&base[..], &[input(Role::Trainable, rank, inputs), input(Role::Trainable, rank, outputs)]].concat(),
         move |tape, x| {
-            let y = ops::frozen_product(tape, &x[0].var, &affine(x), None, None);
+            let y = layer(tape, x, None, None);
             let Some((down, up)) = x[3].parameter.clone().zip(x[4].parameter.clone()) else { return y };
-            ops::add_low_rank(tape, &x[0].var, y, outputs..2 * outputs, LowRank { down, up, scale: 0.75 })
+            ops::add_low_rank(
+                tape,
+                &x[0].var,
+                y,
+                Place { columns: outputs..2 * outputs, window: None },
+                LowRank { down, up, scale: 0.75, mask: None },
+            )
         },
         move |x| {
             let change = x[0].clone().matmul(x[3].clone().transpose()).matmul(x[4].clone()) * 0.75;
@@ -250,6 +298,7 @@ fn group_norm(kind: Activation, pixels: usize, channels: usize, groups: usize) -
 fn activate(x: Plain, kind: Activation) -> Plain {
     match kind {
         Activation::Identity => x,
+        Activation::InverseRoot => x.sqrt().recip(),
         Activation::Silu => silu(x),
         Activation::Gelu => gelu(x),
         Activation::QuickGelu => x.clone() * sigmoid(x * 1.702),
@@ -275,11 +324,11 @@ fn layout() -> Case {
         &[values(7, 12)],
         |tape, x| {
             let shared = tape.share(x[0].var.clone());
-            ops::pick_rows(tape, &ops::join_columns(tape, &shared, &shared), vec![5, 2])
+            ops::pick_rows(tape, &ops::join_columns(tape, &shared, &shared), vec![5..7, 2..3])
         },
         |x| {
             let joined = Plain::cat(vec![x[0].clone(), x[0].clone()], 1);
-            Plain::cat(vec![joined.clone().narrow(0, 5, 1), joined.narrow(0, 2, 1)], 0)
+            Plain::cat(vec![joined.clone().narrow(0, 5, 2), joined.narrow(0, 2, 1)], 0)
         },
     )
 }

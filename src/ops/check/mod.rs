@@ -9,7 +9,6 @@ use serde::Serialize;
 pub use calibrate::calibrate;
 use cases::{Case, Input};
 
-use super::tape::Gradient;
 use super::{Tape, Var};
 use crate::device::{DType, Device};
 use crate::error::Result;
@@ -99,7 +98,8 @@ fn run(case: &Case, device: &Device, dtype: DType) -> Result<Check> {
     let tape = Tape::recording(0);
     let result = (case.own)(&tape, &operands);
     let mut error = relative_error(&result.value.to_vec()?, &plain_values(expected));
-    tape.backward(result, device.upload(&incoming, columns, dtype));
+    let result_dtype = result.value.dtype();
+    tape.backward(result, device.upload(&incoming, columns, result_dtype));
     for ((operand, leaf), input) in operands.iter().zip(&leaves).zip(&case.inputs) {
         if input.has_gradient() {
             let expected = leaf.grad(&gradients).map(plain_values).unwrap_or_default();
@@ -122,14 +122,14 @@ impl Operand {
         let parameter = (input.role == cases::Role::Trainable).then(|| {
             let values = values.to_vec();
             let trainable = Trainable::new(input.rows, input.columns, move |own| own.copy_from_slice(&values));
-            Parameters::place(device, vec![[trainable]], true).1[0][0].clone()
+            Parameters::place(device, vec![vec![trainable]], true).1[0][0].clone()
         });
-        Self { var: Var { gradient: Some(Gradient::of(&value)), value }, parameter }
+        Self { var: Var::leaf(value), parameter }
     }
 
     fn gradient(&self) -> Result<Vec<f32>> {
         let of_parameter = self.parameter.as_ref().and_then(|parameter| parameter.gradients().cloned());
-        let gradient = of_parameter.or_else(|| self.var.gradient.as_ref()?.take());
+        let gradient = of_parameter.or_else(|| self.var.take_gradient());
         gradient.map_or(Ok(Vec::new()), |gradient| gradient.to_vec())
     }
 }

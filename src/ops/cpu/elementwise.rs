@@ -1,9 +1,11 @@
 //! Kernels that compute each value of their output from a few values of their inputs.
 
+use lorakiln_shaders::loss::loss_and_slope;
+
 use super::math::{map, with_activation, zip_with};
 use super::{CpuKernel, TASK_VALUES, fill_spans};
 use crate::device::Tensor;
-use crate::ops::kernels::{Activate, Combine, SumWindows};
+use crate::ops::kernels::{Activate, Combine, PointLoss, SumWindows};
 
 impl CpuKernel for Combine<'_> {
     fn on_cpu(&self) {
@@ -72,5 +74,23 @@ impl CpuKernel for Activate<'_> {
                 }
             },
         );
+    }
+}
+
+impl CpuKernel for PointLoss<'_> {
+    fn on_cpu(&self) {
+        let [prediction, shapes, targets] = [self.prediction, self.shapes, self.targets].map(Tensor::host);
+        let (smooth, scale) = (self.smooth, self.gradient_scale);
+        fill_spans(self.gradient, prediction.columns, |row, _, slopes, [roots, _]| {
+            let [weight, knee] = [0, 1].map(|field| shapes.row::<f32>(row)[field]);
+            prediction.read(row, 0, slopes);
+            targets.read(row, 0, roots);
+            for (predicted, target) in slopes.iter_mut().zip(&mut *roots) {
+                let (loss, slope) = loss_and_slope(*predicted - *target, knee, smooth);
+                (*target, *predicted) = ((loss * weight).sqrt(), slope * weight * scale);
+            }
+            // SAFETY: each row belongs to one task.
+            unsafe { targets.write(row, 0, roots) };
+        });
     }
 }

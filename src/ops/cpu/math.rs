@@ -1,6 +1,8 @@
 //! Scalar maths without branches or calls, which the compiler turns into vector instructions.
 
-use lorakiln_shaders::activation::{Activation, NORMAL_PEAK, NORMAL_TAIL, NORMAL_TAIL_STRETCH, QUICK_GELU_SLOPE};
+use lorakiln_shaders::activation::{
+    Activation, LEAST_SQUARE, NORMAL_PEAK, NORMAL_TAIL, NORMAL_TAIL_STRETCH, QUICK_GELU_SLOPE,
+};
 
 const LANES: usize = 16;
 
@@ -43,6 +45,13 @@ pub fn with_activation(kind: Activation, x: &[f32], out: &mut [f32], each: impl 
                 }
                 let gate = if x < 0.0 { tail * bell } else { 1.0 - tail * bell };
                 *out = each(*out, x * gate, x.mul_add(bell * NORMAL_PEAK, gate));
+            }
+        }
+        Activation::InverseRoot => {
+            for (out, &x) in pairs {
+                let square = x.max(LEAST_SQUARE);
+                let gate = square.sqrt().recip() / square;
+                *out = each(*out, x * gate, gate * (1.0 - 1.5 * x / square));
             }
         }
         Activation::Silu | Activation::QuickGelu => {

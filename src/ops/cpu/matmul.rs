@@ -41,6 +41,8 @@ struct Product<'a> {
     transposed: Transposed,
     window: Option<Window>,
     taps: usize,
+    /// Where `b` is read, when the window is over it.
+    tap_of_b: usize,
     depth: usize,
     scale: f32,
     addend_repeat: usize,
@@ -49,7 +51,21 @@ struct Product<'a> {
 
 impl CpuKernel for Matmul<'_> {
     fn on_cpu(&self) {
+        if self.transposed != Transposed::A || self.window.is_none() {
+            return self.by_blocks(0);
+        }
+        // A convolution's weight has a block of columns for each tap.
+        for tap in 0..self.taps() {
+            let of_tap = |tensor: &Tensor| tensor.slice_columns(tap * self.b.columns()..(tap + 1) * self.b.columns());
+            Matmul { out: &of_tap(self.out), addend: self.addend.map(of_tap).as_ref(), ..*self }.by_blocks(tap);
+        }
+    }
+}
+
+impl Matmul<'_> {
+    fn by_blocks(&self, tap_of_b: usize) {
         let product = Product {
+            tap_of_b,
             a: self.a.host(),
             b: self.b.host(),
             bias: self.bias.map(Tensor::host),
@@ -57,11 +73,11 @@ impl CpuKernel for Matmul<'_> {
             out: self.out.host(),
             transposed: self.transposed,
             window: self.window,
-            taps: self.taps(),
+            taps: self.summed_taps(),
             depth: self.depth(),
             scale: self.scale,
             addend_repeat: self.addend_repeat(),
-            paired: self.frozen && is_paired(self.a) && is_paired(self.b),
+            paired: self.frozen && self.transposed != Transposed::A && is_paired(self.a) && is_paired(self.b),
         };
         let (rows, columns, strip) = (self.out.rows(), self.out.columns(), tile::strip());
         let threads = if self.flops() < THREADED_FLOPS { 1 } else { rayon::current_num_threads() };
@@ -98,6 +114,10 @@ impl Product<'_> {
                 let terms = share(self.depth, 8, steps, step);
                 if self.transposed == Transposed::B {
                     workspace.right.pack_transposed(&self.b, columns.clone(), offset(&terms, tap));
+                } else if let Some(window) = self.window.filter(|_| self.transposed == Transposed::A) {
+                    workspace
+                        .right
+                        .gather(&self.b, terms.clone(), columns.clone(), |row| window.source_row(row, self.tap_of_b));
                 } else {
                     workspace.right.pack(&self.b, terms.clone(), offset(&columns, self.taps - 1 - tap));
                 }

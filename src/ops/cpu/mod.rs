@@ -1,10 +1,12 @@
 //! The kernels on the CPU: rayon's threads, and the widest vector instructions that it has.
 
 mod attention;
+mod contraction;
 mod elementwise;
 mod math;
 mod matmul;
 mod norm;
+mod optimizers;
 mod pack;
 mod pairs;
 mod tile;

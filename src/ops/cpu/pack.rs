@@ -75,6 +75,17 @@ impl Right {
 
     /// Packs a block of `source` whose rows are the terms.
     pub fn pack(&mut self, source: &HostView, rows: Range<usize>, columns: Range<usize>) {
+        self.gather(source, rows, columns, Some);
+    }
+
+    /// The same, where `find` gives the source row of each term, or none for zeros. Pairs ignore it.
+    pub fn gather(
+        &mut self,
+        source: &HostView,
+        rows: Range<usize>,
+        columns: Range<usize>,
+        find: impl Fn(usize) -> Option<usize>,
+    ) {
         self.resize(rows.len(), columns.len());
         let (depth, strip, paired) = (self.depth, self.strip, self.paired);
         let (packed, line) = (self.values.take(depth * self.pitch), self.rows.take(self.pitch));
@@ -92,8 +103,10 @@ impl Right {
                         for ((slot, &first), &second) in line.iter_mut().zip(halves(row)).zip(halves(next)) {
                             *slot = pair(first, second & mask);
                         }
-                    } else {
+                    } else if let Some(row) = find(row) {
                         source.read(row, columns.start, &mut line[..columns.len()]);
+                    } else {
+                        line.fill(0.0);
                     }
                     for (index, part) in line.chunks_exact(strip).enumerate() {
                         let slot = &mut packed[(index * depth + term) * strip..][..strip];

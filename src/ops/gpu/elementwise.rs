@@ -1,10 +1,11 @@
 use lorakiln_shaders::UNITS;
 use lorakiln_shaders::activation::{activation_backward, activation_forward};
 use lorakiln_shaders::combine::combine;
+use lorakiln_shaders::loss::loss;
 use lorakiln_shaders::sum_windows::sum_windows;
 
 use super::{GpuKernel, Launcher, cubes_for, matrix, units, window};
-use crate::ops::kernels::{Activate, Combine, SumWindows};
+use crate::ops::kernels::{Activate, Combine, PointLoss, SumWindows};
 
 impl GpuKernel for Combine<'_> {
     fn on_gpu(&self, launcher: &Launcher) {
@@ -60,5 +61,28 @@ impl GpuKernel for Activate<'_> {
                 ),
             }
         }
+    }
+}
+
+impl GpuKernel for PointLoss<'_> {
+    fn on_gpu(&self, launcher: &Launcher) {
+        let Self { prediction, shapes, smooth, targets, gradient, gradient_scale } = *self;
+        let (client, cubes, element) =
+            (launcher.client_for(prediction), cubes_for(prediction), prediction.dtype().element());
+        // SAFETY: see the module above.
+        unsafe {
+            loss::launch_unchecked(
+                client,
+                cubes,
+                units(UNITS),
+                matrix(prediction),
+                matrix(shapes),
+                matrix(targets),
+                matrix(gradient),
+                gradient_scale,
+                smooth,
+                element,
+            )
+        };
     }
 }

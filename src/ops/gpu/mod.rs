@@ -5,10 +5,12 @@
 //! guards each access itself; the few plain buffers are sized beside their launch.
 
 mod attention;
+mod contraction;
 mod elementwise;
 mod matmul;
 mod matrix_cores;
 mod norm;
+mod optimizers;
 mod update;
 
 use cubecl::client::Client;

@@ -2,7 +2,10 @@
 
 use serde::Deserialize;
 
-use super::{Descent, NoiseLevel};
+use crate::config::ModelPlan;
+use crate::models::{Descent, NoiseLevel};
+
+const VELOCITY: &str = "v_prediction";
 
 /// The fields of a diffusers scheduler config that decide the noise levels. The defaults are SDXL's.
 #[derive(Clone, Deserialize)]
@@ -14,8 +17,8 @@ pub struct ScheduleConfig {
     beta_schedule: String,
     timestep_spacing: Spacing,
     steps_offset: usize,
-    pub prediction_type: String,
-    pub rescale_betas_zero_snr: bool,
+    prediction_type: String,
+    rescale_betas_zero_snr: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
@@ -41,10 +44,40 @@ impl Default for ScheduleConfig {
     }
 }
 
+impl ScheduleConfig {
+    /// For a single file, which marks these two with empty tensors.
+    pub fn marked(predicts_velocity: bool, rescale_betas_zero_snr: bool) -> Self {
+        let usual = Self { rescale_betas_zero_snr, ..Self::default() };
+        if predicts_velocity { Self { prediction_type: VELOCITY.into(), ..usual } } else { usual }
+    }
+
+    /// Switches on what either the checkpoint or the options ask for, and warns where they disagree.
+    pub fn reconcile(&mut self, plan: &ModelPlan) -> Vec<String> {
+        let both = [
+            ("v_parameterization", self.prediction_type == VELOCITY, plan.predicts_velocity),
+            ("zero_terminal_snr", self.rescale_betas_zero_snr, plan.zero_terminal_snr),
+        ];
+        if plan.predicts_velocity {
+            self.prediction_type = VELOCITY.into();
+        }
+        self.rescale_betas_zero_snr |= plan.zero_terminal_snr;
+        let warning = |(option, marked, _): (&str, bool, bool)| match marked {
+            true => format!("The model is marked for {option}, so that is on, though the config does not set it."),
+            false => format!(
+                "{option} is set, but the model is not marked for it. If the model was not trained so, the adapter will be useless."
+            ),
+        };
+        both.into_iter().filter(|(_, marked, asked)| marked != asked).map(warning).collect()
+    }
+}
+
 #[derive(Clone)]
 pub struct NoiseSchedule {
     /// At each timestep, the share of a noisy latent's variance that is signal.
     signal: Vec<f32>,
+    /// The same before any rescaling to zero terminal SNR. kohya weighs timesteps by this.
+    usual_signal: Vec<f32>,
+    pub predicts_velocity: bool,
     spacing: Spacing,
     offset: usize,
 }
@@ -53,8 +86,8 @@ impl NoiseSchedule {
     /// Fails with what the config asks for and is not built.
     pub fn new(config: &ScheduleConfig) -> Result<Self, String> {
         let count = config.num_train_timesteps;
-        if config.prediction_type != "epsilon" || config.rescale_betas_zero_snr {
-            return Err("v-prediction or zero terminal SNR".into());
+        if !["epsilon", VELOCITY].contains(&config.prediction_type.as_str()) {
+            return Err(format!("{} prediction", config.prediction_type));
         }
         if config.beta_schedule != "scaled_linear" || !(2..=100_000).contains(&count) {
             return Err(format!("a {} noise schedule of {count} steps", config.beta_schedule));
@@ -65,7 +98,22 @@ impl NoiseSchedule {
             *signal *= f64::from(1.0 - root * root);
             Some(*signal as f32)
         });
-        Ok(Self { signal: signal.collect(), spacing: config.timestep_spacing, offset: config.steps_offset })
+        let usual_signal: Vec<f32> = signal.collect();
+        let (top, bottom) = (usual_signal[0].sqrt(), usual_signal[count - 1].sqrt());
+        let rescale = |&signal: &f32| {
+            if config.rescale_betas_zero_snr {
+                ((signal.sqrt() - bottom) * top / (top - bottom)).powi(2)
+            } else {
+                signal
+            }
+        };
+        Ok(Self {
+            signal: usual_signal.iter().map(rescale).collect(),
+            usual_signal,
+            predicts_velocity: config.prediction_type == VELOCITY,
+            spacing: config.timestep_spacing,
+            offset: config.steps_offset,
+        })
     }
 
     pub fn timesteps(&self) -> usize {
@@ -77,6 +125,10 @@ impl NoiseSchedule {
         (self.signal[timestep].sqrt(), (1.0 - self.signal[timestep]).sqrt())
     }
 
+    pub fn signal_to_noise(&self, timestep: usize) -> f32 {
+        self.usual_signal[timestep] / (1.0 - self.usual_signal[timestep])
+    }
+
     pub fn descent(&self, steps: usize) -> Descent {
         let count = self.timesteps();
         let timestep = |step: usize| match self.spacing {
@@ -85,7 +137,8 @@ impl NoiseSchedule {
             Spacing::Linspace => (step * (count - 1)) as f64 / (steps - 1).max(1) as f64,
         };
         let sigma = |timestep: f64| {
-            let signal = self.signal[(timestep as usize).min(count - 1)];
+            // Pure noise would have an infinite level, so diffusers stops at this.
+            let signal = self.signal[(timestep as usize).min(count - 1)].max(2.0_f32.powi(-24));
             ((1.0 - signal) / signal).sqrt()
         };
         let level = |timestep: f64| {

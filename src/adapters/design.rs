@@ -1,0 +1,178 @@
+//! What each module of an adapter is, as the options or a file decide it.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+use std::rc::Rc;
+
+use sha2::{Digest, Sha256};
+
+use super::dora::Dora;
+use super::factor::{Factor, Start};
+use super::loha::Loha;
+use super::lokr::Lokr;
+use super::lora::Lora;
+use super::module::Module;
+use super::{Kind, Shapes, Target};
+use crate::config::{Algorithm, Dropout, MOST_RANK, NetworkPlan, Rank};
+use crate::device::Device;
+use crate::error::{Error, Result};
+use crate::nn::Adapters;
+use crate::weights::Weights;
+
+pub const ALPHA: &str = "alpha";
+
+#[derive(Clone)]
+pub struct Design {
+    pub target: Target,
+    /// A hash of its name, which its random numbers follow.
+    pub number: usize,
+    pub kind: Rc<dyn Kind>,
+    pub dora: Option<Dora>,
+    pub alpha: f32,
+    /// The kind's, and then a DoRA's magnitudes.
+    pub factors: Vec<Factor>,
+}
+
+impl Design {
+    fn new(target: &Target, kind: Rc<dyn Kind>, dora: Option<Dora>, alpha: f32) -> Self {
+        let factors = kind.factors().into_iter().chain(dora.map(|dora| dora.factor(&target.site))).collect();
+        let number = Sha256::digest(&target.name)[..8].iter().fold(0, |number, &byte| number << 8 | usize::from(byte));
+        Self { target: target.clone(), number, kind, dora, alpha, factors }
+    }
+
+    pub fn scale(&self) -> f32 {
+        self.kind.rank().map_or(1.0, |rank| self.alpha / rank as f32)
+    }
+
+    pub fn rate(&self, plan: &NetworkPlan) -> f64 {
+        plan.rate(self.target.part) * self.target.block.map_or(1.0, |block| plan.block_weight(block))
+    }
+
+    fn planned(target: &Target, plan: &NetworkPlan) -> Option<Self> {
+        let (site, form) = (&target.site, plan.form);
+        target.layer.filter(|&layer| plan.adapts(target.part, layer))?;
+        let Rank { rank, alpha } =
+            if site.taps() > 1 { plan.convolutions? } else { Rank { rank: plan.rank, alpha: plan.alpha } };
+        let kind: Rc<dyn Kind> = match form.algorithm {
+            Algorithm::Lora => Rc::new(Lora::new(site, rank, form.tucker)),
+            Algorithm::Loha => Rc::new(Loha::new(site, rank, form.tucker)),
+            Algorithm::Lokr => Rc::new(Lokr::new(site, rank, form)),
+        };
+        // An unscaled LoKr saves its rank as alpha, as LyCORIS does, if fp16 can hold it.
+        let alpha = if kind.rank().is_some() { alpha } else { rank.min(MOST_RANK) as f32 };
+        Some(Self::new(target, kind, form.dora_on_output.map(|on_output| Dora { on_output }), alpha))
+    }
+
+    fn recognised(target: &Target, shapes: Shapes) -> Option<Self> {
+        fn shared(kind: impl Kind + 'static) -> Rc<dyn Kind> {
+            Rc::new(kind)
+        }
+        let site = &target.site;
+        let kind = (Lora::recognise(site, shapes).map(shared))
+            .or_else(|| Loha::recognise(site, shapes).map(shared))
+            .or_else(|| Lokr::recognise(site, shapes).map(shared))?;
+        let alpha = kind.rank().unwrap_or(1) as f32;
+        Some(Self::new(target, kind, Dora::recognise(shapes), alpha))
+    }
+
+    /// What must agree for one design to start from another's values.
+    pub fn outline(&self) -> String {
+        let factors: Vec<_> =
+            self.factors.iter().map(|factor| format!("{} {:?}", factor.ending, factor.file_shape)).collect();
+        format!("{} at scale {}", factors.join(", "), self.scale())
+    }
+}
+
+/// The modules that `plan` trains, with the values that they start from.
+pub fn designs(targets: &[Target], plan: &NetworkPlan) -> Result<Vec<Design>> {
+    let mut designs: Vec<_> = targets.iter().filter_map(|target| Design::planned(target, plan)).collect();
+    designs.retain(|design| design.rate(plan) > 0.0);
+    if let Some((path, decides)) = &plan.start {
+        let refusal = |what: String| Error::input(format!("network_weights ({}) {what}", path.display()));
+        let AdapterFile(given) = AdapterFile::open(path, targets)?;
+        if *decides {
+            designs = given.iter().filter(|design| design.rate(plan) > 0.0).cloned().collect();
+        }
+        for old in given {
+            let (name, outline) = (old.target.name.clone(), old.outline());
+            match designs.iter_mut().find(|design| design.number == old.number) {
+                Some(design) if design.outline() == outline => *design = old,
+                Some(design) => {
+                    return Err(refusal(format!(
+                        "holds {name} as {outline}, but the options make it {}. Match them, or set dim_from_weights.",
+                        design.outline()
+                    )));
+                }
+                None => {
+                    return Err(refusal(format!(
+                        "holds {name}, which these options do not train, so it would be lost. Train that layer too."
+                    )));
+                }
+            }
+        }
+    }
+    match designs.iter().find(|design| plan.dynamic_unit.is_some() && !(design.kind.is_pair() && design.dora.is_none()))
+    {
+        Some(design) => Err(Error::input(format!(
+            "A DyLoRA cannot go on from {}, which is no plain LoRA. Change network_module.",
+            design.target.name
+        ))),
+        None if designs.is_empty() => {
+            Err(Error::input("These options adapt no layer of this model. Check network_args and the rates."))
+        }
+        None => Ok(designs),
+    }
+}
+
+/// A file in kohya's layout, whose every tensor fits a layer of the model.
+pub struct AdapterFile(Vec<Design>);
+
+impl AdapterFile {
+    pub fn open(path: &Path, targets: &[Target]) -> Result<Self> {
+        let weights = Weights::open(path)?;
+        let refusal = |what: String| {
+            Error::input(format!("{} {what}. Give an adapter that was trained for this model.", path.display()))
+        };
+        let (mut unread, mut designs) = (weights.tensors.keys().cloned().collect::<BTreeSet<_>>(), Vec::new());
+        for target in targets {
+            let name = |ending: &str| format!("{}.{ending}", target.name);
+            let shapes = |ending: &str| {
+                weights
+                    .tensors
+                    .get(&name(ending))
+                    .filter(|stored| stored.count() > 0)
+                    .map(|stored| stored.shape.clone())
+            };
+            let Some(mut design) = Design::recognised(target, &shapes) else { continue };
+            for factor in &mut design.factors {
+                let (name, wanted) = (name(factor.ending), &factor.file_shape);
+                let stored = weights.get(&name)?.clone();
+                if stored.shape.first() != wanted.first() || stored.count() != wanted.iter().product::<usize>() {
+                    return Err(refusal(format!(
+                        "holds {name} as {:?}, but the model's layer needs {wanted:?}",
+                        stored.shape
+                    )));
+                }
+                factor.start = Start::Given(Rc::new(move || stored.to_vec()));
+                unread.remove(&name);
+            }
+            if unread.remove(&name(ALPHA)) {
+                design.alpha = weights.get(&name(ALPHA))?.to_vec()[0];
+            }
+            designs.push(design);
+        }
+        match unread.first() {
+            Some(name) => {
+                Err(refusal(format!("holds {} tensors that fit no layer of this model, such as {name}", unread.len())))
+            }
+            None if designs.is_empty() => Err(refusal("holds no tensors".to_owned())),
+            None => Ok(Self(designs)),
+        }
+    }
+
+    pub fn attach(&self, adapters: &mut Adapters, device: &Device, strength: f32) {
+        for module in Module::place(device, self.0.clone(), None, Dropout::default()).1 {
+            adapters.attach(&module.design.target.site.path.clone(), Module { strength, ..module });
+        }
+    }
+}

@@ -1,0 +1,144 @@
+//! One layer's adapter on a device, with its dropout.
+
+use std::rc::Rc;
+
+use rand::Rng;
+
+use super::design::Design;
+use crate::config::Dropout;
+use crate::device::{DType, Device, Tensor};
+use crate::nn::{Adapter, Choices};
+use crate::ops::{self, Axis, LowRank, Place, Tape, Var};
+use crate::precision::{Parameter, Parameters};
+use crate::random::{Key, Purpose};
+
+#[derive(Clone)]
+pub struct Module {
+    pub design: Rc<Design>,
+    pub factors: Vec<Parameter>,
+    pub strength: f32,
+    pub dropout: Dropout,
+}
+
+/// The components that a module of `own` rank uses when a DyLoRA uses `used` of `whole`.
+pub fn components(own: usize, (used, whole): (usize, usize)) -> usize {
+    (own * used).div_ceil(whole)
+}
+
+impl Module {
+    /// With a `seed` they will train.
+    pub fn place(
+        device: &Device,
+        designs: Vec<Design>,
+        seed: Option<u64>,
+        dropout: Dropout,
+    ) -> (Parameters, Vec<Self>) {
+        let trainables = designs.iter().map(|design| {
+            let factors = design.factors.iter().enumerate();
+            factors.map(|(index, factor)| factor.trainable(Key::new(seed.unwrap_or(0), design.number, index))).collect()
+        });
+        let (parameters, placed) = Parameters::place(device, trainables.collect(), seed.is_some());
+        let modules = designs.into_iter().zip(placed).map(|(design, factors)| Self {
+            design: Rc::new(design),
+            factors,
+            strength: 1.0,
+            dropout,
+        });
+        (parameters, modules.collect())
+    }
+
+    /// The factors that build the change: all but a DoRA's magnitudes.
+    pub fn own_factors(&self) -> &[Parameter] {
+        &self.factors[..self.factors.len() - usize::from(self.design.dora.is_some())]
+    }
+
+    /// The change to the weight, before its scale.
+    pub fn change(&self, tape: &Tape) -> Var {
+        self.design
+            .kind
+            .change(tape, &self.own_factors().iter().map(|factor| ops::parameter(tape, factor)).collect::<Vec<_>>())
+    }
+
+    /// Draws what to multiply each of `count` things by, so that their mean stays 1. `None` keeps all.
+    fn draw_kept(&self, choices: Choices, purpose: Purpose, chance: f64, count: usize) -> Option<Vec<f32>> {
+        let mut generator = choices.dropout.filter(|_| chance > 0.0)?.0.generator(purpose);
+        generator.set_stream(self.design.number as u64);
+        Some(
+            (0..count)
+                .map(|_| if generator.random_bool(chance) { 0.0 } else { (1.0 - chance).recip() as f32 })
+                .collect(),
+        )
+    }
+
+    fn is_dropped(&self, choices: Choices) -> bool {
+        self.draw_kept(choices, Purpose::ModuleDropout, self.dropout.module, 1).is_some_and(|kept| kept == [0.0])
+    }
+
+    /// For each row and component: neuron dropout draws for each, and rank dropout for each sample.
+    fn mask(&self, choices: Choices, near: &Tensor, components: usize) -> Option<Tensor> {
+        let (rows, width, samples) = (near.rows(), components.next_multiple_of(4), choices.dropout?.1);
+        let by_neuron = self.draw_kept(choices, Purpose::NeuronDropout, self.dropout.neuron, rows * width);
+        let by_rank = self.draw_kept(choices, Purpose::RankDropout, self.dropout.rank, samples * width);
+        let mut mask = by_neuron.or_else(|| by_rank.as_ref().map(|_| vec![1.0; rows * width]))?;
+        for (sample, kept) in
+            mask.chunks_mut(rows.div_ceil(samples) * width).zip(by_rank.iter().flat_map(|kept| kept.chunks(width)))
+        {
+            sample.iter_mut().zip(kept.iter().cycle()).for_each(|(value, kept)| *value *= kept);
+        }
+        Some(near.device().upload(&mask, width, DType::F32))
+    }
+}
+
+impl Adapter for Module {
+    fn changes_weight(&self) -> bool {
+        !self.design.kind.is_pair() || self.design.dora.is_some()
+    }
+
+    fn change_weight(&self, tape: &Tape, choices: Choices, weight: Var) -> Var {
+        if self.is_dropped(choices) {
+            return weight;
+        }
+        let (mut change, rows, columns) = (self.change(tape), weight.value.rows(), weight.value.columns());
+        // Without components to drop, rank dropout drops outputs, as in kohya and LyCORIS.
+        if let Some(kept) = self.draw_kept(choices, Purpose::RankDropout, self.dropout.rank, rows) {
+            let by_row =
+                [Axis { size: columns, a: 1, b: 0, out: 1 }, Axis { size: rows, a: columns, b: 1, out: columns }];
+            change = ops::contract(
+                tape,
+                &change,
+                &weight.value.device().upload(&kept, rows, DType::F32).into(),
+                &by_row,
+                (rows, columns),
+            );
+        }
+        let Some((dora, magnitudes)) = self.design.dora.zip(self.factors.last()) else {
+            return ops::add(tape, &weight, &change, self.design.scale() * self.strength);
+        };
+        let whole = dora.rescale(
+            tape,
+            &ops::add(tape, &weight, &change, self.design.scale()),
+            &ops::parameter(tape, magnitudes),
+        );
+        if self.strength == 1.0 {
+            whole
+        } else {
+            ops::add(tape, &weight, &ops::add(tape, &whole, &weight, -1.0), self.strength)
+        }
+    }
+
+    fn add_to_output(&self, tape: &Tape, choices: Choices, x: &Var, y: Var, place: Place) -> Var {
+        if self.is_dropped(choices) {
+            return y;
+        }
+        // DyLoRA (Valipour et al., arXiv 2210.07558): the first components stand alone, at their own scale.
+        let rank = components(self.factors[0].values().rows(), choices.rank.unwrap_or((1, 1)));
+        let [down, up] = [0, 1].map(|index| self.factors[index].first_rows(rank));
+        let factors = LowRank {
+            down,
+            up,
+            scale: self.design.alpha * self.strength / rank as f32,
+            mask: self.mask(choices, &y.value, rank),
+        };
+        ops::add_low_rank(tape, x, y, place, factors)
+    }
+}

@@ -1,0 +1,42 @@
+//! Keeps docs/options.md equal to what the definitions say.
+
+use std::fmt::Write;
+
+use super::foreign::Treatment;
+use super::{DEFINITIONS, FOREIGN};
+
+fn page() -> Result<String, std::fmt::Error> {
+    let mut page = "# Options\n\nEach is a key in a config and a flag of `lorakiln train`. This page is made from `src/config`: to \
+        remake it,\nrun `LORAKILN_WRITE_DOCS=1 tests/run options_page`.\n"
+        .to_owned();
+    for section in DEFINITIONS.chunk_by(|a, b| a.heading == b.heading) {
+        writeln!(page, "\n## {}\n\n| Option | Meaning |\n|---|---|", section[0].heading)?;
+        for definition in section {
+            writeln!(page, "| `{}` | {} |", definition.name, definition.describe().replace('|', "\\|"))?;
+        }
+    }
+    writeln!(page, "\n## Options of other trainers\n\n| Treatment | Options |\n|---|---|")?;
+    for group in FOREIGN {
+        let treatment = match group.treatment {
+            Treatment::NoEffect => "No effect".to_owned(),
+            Treatment::Warn(why) => format!("A warning: {why}"),
+            Treatment::Refuse { unless: None } => "Refused when on".to_owned(),
+            Treatment::Refuse { unless: Some(usual) } => format!("Refused unless {usual}"),
+        };
+        writeln!(
+            page,
+            "| {treatment} | {} |",
+            group.names().map(|name| format!("`{name}`")).collect::<Vec<_>>().join(", ")
+        )?;
+    }
+    Ok(page)
+}
+
+#[test]
+fn the_options_page_is_up_to_date() {
+    let (path, page) = (concat!(env!("CARGO_MANIFEST_DIR"), "/docs/options.md"), page().unwrap());
+    if std::env::var_os("LORAKILN_WRITE_DOCS").is_some() {
+        std::fs::write(path, &page).unwrap();
+    }
+    assert!(std::fs::read_to_string(path).unwrap() == page, "run LORAKILN_WRITE_DOCS=1 tests/run options_page");
+}

@@ -1,0 +1,103 @@
+//! Differentiable fp32 algebra, from which adapters build a weight.
+
+use std::ops::Range;
+
+use super::kernels::{Axis, Combine, Contraction, Kernel, Matmul, Transposed};
+use super::{Tape, Var, cast, clear, copy};
+use crate::device::{DType, Tensor};
+use crate::precision::Parameter;
+
+/// A trainable matrix as a value, whose gradient is added to its flat chunk.
+pub fn parameter(tape: &Tape, parameter: &Parameter) -> Var {
+    let gradients = parameter.gradients().cloned();
+    tape.record(parameter.values().clone(), gradients.is_some(), move |gradient| {
+        gradients.iter().for_each(|out| Combine { x: Some(&gradient), scale: 1.0, addend: Some(out), out }.run());
+    })
+}
+
+/// `base + scale * change`.
+pub fn add(tape: &Tape, base: &Var, change: &Var, scale: f32) -> Var {
+    let out = base.value.empty_like();
+    Combine { x: Some(&change.value), scale, addend: Some(&base.value), out: &out }.run();
+    let (to_base, to_change) = (base.gradient.clone(), change.gradient.clone());
+    tape.record(out, to_base.is_some() || to_change.is_some(), move |gradient| {
+        to_change.iter().for_each(|sum| sum.add(cast(&gradient, scale, DType::F32)));
+        to_base.iter().for_each(|sum| sum.add(gradient.clone()));
+    })
+}
+
+/// `up' * down`, for two factors with a row for each component.
+pub fn outer_product(tape: &Tape, up: &Var, down: &Var) -> Var {
+    let multiply = |a: &Tensor, b: &Tensor, transposed: Transposed, addend: Option<&Tensor>, out: &Tensor| {
+        Matmul { addend, long_sums: transposed != Transposed::A, ..Matmul::new(a, b, transposed, out) }.run();
+    };
+    let out = up.value.device().empty(up.value.columns(), down.value.columns(), DType::F32);
+    multiply(&up.value, &down.value, Transposed::A, None, &out);
+    let (up, down) = (up.clone(), down.clone());
+    tape.record(out, up.is_tracked() || down.is_tracked(), move |gradient| {
+        for (sum, other, transposed) in
+            [(&up.gradient, &down.value, Transposed::B), (&down.gradient, &up.value, Transposed::Neither)]
+        {
+            sum.iter().for_each(|sum| {
+                sum.add_with(&gradient, |addend, out| multiply(other, &gradient, transposed, addend, out))
+            });
+        }
+    })
+}
+
+/// The product of `a` and `b` along `axes`, as a matrix of `(rows, columns)`. See `Contraction`.
+pub fn contract(tape: &Tape, a: &Var, b: &Var, axes: &[Axis], (rows, columns): (usize, usize)) -> Var {
+    let out = a.value.device().empty(rows, columns.next_multiple_of(4), DType::F32);
+    let run = |a: &Tensor, b: &Tensor, axes: &[Axis], out: &Tensor| {
+        let written: usize = axes.iter().filter(|axis| axis.out > 0).map(|axis| axis.size).product();
+        if written < out.rows() * out.columns() {
+            clear(out);
+        }
+        Contraction::new(a, b, axes, out).run();
+    };
+    run(&a.value, &b.value, axes, &out);
+    let (a, b, axes) = (a.clone(), b.clone(), axes.to_vec());
+    tape.record(out, a.is_tracked() || b.is_tracked(), move |gradient| {
+        // The gradient of a contraction is the same contraction, with the output in an input's place.
+        let gradient = if gradient.start_and_pitch().1 == gradient.columns() {
+            gradient
+        } else {
+            cast(&gradient, 1.0, DType::F32)
+        };
+        for (own, other, is_a) in [(&a, &b, true), (&b, &a, false)] {
+            let Some(sum) = &own.gradient else { continue };
+            let turn = |&Axis { size, a, b, out }: &Axis| {
+                if is_a { Axis { size, a: out, b, out: a } } else { Axis { size, a: out, b: a, out: b } }
+            };
+            let term = own.value.empty_like();
+            run(&gradient, &other.value, &axes.iter().map(turn).collect::<Vec<_>>(), &term);
+            sum.add(term);
+        }
+    })
+}
+
+/// The product of two matrices of one shape, value by value.
+pub fn multiply(tape: &Tape, a: &Var, b: &Var) -> Var {
+    let (rows, columns) = (a.value.rows(), a.value.columns());
+    let axes = [Axis { size: columns, a: 1, b: 1, out: 1 }, Axis { size: rows, a: columns, b: columns, out: columns }];
+    contract(tape, a, b, &axes, (rows, columns))
+}
+
+/// The matrices one under the other.
+pub fn stack_rows(tape: &Tape, mut parts: Vec<Var>) -> Var {
+    if parts.len() == 1 {
+        return parts.remove(0);
+    }
+    let (first, mut end) = (&parts[0].value, 0);
+    let out = first.device().empty(parts.iter().map(|part| part.value.rows()).sum(), first.columns(), first.dtype());
+    let place = |part: &Var| {
+        let rows: Range<usize> = end..end + part.value.rows();
+        end = rows.end;
+        copy(&part.value, &out.slice_rows(rows.clone()));
+        part.gradient.clone().map(|sum| (sum, rows))
+    };
+    let places: Vec<_> = parts.iter().filter_map(place).collect();
+    tape.record(out, !places.is_empty(), move |gradient| {
+        places.into_iter().for_each(|(sum, rows)| sum.add(gradient.slice_rows(rows)))
+    })
+}

@@ -1,0 +1,137 @@
+//! What a run needs to go on exactly where it stopped: one file, so that it is replaced whole.
+
+use std::collections::{BTreeMap, HashMap};
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use super::Trainer;
+use crate::error::{Error, Result};
+use crate::precision::LossScale;
+use crate::weights::{Export, Saved, Weights, write_atomically};
+
+const FORMAT: u32 = 1;
+const FILE: &str = "state.safetensors";
+const KEY: &str = "lorakiln.state";
+
+/// What must not change between a run and its resumption, by what to call it.
+pub type Identity = BTreeMap<String, String>;
+
+#[derive(Serialize, Deserialize)]
+struct Header {
+    format: u32,
+    /// The steps done.
+    step: usize,
+    seed: u64,
+    identity: Identity,
+    loss_scale: LossScale,
+    cohort_steps: Vec<u32>,
+    /// As bits, since JSON may round.
+    figures: Vec<u64>,
+}
+
+pub struct State {
+    folder: PathBuf,
+    header: Header,
+    file: Weights,
+}
+
+pub fn save(folder: &Path, trainer: &mut Trainer, step: usize, identity: &Identity) -> Result<()> {
+    let header = Header {
+        format: FORMAT,
+        step,
+        seed: trainer.plan.seed,
+        identity: identity.clone(),
+        loss_scale: trainer.loss_scale,
+        cohort_steps: trainer.optimizer.steps.clone(),
+        figures: trainer.optimizer.figures().iter().map(|figure| figure.to_bits()).collect(),
+    };
+    let tensors = trainer.optimizer.tensors();
+    let read = trainer.device.read(&tensors)?;
+    if !read[..trainer.network.parameters.chunks().len()].iter().flatten().all(|value| value.is_finite()) {
+        return Err(Error::Run("The adapter is not finite, so its state was not saved.".into()));
+    }
+    let saved = read.into_iter().enumerate().map(|(index, values)| Saved {
+        name: index.to_string(),
+        shape: vec![values.len()],
+        values,
+    });
+    let header = serde_json::to_string(&header).map_err(|cause| Error::unwritable(folder, cause))?;
+    write_atomically(
+        &folder.join(FILE),
+        &Export::of_bits(saved.collect()).to_bytes(HashMap::from([(KEY.into(), header)]))?,
+    )
+}
+
+/// Removes our file, and the folder if that was all of it.
+pub fn remove(folder: &Path) {
+    let _ = std::fs::remove_file(folder.join(FILE)).and_then(|()| std::fs::remove_dir(folder));
+}
+
+impl State {
+    pub fn open(folder: &Path) -> Result<Self> {
+        let refusal = |what: &str| Error::input(format!("resume is {}, which {what}.", folder.display()));
+        if !folder.join(FILE).is_file() {
+            return Err(refusal(
+                "is no state of lorakiln's. Give a NAME-state folder; to go on from an adapter or from another trainer's run, use network_weights",
+            ));
+        }
+        let file = Weights::open(&folder.join(FILE))?;
+        let header: serde_json::Value =
+            file.metadata.get(KEY).and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default();
+        if header["format"].as_u64() > Some(FORMAT.into()) {
+            return Err(refusal("a later lorakiln wrote. Update lorakiln"));
+        }
+        let header = serde_json::from_value(header).map_err(|_| refusal("is damaged. Give an earlier state"))?;
+        Ok(Self { folder: folder.to_owned(), header, file })
+    }
+
+    pub fn step(&self) -> usize {
+        self.header.step
+    }
+
+    pub fn seed(&self) -> u64 {
+        self.header.seed
+    }
+
+    /// Says what has changed since the state was saved.
+    pub fn check(&self, now: &Identity) -> Result<()> {
+        let changed = self.header.identity.iter().filter_map(|(what, then)| {
+            let now = now.get(what).filter(|&now| now != then)?;
+            // A hash tells a user nothing.
+            let how = if then.len() < 64 { format!(" from {then} to {now}") } else { String::new() };
+            Some(format!(
+                "Since {} was saved, {what} changed{how}. Change it back, or start a new run with network_weights.",
+                self.folder.display()
+            ))
+        });
+        let changed: Vec<_> = changed.collect();
+        if changed.is_empty() { Ok(()) } else { Err(Error::Input(changed)) }
+    }
+
+    pub fn restore(&self, trainer: &mut Trainer) -> Result<()> {
+        let (Header { loss_scale, cohort_steps, figures, .. }, optimizer) = (&self.header, &mut trainer.optimizer);
+        let misfit = || {
+            Error::input(format!(
+                "{} does not fit this run's rates or optimizer_args. Change them back.",
+                self.folder.display()
+            ))
+        };
+        if (cohort_steps.len(), figures.len(), self.file.tensors.len())
+            != (optimizer.steps.len(), optimizer.figures().len(), optimizer.tensors().len())
+        {
+            return Err(misfit());
+        }
+        for (index, tensor) in optimizer.tensors().into_iter().enumerate() {
+            let stored = Some(self.file.get(&index.to_string())?)
+                .filter(|stored| stored.count() == tensor.rows() * tensor.columns())
+                .ok_or_else(misfit)?;
+            tensor.overwrite(|| stored.to_vec());
+            stored.release();
+        }
+        optimizer.steps.clone_from(cohort_steps);
+        optimizer.figures().iter_mut().zip(figures).for_each(|(figure, &bits)| *figure = f64::from_bits(bits));
+        trainer.loss_scale.go_on_from(*loss_scale);
+        Ok(())
+    }
+}

@@ -1,0 +1,175 @@
+//! The kinds of adapter, their layers and rates, and going on from a file.
+
+use std::collections::BTreeSet;
+use std::fs;
+
+use serde_json::Value;
+
+use crate::sample::{DRAW, assert_draws};
+use crate::support::*;
+
+const LYCORIS: &str = "--network_module lycoris.kohya --network_dim 2 --network_args";
+const KINDS: [&str; 4] = ["algo=locon", "algo=loha use_tucker=True", "algo=lokr", "dora_wd=True wd_on_output=False"];
+
+fn sd15_studio() -> Studio {
+    let studio = Studio::new();
+    studio.write("model.safetensors", fs::read(fixture("sd15.safetensors")).unwrap());
+    studio
+}
+
+fn modules(adapter: &Tensors) -> BTreeSet<&str> {
+    adapter.tensors.keys().filter_map(|name| name.strip_suffix(".alpha")).collect()
+}
+
+on_each_backend! {
+    fn each_kind_learns_in_fp16(backend) {
+        let studio = Studio::new();
+        // The same seed draws the same noise, so a run that cannot learn shows what the loss would have been.
+        let loss = |flags: &str| {
+            studio.train(&format!("--mixed_precision fp16 --initial_loss_scale 256 --max_train_steps 8 --network_train_unet_only {flags}"));
+            mean(&studio.metric("out/last.metrics.jsonl", "loss")[4..])
+        };
+        let idle = loss("--learning_rate 1e-12");
+        for kind in KINDS {
+            let trained = loss(&format!("--backend {backend} --learning_rate 0.02 {LYCORIS} preset=unet-convblock-only {kind}"));
+            assert!(trained < 0.95 * idle, "{kind}: {trained} against {idle}");
+        }
+    }
+
+    fn sd15_draws_diffusers_pictures(backend) {
+        let studio = sd15_studio();
+        studio.copy_folder(&fixture("sd15"), "folder");
+        studio.write("lora.safetensors", fs::read(fixture("sd15-lora.safetensors")).unwrap());
+        assert_draws(&studio, &format!("--backend {backend} --model folder"), "sd15-base.png");
+        assert_draws(&studio, &format!("--backend {backend} --model model.safetensors --adapter lora.safetensors"), "sd15-adapted.png");
+    }
+}
+
+#[test]
+fn a_saved_adapter_goes_on_as_it_was_and_draws() {
+    let studio = Studio::new();
+    for kind in KINDS.into_iter().chain(["algo=lokr decompose_both=True factor=4 dora_wd=True use_cp=True"]) {
+        let flags = format!("--learning_rate 0.02 {LYCORIS} {kind}");
+        studio.train(&format!("--max_train_steps 3 {flags}"));
+        let third_loss = studio.metric("out/last.metrics.jsonl", "loss")[2];
+        let first = studio.train(&format!("--output_name first {flags}"));
+
+        // At a rate too small to move anything, the third step sees what two steps had made.
+        let again = studio.train(
+            "--max_train_steps 3 --learning_rate 1e-30 --network_weights out/first.safetensors --dim_from_weights",
+        );
+        assert_eq!(studio.metric("out/last.metrics.jsonl", "loss")[2], third_loss, "{kind}");
+        assert!(relative_error(&again.values(""), &first.values("")) < 1e-7, "{kind}");
+
+        let draw = format!("{DRAW} --backend cpu --model model.safetensors --adapter out/first.safetensors");
+        studio.run(&draw).ok();
+        assert!(psnr(&studio.path("drawn.png"), &fixture("base.png")) < 40.0, "{kind}");
+        assert_draws(&studio, "--model model.safetensors --adapter out/first.safetensors:0", "base.png");
+    }
+    studio
+        .run("train run.toml --network_weights out/first.safetensors")
+        .refuses(&["first.safetensors", "dim_from_weights"]);
+}
+
+#[test]
+fn presets_adapt_the_layers_that_kohya_and_lycoris_adapt() {
+    let expected: Value = serde_json::from_slice(&fs::read(fixture("targets.json")).unwrap()).unwrap();
+    for (family, studio) in [("sdxl", Studio::new()), ("sd15", sd15_studio())] {
+        for (preset, numbers) in expected[family]["targets"].as_object().unwrap() {
+            let flags = if preset == "networks.lora" {
+                "--network_args conv_dim=2".to_owned()
+            } else {
+                format!("{LYCORIS} preset={preset}")
+            };
+            let names = numbers
+                .as_array()
+                .unwrap()
+                .iter()
+                .map(|number| expected[family]["modules"][number.as_u64().unwrap() as usize].as_str().unwrap());
+            // LyCORIS's transformer presets reach the time embedding only through a class meant for another family.
+            let by_accident = |name: &str| {
+                name.contains("time_embedding") && ["attn-mlp", "unet-transformer-only"].contains(&preset.as_str())
+            };
+            let adapter = studio.train(&format!("--max_train_steps 1 {flags}"));
+            assert_eq!(modules(&adapter), names.filter(|name| !by_accident(name)).collect(), "{family} {preset}");
+        }
+    }
+}
+
+#[test]
+fn lora_plus_and_block_weights_multiply_the_rate() {
+    let studio = Studio::new();
+    let arguments = "loraplus_lr_ratio=4 loraplus_text_encoder_lr_ratio=2 down_lr_weight=1,1,1,1,0.5,0 mid_lr_weight=1,0.25 up_lr_weight=linear+0.5";
+    let adapter = studio.train(&format!("--max_train_steps 1 --network_args {}", arguments.replace('+', "%2B")));
+    // Adam's first step moves each value by its rate, which here is 0.001 before the factors.
+    let factor = |part: &str| {
+        let ups = adapter.tensors.iter().filter(|(name, _)| name.contains(part) && name.contains("lora_up"));
+        ups.flat_map(|(_, tensor)| tensor.values()).reduce(f32::max).map(|step| (step * 1e5).round() / 100.0)
+    };
+    let parts = [
+        "te2",
+        "input_blocks_4",
+        "input_blocks_5",
+        "input_blocks_7",
+        "middle_block",
+        "output_blocks_0",
+        "output_blocks_4",
+    ];
+    assert_eq!(parts.map(factor), [Some(2.0), Some(2.0), None, Some(4.0), Some(1.0), Some(2.0), Some(4.0)]);
+}
+
+#[test]
+fn dropout_changes_training_and_recompute_draws_the_same() {
+    let studio = Studio::new();
+    for (kind, dropout) in [
+        ("locon", "dropout"),
+        ("locon", "rank_dropout"),
+        ("locon", "module_dropout"),
+        ("loha", "rank_dropout"),
+        ("lokr", "module_dropout"),
+    ] {
+        let train = |flags: &str| {
+            studio.train(&format!("--train_batch_size 2 {LYCORIS} preset=attn-only algo={kind} {flags}")).tensors
+        };
+        let dropped = train(&format!("{dropout}=0.5"));
+        assert!(
+            dropped != train("") && dropped == train(&format!("{dropout}=0.5 --recompute all")),
+            "{kind} {dropout}"
+        );
+    }
+    let adapter = studio.train("--max_train_steps 1 --resolution 64 --network_args module_dropout=0.25");
+    let idle = modules(&adapter)
+        .into_iter()
+        .filter(|module| adapter.values(&format!("{module}.lora_up")).iter().all(|&value| value == 0.0));
+    assert!((40..=80).contains(&idle.count()), "about a quarter of 222 modules");
+}
+
+#[test]
+fn a_dylora_gives_convolutions_the_same_share_of_their_rank() {
+    let studio = Studio::new();
+    let adapter = studio.train("--max_train_steps 1 --seed 2 --network_module networks.dylora --network_dim 8 --network_args unit=2 conv_dim=3");
+    let rank = studio.metric("out/last.metrics.jsonl", "rank")[0] as usize;
+    assert!(rank < 6, "this seed must draw a low rank");
+    let moved = |module: &str, components: usize| {
+        let up = adapter.values(&format!("lora_unet_input_blocks_4_{module}.lora_up"));
+        (0..components)
+            .filter(|&component| up.iter().skip(component).step_by(components).any(|&value| value != 0.0))
+            .count()
+    };
+    assert_eq!((moved("1_proj_in", 8), moved("0_in_layers_2", 3)), (rank, (3 * rank).div_ceil(8)));
+}
+
+#[test]
+fn scale_weight_norms_limits_a_lokr() {
+    let studio = Studio::new();
+    // The norm of a Kronecker product is the product of the norms.
+    let largest_norm = |flags: &str| {
+        let adapter = studio.train(&format!("--learning_rate 0.05 {flags} {LYCORIS} algo=lokr full_matrix=True"));
+        let norm = |name: String| adapter.tensors[&name].values().iter().map(|value| value * value).sum::<f32>().sqrt();
+        modules(&adapter)
+            .into_iter()
+            .map(|module| norm(format!("{module}.lokr_w1")) * norm(format!("{module}.lokr_w2")))
+            .fold(0.0, f32::max)
+    };
+    assert!(largest_norm("") > 0.2 && (largest_norm("--scale_weight_norms 0.1") - 0.1).abs() < 1e-5);
+}
