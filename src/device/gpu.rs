@@ -25,6 +25,7 @@ pub struct Gpu {
     /// Bound in place of an operand that a kernel is not given.
     pub nothing: Handle,
     pending_flops: Cell<u64>,
+    pub submission_flops: Cell<u64>,
     pub largest_submission_flops: Cell<u64>,
 }
 
@@ -84,6 +85,7 @@ impl Found {
             runtime_device: self.runtime_device,
 
             pending_flops: Cell::new(0),
+            submission_flops: Cell::new(SUBMISSION_FLOPS),
             largest_submission_flops: Cell::new(0),
         };
         Ok(Device::new(Engine::Gpu(Box::new(gpu)), description))
@@ -106,12 +108,12 @@ impl Gpu {
 
     /// How many bands a launch of `flops` must be cut into.
     pub fn bands(&self, flops: u64) -> usize {
-        flops.div_ceil(SUBMISSION_FLOPS).max(1) as usize
+        flops.div_ceil(self.submission_flops.get()).max(1) as usize
     }
 
     /// Submits the work so far, if `flops` more would make the submission too long.
     pub fn make_room(&self, flops: u64) {
-        if self.pending_flops.get() + flops > SUBMISSION_FLOPS {
+        if self.pending_flops.get() + flops > self.submission_flops.get() {
             // A failure stays with the buffers that it spoiled, and the next read reports it.
             let _ = self.client.flush();
             self.pending_flops.set(0);

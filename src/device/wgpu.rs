@@ -26,9 +26,27 @@ pub struct Adapter {
     adapter: wgpu::Adapter,
 }
 
-/// Discrete cards first, software drivers last.
-pub fn adapters() -> Vec<Adapter> {
+/// The positions of adapters of `types`, with discrete cards first and software drivers last, and
+/// what the runtime calls each.
+fn by_preference(types: &[wgpu::DeviceType]) -> Vec<(usize, WgpuDeviceKind)> {
     use wgpu::DeviceType::{Cpu, DiscreteGpu, IntegratedGpu, Other, VirtualGpu};
+    let of_type = |wanted: wgpu::DeviceType| {
+        let positions = (0..types.len()).filter(move |&position| types[position] == wanted);
+        positions.enumerate().filter_map(move |(number, position)| {
+            let kind = match wanted {
+                DiscreteGpu => WgpuDeviceKind::DiscreteGpu(number),
+                IntegratedGpu => WgpuDeviceKind::IntegratedGpu(number),
+                VirtualGpu => WgpuDeviceKind::VirtualGpu(number),
+                Other => WgpuDeviceKind::Other(number),
+                Cpu => (number == 0).then_some(WgpuDeviceKind::Cpu)?,
+            };
+            Some((position, kind))
+        })
+    };
+    [DiscreteGpu, IntegratedGpu, VirtualGpu, Other, Cpu].into_iter().flat_map(of_type).collect()
+}
+
+pub fn adapters() -> Vec<Adapter> {
     // One instance for good: some drivers crash when they are unloaded while another thread uses them.
     static INSTANCE: LazyLock<wgpu::Instance> = LazyLock::new(|| {
         wgpu::Instance::new(wgpu::InstanceDescriptor {
@@ -38,30 +56,20 @@ pub fn adapters() -> Vec<Adapter> {
     });
     let all = pollster::block_on(INSTANCE.enumerate_adapters(API.0));
 
-    let mut adapters = Vec::new();
-    for device_type in [DiscreteGpu, IntegratedGpu, VirtualGpu, Other, Cpu] {
-        let of_type = all.iter().filter(|adapter| adapter.get_info().device_type == device_type);
-        for (position, adapter) in of_type.enumerate() {
-            let kind = match device_type {
-                DiscreteGpu => WgpuDeviceKind::DiscreteGpu(position),
-                IntegratedGpu => WgpuDeviceKind::IntegratedGpu(position),
-                VirtualGpu => WgpuDeviceKind::VirtualGpu(position),
-                Other => WgpuDeviceKind::Other(position),
-                Cpu if position == 0 => WgpuDeviceKind::Cpu,
-                Cpu => continue,
-            };
-            let (info, address) = (adapter.get_info(), WgpuDevice::new(kind).on(API.1));
-            let found = Found {
-                backend: Backend::Wgpu,
-                name: info.name,
-                driver: format!("{} {} {}", info.backend, info.driver, info.driver_info).trim().to_owned(),
-                software: device_type == Cpu,
-                runtime_device: cubecl::Device::Wgpu(address.clone()),
-            };
-            adapters.push(Adapter { found, address, adapter: adapter.clone() });
-        }
-    }
-    adapters
+    let types: Vec<_> = all.iter().map(|adapter| adapter.get_info().device_type).collect();
+    let adapters = by_preference(&types).into_iter().map(|(position, kind)| {
+        let adapter = &all[position];
+        let (info, address) = (adapter.get_info(), WgpuDevice::new(kind).on(API.1));
+        let found = Found {
+            backend: Backend::Wgpu,
+            name: info.name,
+            driver: format!("{} {} {}", info.backend, info.driver, info.driver_info).trim().to_owned(),
+            software: types[position] == wgpu::DeviceType::Cpu,
+            runtime_device: cubecl::Device::Wgpu(address.clone()),
+        };
+        Adapter { found, address, adapter: adapter.clone() }
+    });
+    adapters.collect()
 }
 
 impl Adapter {
@@ -108,4 +116,12 @@ fn free_bytes(adapter: &wgpu::Adapter) -> Option<u64> {
 #[cfg(target_vendor = "apple")]
 fn free_bytes(_: &wgpu::Adapter) -> Option<u64> {
     None
+}
+
+#[test]
+fn a_discrete_card_comes_before_an_integrated_one() {
+    use wgpu::DeviceType::{Cpu, DiscreteGpu, IntegratedGpu};
+    let expected =
+        [(2, WgpuDeviceKind::DiscreteGpu(0)), (1, WgpuDeviceKind::IntegratedGpu(0)), (0, WgpuDeviceKind::Cpu)];
+    assert_eq!(by_preference(&[Cpu, IntegratedGpu, DiscreteGpu]), expected);
 }

@@ -31,7 +31,7 @@ on_each_backend! {
         };
         let idle = loss("--learning_rate 1e-12");
         for kind in KINDS {
-            let trained = loss(&format!("--backend {backend} --learning_rate 0.02 {LYCORIS} preset=unet-convblock-only {kind}"));
+            let trained = loss(&format!("--backend {backend} --learning_rate 0.02 --network_alpha 4 {LYCORIS} preset=unet-convblock-only {kind}"));
             assert!(trained < 0.95 * idle, "{kind}: {trained} against {idle}");
         }
     }

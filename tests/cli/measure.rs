@@ -2,12 +2,23 @@
 
 use serde_json::{Value, json};
 
-use crate::support::{Studio, on_each_backend, sdxl_layout, write_hollow_model};
+use crate::support::{Ran, Studio, on_each_backend, sdxl_layout, write_hollow_model};
 
 const BENCH: &str = "bench --json --model model.safetensors --resolution 64 --steps 1 --mixed_precision no";
 
 fn number(result: &Value, key: &str) -> u64 {
     result[key].as_u64().expect(key)
+}
+
+const BUCKETS: &str =
+    "--train_data_dir shapes --resolution 48 --enable_bucket --bucket_reso_steps 8 --min_bucket_reso 16";
+
+fn studio_with_three_shapes() -> Studio {
+    let studio = Studio::new();
+    [(48, 48), (72, 32), (24, 88)]
+        .into_iter()
+        .for_each(|(width, height)| studio.picture(&format!("shapes/{width}.png"), width, height));
+    studio
 }
 
 on_each_backend! {
@@ -31,6 +42,15 @@ on_each_backend! {
             assert!((0.98..=1.02).contains(&ratio), "{result}");
         }
         assert!(number(&some, "peak_bytes") <= budget);
+    }
+
+    fn memory_stays_level_across_mixed_buckets(backend) {
+        let studio = studio_with_three_shapes();
+        // The first encoder alone keeps 200 steps short on a software driver; its gradient still crosses the U-Net.
+        studio.train(&format!("{BUCKETS} --backend {backend} --max_train_steps 200 --unet_lr 0 --text_encoder_lr 1e-3 0"));
+        let peaks = studio.metric("out/last.metrics.jsonl", "peak_bytes");
+        let [early, late] = [&peaks[..20], &peaks[180..]].map(|peaks| peaks.iter().copied().fold(0.0, f64::max));
+        assert!(peaks.iter().any(|&peak| peak < early) && (late / early - 1.0).abs() < 0.02, "{peaks:?}");
     }
 
     fn a_step_at_full_depth_takes_few_launches_and_one_read(backend) {
@@ -62,4 +82,32 @@ fn results_are_compared_side_by_side() {
         "{text}"
     );
     studio.run("bench --compare ours.json run.toml").refuses(&["run.toml", "bench --json"]);
+}
+
+/// Mesa writes each shader that it is given to a folder, under a hash of its code.
+#[cfg(target_os = "linux")]
+#[test]
+#[ignore = "needs Mesa's Vulkan"]
+fn a_new_bucket_size_compiles_no_new_shader() {
+    let studio = studio_with_three_shapes();
+    let shaders = |folder: &str, flags: &str| {
+        std::fs::create_dir(studio.path(folder)).unwrap();
+        let mut run = studio.command(&format!("train run.toml --backend wgpu --max_train_steps 3 {flags}"));
+        Ran::of(run.env("MESA_SPIRV_DUMP_PATH", studio.path(folder))).ok();
+        studio.files(folder)
+    };
+    let (of_one_size, of_three_more) = (shaders("one", ""), shaders("three", BUCKETS));
+    let is_mesa = studio.run("devices").ok().stdout.contains("Mesa");
+    assert_eq!((of_one_size.len() > 20, &of_one_size), (is_mesa, &of_three_more));
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn running_out_of_memory_exits_1_with_the_cause() {
+    let line = format!(
+        "ulimit -v 1500000; exec '{}' bench --backend cpu --resolution 64 --max_memory 64GiB",
+        env!("CARGO_BIN_EXE_lorakiln")
+    );
+    Ran::of(std::process::Command::new("sh").args(["-c", &line]).env("RAYON_NUM_THREADS", "2"))
+        .exits(1, &["Out of memory", "--max_memory"]);
 }

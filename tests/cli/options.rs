@@ -271,3 +271,38 @@ fn each_preset_fits_the_memory_in_its_name() {
         assert_eq!(plan["warnings"], json!([]), "{name}");
     }
 }
+
+#[test]
+fn configs_in_the_styles_of_users_tools_train_as_they_are() {
+    let studio = Studio::new();
+    studio.copy_folder(&repository("tests/configs"), ".");
+    studio.write("models/base.safetensors", fs::read(fixture("sdxl.safetensors")).unwrap());
+    ["img/subject/a.png", "img/class/a.png"].into_iter().for_each(|name| studio.picture(name, 64, 64));
+    // Only the length, and the size of the second, are changed.
+    studio.run("train gui-flat.toml --backend cpu --max_train_steps 2").ok();
+    assert!(Tensors::read(&studio.path("output/last.safetensors")).values("lokr_w2").iter().any(|&value| value != 0.0));
+    let dataset = fs::read_to_string(studio.path("notebook-dataset.toml")).unwrap();
+    studio.write("notebook-dataset.toml", dataset.replace("1024", "64"));
+    studio.run("train notebook-sections.toml --backend cpu --max_train_epochs 1").ok();
+    assert_eq!(Tensors::read(&studio.path("output/style.safetensors")).metadata["ss_num_reg_images"], "10");
+}
+
+#[test]
+fn masks_and_the_prior_weight_scale_the_loss() {
+    let studio = Studio::new();
+    let losses = |flags: &str| {
+        studio.train(&format!("--max_train_steps 16 --learning_rate 1e-30 {flags}"));
+        studio.metric("out/last.metrics.jsonl", "loss")
+    };
+    for index in 0..4 {
+        image::RgbImage::from_pixel(48 + 4 * index, 40, image::Rgb([51; 3]))
+            .save(studio.place(&format!("masks/{index}.png")))
+            .unwrap();
+    }
+    assert!((mean(&losses("--masked_loss --conditioning_data_dir masks")) / mean(&losses("")) - 0.2).abs() < 1e-5);
+    studio.picture("class/1_animal/a.png", 40, 40);
+    let [whole, quarter] =
+        [1.0, 0.25].map(|weight| losses(&format!("--reg_data_dir class --prior_loss_weight {weight}")));
+    let lowered = whole.iter().zip(&quarter).filter(|&(whole, quarter)| (quarter / whole - 0.25).abs() < 1e-5).count();
+    assert_eq!((lowered, whole.iter().zip(&quarter).filter(|(whole, quarter)| whole == quarter).count()), (8, 8));
+}

@@ -121,7 +121,7 @@ fn the_resolved_config_repeats_the_run_from_anywhere() {
 fn files_of_format_1_still_open() {
     let studio = Studio::new();
     studio.copy_folder(&repository("tests/formats/1"), "stored");
-    let paths = "--pretrained_model_name_or_path model.safetensors --train_data_dir img --output_dir out";
+    let paths = "--pretrained_model_name_or_path model.safetensors --train_data_dir stored/img --output_dir out";
     let ran = studio.run(&format!("train stored/last.toml {paths}")).ok();
     assert!(!ran.stderr.contains("warning"), "{}", ran.stderr);
     let [stored, repeated] =

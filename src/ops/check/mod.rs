@@ -150,6 +150,25 @@ mod tests {
     }
 
     #[test]
+    #[ignore = "needs Vulkan or Metal"]
+    fn long_launches_are_cut_into_bands() {
+        let device = crate::testing::gpu();
+        let crate::device::Engine::Gpu(gpu) = device.engine() else { unreachable!() };
+        for case in
+            cases::all().iter().filter(|case| ["linear, 269x332x140", "attention"].contains(&case.name.as_str()))
+        {
+            let [whole, banded] = [u64::MAX / 2, 2_000_000].map(|limit| {
+                gpu.submission_flops.set(limit);
+                gpu.largest_submission_flops.set(0);
+                device.finish().unwrap();
+                assert!(run(case, &device, DType::F32).unwrap().passed, "{}", case.name);
+                gpu.largest_submission_flops.get()
+            });
+            assert!(banded * 3 <= whole, "{}: {banded} of {whole}", case.name);
+        }
+    }
+
+    #[test]
     fn an_op_that_is_a_little_wrong_fails() {
         let Case { name, inputs, own, plain } = cases::all().remove(0);
         let case = Case { name, inputs, own, plain: Box::new(move |inputs| plain(inputs) * 1.0001) };
