@@ -47,7 +47,7 @@ def check(program: Path, folder: Path, threads: int | None) -> tuple[float, floa
     # GNU time, since a child of this process would count this process's memory too.
     start = time.perf_counter()
     ran = subprocess.run(
-        ["time", "-f", "%U %S %M", *command], env=environment, capture_output=True, text=True
+        ["time", "-f", "%U %S %M", *map(str, command)], env=environment, capture_output=True, text=True
     )
     seconds = time.perf_counter() - start
     if ran.returncode:

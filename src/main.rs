@@ -1,6 +1,6 @@
 use std::panic;
 use std::process::ExitCode;
-use std::sync::Mutex;
+use std::sync::OnceLock;
 
 fn main() -> ExitCode {
     // With this thread in the pool, a small CPU kernel runs without waking another.
@@ -8,14 +8,12 @@ fn main() -> ExitCode {
 
     // The GPU runtime panics at some drivers, and those panics are caught and explained. So a
     // panic is shown only if nothing catches it.
-    static FIRST_PANIC: Mutex<Option<String>> = Mutex::new(None);
+    static FIRST_PANIC: OnceLock<String> = OnceLock::new();
     if std::env::var_os("RUST_BACKTRACE").is_none() {
-        panic::set_hook(Box::new(|panic| {
-            drop(FIRST_PANIC.lock().map(|mut first| first.get_or_insert(panic.to_string()).len()))
-        }));
+        panic::set_hook(Box::new(|panic| _ = FIRST_PANIC.set(panic.to_string())));
     }
     panic::catch_unwind(|| lorakiln::run(std::env::args_os())).unwrap_or_else(|_| {
-        let cause = FIRST_PANIC.lock().ok().and_then(|mut first| first.take()).unwrap_or_default();
+        let cause = FIRST_PANIC.get().cloned().unwrap_or_default();
         eprintln!("error: lorakiln has a bug. Please report it, with the output of `lorakiln doctor`.\n{cause}");
         ExitCode::FAILURE
     })

@@ -52,11 +52,15 @@ impl Network {
         self.modules.iter().flat_map(|module| &module.design.factors).map(|factor| factor.rows * factor.columns()).sum()
     }
 
-    /// A hash of each module's name, shapes and scale, in the order of the chunks.
-    pub fn fingerprint(&self) -> String {
+    /// Hashes of each module's name, shapes and scale, and of which values share a cohort.
+    pub fn fingerprints(&self) -> [String; 2] {
         let outlines =
             self.modules.iter().map(|module| format!("{} {}\n", module.design.target.name, module.design.outline()));
-        format!("{:x}", Sha256::digest(outlines.collect::<String>()))
+        let starts = |cohort: Cohort| {
+            format!("{:?}", cohort.spans.iter().map(|span| (span.chunk, span.start)).collect::<Vec<_>>())
+        };
+        [outlines.collect::<String>(), self.cohorts().into_iter().map(starts).collect()]
+            .map(|text| format!("{:x}", Sha256::digest(text)))
     }
 
     /// The rank that the step with this key trains: each multiple of the unit is as likely.

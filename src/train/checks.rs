@@ -230,7 +230,8 @@ fn identity(plan: &Plan, checkpoint: &Checkpoint, dataset: &Dataset, memory: &Ch
     let entries = [
         ("the model", checkpoint.family.fingerprint()),
         ("the dataset (its pictures, captions, repeats or buckets)", dataset.fingerprint()),
-        ("the adapter's layers, shapes or scales", memory.fingerprint.clone()),
+        ("the adapter's layers, shapes or scales", memory.fingerprints[0].clone()),
+        ("the grouping of layers by their rates", memory.fingerprints[1].clone()),
         ("network_dim", network.rank.to_string()),
         ("the DyLoRA's unit", network.dynamic_unit.map_or("none".into(), |unit| unit.to_string())),
         ("optimizer_type", plan.step.optimizer.kind.to_string()),

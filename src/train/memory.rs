@@ -30,8 +30,8 @@ pub struct Workload<'a> {
 
 #[derive(Clone)]
 pub struct Choice {
-    /// Of the adapter's modules and shapes.
-    pub fingerprint: String,
+    /// See `Network::fingerprints`.
+    pub fingerprints: [String; 2],
     pub recomputed: usize,
     pub segments: usize,
     pub footprint: Footprint,
@@ -87,7 +87,7 @@ impl Workload<'_> {
             footprint,
             modules: network.modules(),
             trainable_values: network.values(),
-            fingerprint: network.fingerprint(),
+            fingerprints: network.fingerprints(),
         })
     }
 

@@ -112,10 +112,7 @@ impl State {
     pub fn restore(&self, trainer: &mut Trainer) -> Result<()> {
         let (Header { loss_scale, cohort_steps, figures, .. }, optimizer) = (&self.header, &mut trainer.optimizer);
         let misfit = || {
-            Error::input(format!(
-                "{} does not fit this run's rates or optimizer_args. Change them back.",
-                self.folder.display()
-            ))
+            Error::input(format!("{} does not fit this run's optimizer_args. Change them back.", self.folder.display()))
         };
         if (cohort_steps.len(), figures.len(), self.file.tensors.len())
             != (optimizer.steps.len(), optimizer.figures().len(), optimizer.tensors().len())

@@ -1,5 +1,6 @@
 //! The checked form of a run's options. Each part of the program receives its own slice.
 
+mod blocks;
 mod captions;
 mod data;
 mod model;
@@ -10,6 +11,7 @@ mod schedule;
 
 use std::path::{self, Path, PathBuf};
 
+pub use blocks::Block;
 pub use captions::*;
 pub use data::*;
 pub use model::*;

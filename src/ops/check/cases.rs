@@ -109,9 +109,9 @@ fn algebra() -> Case {
 pub fn all() -> Vec<Case> {
     let odd = Grid { samples: 2, height: 9, width: 7 };
     let mut cases = vec![
-        linear(269, 332, 140),
+        linear(269, 332, 268),
         linear(1, 4, 4),
-        convolution("convolution", Window::same(odd, 3), 36, 20),
+        convolution("convolution", Window::same(odd, 3), 36, 44),
         convolution("convolution, 1x1", Window::same(odd, 1), 12, 20),
         convolution("convolution, halving", Window::halving(odd, 3, 1), 4, 12),
         convolution("convolution, halving without padding", Window::halving(Grid { height: 10, ..odd }, 3, 0), 12, 4),
@@ -123,7 +123,7 @@ pub fn all() -> Vec<Case> {
         ),
         low_rank(269, 5),
         low_rank(3, 18),
-        attention("attention", 2, 2, 12, 203, None, false),
+        attention("attention", 2, 2, 36, 203, None, false),
         attention("attention, causal", 2, 3, 8, 77, None, true),
         attention("attention, cross", 2, 2, 64, 131, Some(77), false),
         attention("attention, wide head", 1, 1, 136, 67, None, false),
@@ -142,7 +142,7 @@ pub fn all() -> Vec<Case> {
 
 /// The cases that sum in fp16, with inputs that are small enough to make subnormal products.
 pub fn packed() -> Vec<Case> {
-    let mut faint = linear(67, 64, 68);
+    let mut faint = linear(67, 256, 260);
     faint.inputs[0].deviation = 2e-3;
     faint.inputs[2..].iter_mut().for_each(|added| added.deviation = 0.0);
     vec![faint, attention("attention", 1, 1, 64, 67, None, false)]

@@ -155,7 +155,7 @@ mod tests {
         let device = crate::testing::gpu();
         let crate::device::Engine::Gpu(gpu) = device.engine() else { unreachable!() };
         for case in
-            cases::all().iter().filter(|case| ["linear, 269x332x140", "attention"].contains(&case.name.as_str()))
+            cases::all().iter().filter(|case| ["linear, 269x332x268", "attention"].contains(&case.name.as_str()))
         {
             let [whole, banded] = [u64::MAX / 2, 2_000_000].map(|limit| {
                 gpu.submission_flops.set(limit);
