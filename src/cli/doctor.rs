@@ -7,7 +7,7 @@ use serde_json::json;
 use super::devices::one_line;
 use super::{Console, demo, flags};
 use crate::config::Precision;
-use crate::device::{self, DType, Description};
+use crate::device::{self, DType, Description, FastKernels};
 use crate::error::{Error, Problems, Result};
 use crate::models::{Checkpoint, Size};
 use crate::ops::check::{self, Check};
@@ -55,9 +55,10 @@ pub fn run(matches: &ArgMatches, console: &Console) -> Result<()> {
         if unsupported.is_none() {
             console.begin(&format!("Checking {dtype}"), None);
             // What training would use, which may be less than the device offers.
-            device.fast_kernels().set(device::FastKernels::NONE);
+            device.fast_kernels().set(FastKernels::NONE);
             check::calibrate(&device, policy)?.iter().for_each(|warning| console.warn(warning));
-            console.note(&format!("{dtype}: {:?}", device.fast_kernels().get()));
+            let FastKernels { packed, matrix_cores } = device.fast_kernels().get();
+            console.note(&format!("{dtype}: packed products {packed}, matrix cores {matrix_cores}"));
             checks.extend(check::all(&device, dtype).collect::<Result<Vec<_>>>()?);
             let error = compare_step(&checkpoint, &device, policy, &plan, Size { width: 56, height: 40 });
             let error = error.inspect_err(|error| console.warn(&error.to_string())).unwrap_or(f64::INFINITY);

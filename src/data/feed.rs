@@ -108,7 +108,11 @@ fn load(cache: &Cache, index: usize, moment: Moment) -> Result<Loaded> {
 impl Loading {
     fn start(cache: Arc<Cache>, step: &StepBatches) -> Self {
         let pictures: Vec<_> = step.pictures().collect();
-        let load_all = move || pictures.into_par_iter().map(|(index, moment)| load(&cache, index, moment)).collect();
+        // The training thread is one of the pool's, and lends no hand while it waits: alone there, it would wait for ever.
+        let together = if rayon::current_num_threads() > 1 { 1 } else { usize::MAX };
+        let load_all = move || {
+            pictures.into_par_iter().with_min_len(together).map(|(index, moment)| load(&cache, index, moment)).collect()
+        };
         Self(thread::Builder::new().spawn(load_all).ok())
     }
 

@@ -238,3 +238,12 @@ fn a_run_that_diverges_stops_and_names_its_last_good_file() {
         .exits(1, &["not finite in fp16"]);
     assert!(!studio.path("out/last.safetensors").exists());
 }
+
+#[test]
+fn one_thread_trains_what_several_do() {
+    let studio = Studio::new();
+    let flags = "--train_batch_size 4 --random_crop";
+    let several = studio.train(flags).tensors;
+    Ran::of(studio.command(&format!("train run.toml {flags}")).env("RAYON_NUM_THREADS", "1")).ok();
+    assert!(Tensors::read(&studio.path("out/last.safetensors")).tensors == several);
+}

@@ -177,8 +177,9 @@ def base_step(pipeline: StableDiffusionPipeline) -> dict[str, torch.Tensor]:
     encoder = pipeline.text_encoder
     states = encoder(sdxl.tokenize(pipeline.tokenizer, PROMPTS), output_hidden_states=True).hidden_states
     step = {
-        "noisy": torch.randn(2, 4, 9, 11),
-        "noise": torch.randn(2, 4, 9, 11),
+        # Large enough for the lowest level's group norms, which on 2x2 pixels magnify all rounding.
+        "noisy": torch.randn(2, 4, 25, 27),
+        "noise": torch.randn(2, 4, 25, 27),
         "timesteps": torch.tensor([37.0, 801.0]),
         "skip2.context": encoder.final_layer_norm(states[-2]),
     }

@@ -11,9 +11,8 @@ use crate::ops::kernels::{Attention, AttentionGradients};
 impl GpuKernel for Attention<'_> {
     fn on_gpu(&self, launcher: &Launcher) {
         let dtype = self.q.dtype();
-        // Text, the only causal attention, is too short to gain from fp16 sums, and a narrow head leaves its tiles mostly empty.
-        let gains = !self.causal && self.head_width() >= SIDE / 2;
-        let tiling = tiling(dtype.size(), dtype == DType::F16 && launcher.fast.packed && gains);
+        // Only text is causal, and it is too short to gain from packing.
+        let tiling = tiling(dtype.size(), dtype == DType::F16 && launcher.fast.packed && !self.causal);
         if let Some(gradients) = &self.gradients {
             return backward(self, gradients, tiling, launcher);
         }

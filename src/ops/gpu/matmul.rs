@@ -8,9 +8,6 @@ use crate::device::DType;
 use crate::ops::kernels::{Kernel, Matmul, Transposed};
 use crate::ops::{Grid, Window};
 
-/// A shallower product is bound by memory, so fp16 sums would cost it precision and gain it nothing.
-const FEWEST_PACKED_TERMS: usize = 256;
-
 impl GpuKernel for Matmul<'_> {
     fn on_gpu(&self, launcher: &Launcher) {
         if !self.frozen && self.window.is_none() {
@@ -51,8 +48,8 @@ fn of_weight(product: &Matmul, launcher: &Launcher) {
 fn tiled(product: &Matmul, launcher: &Launcher) {
     let Matmul { a, b, out, .. } = *product;
     let pixels = window_or_rows(product, out.rows());
-    let is_deep = product.taps() * product.depth() >= FEWEST_PACKED_TERMS;
-    let packed = product.frozen && is_deep && a.dtype() == DType::F16 && launcher.fast.packed;
+
+    let packed = product.frozen && a.dtype() == DType::F16 && launcher.fast.packed;
     let tiles = out.rows().div_ceil(TILE);
     let band = tiles.div_ceil(launcher.gpu.bands(product.flops())).min(MOST_CUBES);
     for first in (0..tiles).step_by(band) {
