@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Iterator
 
 import torch
-from diffusers import EulerDiscreteScheduler, StableDiffusionPipeline, UNet2DConditionModel
+from diffusers import StableDiffusionPipeline, UNet2DConditionModel
 from diffusers.loaders import single_file_utils
 from safetensors.torch import load_file, save_file
 from transformers import CLIPTextModel
@@ -47,13 +47,7 @@ def build_pipeline(sizes: sdxl.Sizes, heads: int, merges: list[str]) -> StableDi
         unet=unet.eval(),
         text_encoder=CLIPTextModel(sdxl.text_config(sizes, 0, len(sdxl.vocabulary(merges)))).eval(),
         tokenizer=sdxl.build_tokenizer(merges, sdxl.END),
-        scheduler=EulerDiscreteScheduler(
-            beta_start=0.00085,
-            beta_end=0.012,
-            beta_schedule="scaled_linear",
-            timestep_spacing="leading",
-            steps_offset=1,
-        ),
+        scheduler=sdxl.build_scheduler(),
         safety_checker=None,
         feature_extractor=None,
         requires_safety_checker=False,

@@ -106,6 +106,16 @@ def text_config(sizes: Sizes, encoder: int, tokens: int) -> CLIPTextConfig:
     )
 
 
+def build_scheduler() -> EulerDiscreteScheduler:
+    return EulerDiscreteScheduler(
+        beta_start=0.00085,
+        beta_end=0.012,
+        beta_schedule="scaled_linear",
+        timestep_spacing="leading",
+        steps_offset=1,
+    )
+
+
 def build_pipeline(sizes: Sizes, merges: list[str]) -> StableDiffusionXLPipeline:
     tokens = len(vocabulary(merges))
     pipeline = StableDiffusionXLPipeline(
@@ -115,13 +125,7 @@ def build_pipeline(sizes: Sizes, merges: list[str]) -> StableDiffusionXLPipeline
         text_encoder_2=CLIPTextModelWithProjection(text_config(sizes, 1, tokens)).eval(),
         tokenizer=build_tokenizer(merges, END),
         tokenizer_2=build_tokenizer(merges, "!"),
-        scheduler=EulerDiscreteScheduler(
-            beta_start=0.00085,
-            beta_end=0.012,
-            beta_schedule="scaled_linear",
-            timestep_spacing="leading",
-            steps_offset=1,
-        ),
+        scheduler=build_scheduler(),
         add_watermarker=False,
     )
     pipeline.set_progress_bar_config(disable=True)
