@@ -1,13 +1,15 @@
 //! What each module of an adapter is, as the options or a file decide it.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::path::Path;
 use std::rc::Rc;
 
 use sha2::{Digest, Sha256};
 
+use super::contents::Contents;
 use super::dora::Dora;
 use super::factor::{Factor, Start};
+use super::layout::{plain_name, plain_names};
 use super::loha::Loha;
 use super::lokr::Lokr;
 use super::lora::Lora;
@@ -17,7 +19,7 @@ use crate::config::{Algorithm, Dropout, MOST_RANK, NetworkPlan, Rank};
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::nn::Adapters;
-use crate::weights::Weights;
+use crate::weights::{Weights, family_of_layers};
 
 pub const ALPHA: &str = "alpha";
 
@@ -31,13 +33,15 @@ pub struct Design {
     pub alpha: f32,
     /// The kind's, and then a DoRA's magnitudes.
     pub factors: Vec<Factor>,
+    /// It comes from a file that has no alpha, so its `up` may hold any scale.
+    is_folded: bool,
 }
 
 impl Design {
     fn new(target: &Target, kind: Rc<dyn Kind>, dora: Option<Dora>, alpha: f32) -> Self {
         let factors = kind.factors().into_iter().chain(dora.map(|dora| dora.factor(&target.site))).collect();
         let number = Sha256::digest(&target.name)[..8].iter().fold(0, |number, &byte| number << 8 | usize::from(byte));
-        Self { target: target.clone(), number, kind, dora, alpha, factors }
+        Self { target: target.clone(), number, kind, dora, alpha, factors, is_folded: false }
     }
 
     pub fn scale(&self) -> f32 {
@@ -75,6 +79,15 @@ impl Design {
         Some(Self::new(target, kind, Dora::recognise(shapes), alpha))
     }
 
+    /// The same change to the weight under another `alpha`, if its file leaves that open.
+    fn unfolded(mut self, alpha: f32) -> Self {
+        if let (true, Start::Given(up)) = (self.is_folded, self.factors[1].start.clone()) {
+            let ratio = std::mem::replace(&mut self.alpha, alpha) / alpha;
+            self.factors[1].start = Start::Given(Rc::new(move || up().iter().map(|value| value * ratio).collect()));
+        }
+        self
+    }
+
     /// What must agree for one design to start from another's values.
     pub fn outline(&self) -> String {
         let factors: Vec<_> =
@@ -94,8 +107,11 @@ pub fn designs(targets: &[Target], plan: &NetworkPlan) -> Result<Vec<Design>> {
             designs = given.iter().filter(|design| design.rate(plan) > 0.0).cloned().collect();
         }
         for old in given {
+            let planned = designs.iter_mut().find(|design| design.number == old.number);
+            let alpha = planned.as_ref().map_or(old.alpha, |design| design.alpha);
+            let old = if alpha == old.alpha { old } else { old.unfolded(alpha) };
             let (name, outline) = (old.target.name.clone(), old.outline());
-            match designs.iter_mut().find(|design| design.number == old.number) {
+            match planned {
                 Some(design) if design.outline() == outline => *design = old,
                 Some(design) => {
                     return Err(refusal(format!(
@@ -124,29 +140,34 @@ pub fn designs(targets: &[Target], plan: &NetworkPlan) -> Result<Vec<Design>> {
     }
 }
 
-/// A file in kohya's layout, whose every tensor fits a layer of the model.
+/// A file in either layout, whose every tensor fits a layer of the model.
 pub struct AdapterFile(Vec<Design>);
 
 impl AdapterFile {
     pub fn open(path: &Path, targets: &[Target]) -> Result<Self> {
         let weights = Weights::open(path)?;
+        let file = Contents::of(&weights);
         let refusal = |what: String| {
+            let layers = targets.iter().map(|target| (target.site.path.as_str(), Some(target.site.inputs)));
+            let what = match (weights.family(), family_of_layers(layers)) {
+                _ if !file.is_adapter() => "is no adapter".to_owned(),
+                (Some(own), Some(models)) if own != models => format!("is for {own}, but the model is {models}"),
+                _ => what,
+            };
             Error::input(format!("{} {what}. Give an adapter that was trained for this model.", path.display()))
         };
-        let (mut unread, mut designs) = (weights.tensors.keys().cloned().collect::<BTreeSet<_>>(), Vec::new());
+        let modules: HashMap<_, _> = file.modules.iter().map(|module| (plain_name(module.name), module)).collect();
+        let (mut unread, mut designs) =
+            (weights.tensors.keys().map(String::as_str).collect::<BTreeSet<_>>(), Vec::new());
         for target in targets {
-            let name = |ending: &str| format!("{}.{ending}", target.name);
-            let shapes = |ending: &str| {
-                weights
-                    .tensors
-                    .get(&name(ending))
-                    .filter(|stored| stored.count() > 0)
-                    .map(|stored| stored.shape.clone())
-            };
+            let Some(module) = plain_names(target).iter().find_map(|name| modules.get(name)) else { continue };
+            let shapes = |ending: &str| module.shape(ending).map(<[_]>::to_vec);
             let Some(mut design) = Design::recognised(target, &shapes) else { continue };
             for factor in &mut design.factors {
-                let (name, wanted) = (name(factor.ending), &factor.file_shape);
-                let stored = weights.get(&name)?.clone();
+                let Some(&(name, _)) = module.tensors.get(factor.ending) else {
+                    return Err(weights.problem(&format!("has no {} for {}", factor.ending, module.name)));
+                };
+                let (stored, wanted) = (weights.get(name)?.clone(), &factor.file_shape);
                 if stored.shape.first() != wanted.first() || stored.count() != wanted.iter().product::<usize>() {
                     return Err(refusal(format!(
                         "holds {name} as {:?}, but the model's layer needs {wanted:?}",
@@ -154,10 +175,13 @@ impl AdapterFile {
                     )));
                 }
                 factor.start = Start::Given(Rc::new(move || stored.to_vec()));
-                unread.remove(&name);
+                unread.remove(name);
             }
-            if unread.remove(&name(ALPHA)) {
-                design.alpha = weights.get(&name(ALPHA))?.to_vec()[0];
+            let alpha = file.alpha(module)?;
+            design.is_folded = alpha.is_none() && design.kind.is_pair();
+            design.alpha = alpha.unwrap_or(design.alpha * module.peft_scale.unwrap_or(1.0));
+            if let Some((name, _)) = module.tensors.get(ALPHA) {
+                unread.remove(name);
             }
             designs.push(design);
         }

@@ -1,12 +1,13 @@
 //! LoRA (Hu et al., arXiv 2106.09685), which on a convolution is called LoCon.
 
 use super::factor::{Factor, Start};
+use super::layout::KOHYA_PAIR;
 use super::low_rank::Product;
 use super::{Kind, Shapes};
 use crate::nn::Site;
 use crate::ops::{Tape, Var};
 
-const DOWN: &str = "lora_down.weight";
+const DOWN: &str = KOHYA_PAIR[0];
 const CORE: &str = "lora_mid.weight";
 
 pub struct Lora {
@@ -35,7 +36,7 @@ impl Kind for Lora {
         };
         let side = if tucker { 1 } else { side };
         let down = Factor::new(DOWN, shape(rank, inputs, side), side * side, Start::Uniform);
-        let up = Factor::transposed("lora_up.weight", shape(outputs, rank, 1), Start::Zero).boosted();
+        let up = Factor::transposed(KOHYA_PAIR[1], shape(outputs, rank, 1), Start::Zero).boosted();
         [down, up].into_iter().chain(self.product.core(CORE, Start::Uniform)).collect()
     }
 

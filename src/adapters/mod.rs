@@ -1,20 +1,27 @@
 //! Adapters: what trains, and its files. They know layers only by path, name and size.
 
+mod contents;
+mod cut;
 mod design;
 mod dora;
 mod factor;
+mod layout;
 mod loha;
 mod lokr;
 mod lora;
 mod low_rank;
 mod module;
 mod network;
+mod summary;
 #[cfg(test)]
 mod tests;
 
+pub use cut::{Cut, cut};
 pub use design::AdapterFile;
 use factor::Factor;
+pub use layout::{arrange, check_layout};
 pub use network::Network;
+pub use summary::Summary;
 
 use crate::config::{Block, Layer, Part};
 use crate::nn::Site;

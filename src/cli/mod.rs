@@ -7,7 +7,9 @@ mod dataset;
 mod demo;
 mod devices;
 mod doctor;
+mod extract;
 mod flags;
+mod inspect;
 mod sample;
 mod train;
 
@@ -21,12 +23,14 @@ use crate::error::{Error, Result};
 
 type Action = fn(&ArgMatches, &Console) -> Result<()>;
 
-fn commands() -> [(Command, Action); 7] {
+fn commands() -> [(Command, Action); 9] {
     [
         (demo::command(), demo::run),
         (train::command(), train::run),
         (dataset::command(), dataset::run),
         (sample::command(), sample::run),
+        (extract::command(), extract::run),
+        (inspect::command(), inspect::run),
         (devices::command(), devices::run),
         (doctor::command(), doctor::run),
         (bench::command(), bench::run),

@@ -28,7 +28,7 @@ struct Arguments {
     /// The PNG file to write
     #[arg(long)]
     out: PathBuf,
-    /// A LoRA, LoCon, DoRA, LoHa or LoKr in kohya's layout; may be repeated
+    /// A LoRA, LoCon, DoRA, LoHa or LoKr in kohya's layout, or a LoRA in diffusers'; may be repeated
     #[arg(long, value_name = "FILE[:STRENGTH]")]
     adapter: Vec<String>,
     /// What to steer away from

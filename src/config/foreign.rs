@@ -80,5 +80,4 @@ pub const FOREIGN: &[Foreign] = &[
     only("network_multiplier", "1"),
     only("image_column", "image"),
     only("quantize", "none"),
-    only("adapter_layout", "kohya"),
 ];

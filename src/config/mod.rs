@@ -17,7 +17,7 @@ mod tests;
 use std::path::PathBuf;
 
 pub use foreign::FOREIGN;
-pub use options::{Backend, DEFINITIONS, Definition, Interpolation, Options, Precision, Recompute};
+pub use options::{AdapterLayout, Backend, DEFINITIONS, Definition, Interpolation, Options, Precision, Recompute};
 pub use plan::*;
 pub use read::{FORMAT_KEY, Given};
 pub use setting::Arity;

@@ -14,6 +14,7 @@ choices!(Interpolation { Lanczos = "lanczos", Nearest = "nearest", Bilinear = "b
 choices!(Precision { Fp32 = "no" | "float" | "fp32", Fp16 = "fp16", Bf16 = "bf16", });
 choices!(SavePrecision { Float = "float" | "fp32", Fp16 = "fp16", Bf16 = "bf16", });
 choices!(SaveFormat { Safetensors = "safetensors", });
+choices!(AdapterLayout { Kohya = "kohya", Diffusers = "diffusers", });
 choices!(NetworkModule { Lora = "networks.lora", Dylora = "networks.dylora", Loha = "networks.loha", Lokr = "networks.lokr", Lycoris = "lycoris.kohya", });
 
 choices!(Recompute { Auto = "auto", All = "all", None = "none", });
@@ -294,6 +295,8 @@ options! {
         output_name: String = "last".into();
         /// The adapter's file format.
         save_model_as: SaveFormat = SaveFormat::Safetensors;
+        /// Whose names the adapter's tensors get. diffusers' layout holds only a plain LoRA, LoCon or DyLoRA.
+        adapter_layout: AdapterLayout = AdapterLayout::Kohya;
         /// The dtype in the adapter's file.
         save_precision: SavePrecision = SavePrecision::Float;
         /// Also save NAME-000001.safetensors and so on, after this many epochs.

@@ -4,6 +4,7 @@ use serde::Serialize;
 
 use super::memory::{Choice, Workload};
 use super::state::{Identity, State};
+use crate::adapters::check_layout;
 use crate::config::{Backend, DatasetPlan, LossPlan, Plan};
 use crate::data::{Dataset, Order};
 use crate::device::{self, Description, Device};
@@ -79,6 +80,7 @@ impl Run {
         if let Some(checkpoint) = &checkpoint {
             problems.keep(plan.data.datasets.iter().try_for_each(|dataset| check_sides(dataset, &*checkpoint.family)));
             problems.keep(check_weighting(&plan.step.loss, checkpoint.family.facts()));
+            problems.keep(check_layout(plan.output.layout, &checkpoint.targets, &plan.step.network));
             warnings.extend_from_slice(checkpoint.family.warnings());
         }
         if plan.output.folder.ancestors().any(|folder| folder.is_file()) {

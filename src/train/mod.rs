@@ -18,6 +18,7 @@ pub use bench::{Bench, Timing, compare_step};
 pub use checks::{Run, Summary};
 use saver::Saver;
 use serde::Serialize;
+pub use state::KEY as STATE_KEY;
 use trainer::Trainer;
 
 use crate::data::Latents;

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use super::{Run, Trainer, metadata, state};
+use crate::adapters::arrange;
 use crate::config::{FORMAT_KEY, OutputPlan, Series};
 use crate::data::StepBatches;
 use crate::error::{Error, Result};
@@ -143,7 +144,8 @@ impl<'a> Saver<'a> {
     }
 
     fn save_adapter(&mut self, ending: &str, trainer: &Trainer, step: usize) -> Result<PathBuf> {
-        let export = Export::new(trainer.export()?, self.output.precision.into())?;
+        let tensors = arrange(trainer.export()?, self.output.layout, &self.run.checkpoint.targets)?;
+        let export = Export::new(tensors, self.output.precision.into())?;
         let mut metadata = self.metadata.clone();
         metadata.extend(metadata::of_save(step, step.div_ceil(self.run.order.steps_per_epoch), export.hash()?));
         let path = self.output.file(&format!("{ending}.safetensors"));

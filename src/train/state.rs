@@ -12,7 +12,7 @@ use crate::weights::{Export, Saved, Weights, write_atomically};
 
 const FORMAT: u32 = 1;
 const FILE: &str = "state.safetensors";
-const KEY: &str = "lorakiln.state";
+pub const KEY: &str = "lorakiln.state";
 
 /// What must not change between a run and its resumption, by what to call it.
 pub type Identity = BTreeMap<String, String>;

@@ -9,6 +9,8 @@ use super::Weights;
 use crate::error::{Error, Result};
 
 pub const INDEX: &str = "model_index.json";
+/// Each network of a model has one.
+const CONFIG: &str = "config.json";
 
 pub struct Folder {
     pub path: PathBuf,
@@ -75,9 +77,33 @@ impl Folder {
     }
 }
 
-pub(super) fn component_weights(folder: &Path) -> Result<Weights> {
+fn names_in(folder: &Path) -> Result<Vec<String>> {
     let entries = fs::read_dir(folder).map_err(|cause| Error::unreadable(folder, cause))?;
-    let names: Vec<_> = entries.flatten().map(|entry| entry.file_name().to_string_lossy().into_owned()).collect();
+    Ok(entries.flatten().map(|entry| entry.file_name().to_string_lossy().into_owned()).collect())
+}
+
+pub(super) fn all_weights(path: &Path) -> Result<Weights> {
+    let names = names_in(path)?;
+    let has = |name: &str| names.iter().any(|own| own == name);
+    let refusal = |what: &str| Err(Error::input(format!("{} {what}.", path.display())));
+    match names.iter().filter(|name| name.ends_with(".safetensors")).collect::<Vec<_>>()[..] {
+        _ if has(INDEX) => {
+            let (folder, is_network) =
+                (Folder { path: path.to_owned() }, |name: &&String| path.join(name).join(CONFIG).is_file());
+            folder.weights(&names.iter().filter(is_network).map(String::as_str).collect::<Vec<_>>())
+        }
+        _ if has(CONFIG) => component_weights(path),
+        _ if has("optimizer.bin") => refusal(
+            "is a resume state of kohya's or diffusers' scripts, whose pickles are never opened. Give an adapter that the run saved",
+        ),
+        [only] => Weights::open(&path.join(only)),
+        [] => refusal("is a folder with no model, adapter or state in it. Give a .safetensors file"),
+        _ => refusal("holds several .safetensors files. Give one of them"),
+    }
+}
+
+pub(super) fn component_weights(folder: &Path) -> Result<Weights> {
+    let names = names_in(folder)?;
     let files = weight_files(&names.iter().map(String::as_str).collect::<Vec<_>>(), ["", ".fp16"]);
     let expected = files.first().map_or(1, |file| split_shard(file).1);
     if files.len() < expected {

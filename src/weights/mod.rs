@@ -3,6 +3,7 @@
 mod folder;
 mod hub;
 mod key_map;
+mod lineage;
 mod stored;
 mod write;
 
@@ -17,6 +18,7 @@ use safetensors::{SafeTensorError, SafeTensors};
 
 pub use folder::{Folder, read_json};
 pub use key_map::KeyMap;
+pub use lineage::family_of_layers;
 pub use stored::Stored;
 pub use write::{Export, Saved, write_atomically};
 
@@ -79,6 +81,11 @@ impl Weights {
             tensors: tensors.collect(),
             metadata: header.metadata().clone().unwrap_or_default(),
         })
+    }
+
+    /// Whatever is at `path`: a file, a diffusers folder, one of its components, or a folder with one file.
+    pub fn all_at(path: &Path) -> Result<Self> {
+        if path.is_dir() { folder::all_weights(path) } else { Self::open(path) }
     }
 
     /// Random fp16 weights for a layout of lines such as `name<TAB>320x4x3x3`.

@@ -62,6 +62,24 @@ impl Stored {
         }
     }
 
+    /// Also for a dtype that cannot be read.
+    pub fn dtype_name(&self) -> String {
+        match self.dtype {
+            Dtype::F32 | Dtype::F16 | Dtype::BF16 => self.dtype().to_string(),
+            other => other.to_string().to_lowercase(),
+        }
+    }
+
+    /// Its only value, if that is finite. Python's own numbers are saved in 64 bits.
+    pub fn scalar(&self) -> Option<f32> {
+        let value = match self.dtype {
+            Dtype::I64 => i64::from_le_bytes(self.bytes().try_into().ok()?) as f32,
+            Dtype::F64 => f64::from_le_bytes(self.bytes().try_into().ok()?) as f32,
+            _ => self.check().ok().filter(|()| self.count() == 1).map(|()| self.to_vec()[0])?,
+        };
+        value.is_finite().then_some(value)
+    }
+
     pub fn count(&self) -> usize {
         self.shape.iter().product()
     }

@@ -1,5 +1,6 @@
 //! Runs the `lorakiln` program as its users do.
 
+mod adapter_files;
 mod adapters;
 mod backends;
 mod bad_input;

@@ -79,6 +79,7 @@ const EFFECTS: &[(&str, &str, &str)] = &[
     ("seed", "", "2"),
     ("output_dir", "", "out/inner"),
     ("output_name", "", "other"),
+    ("adapter_layout", "", "diffusers"),
     ("save_precision", "", "bf16"),
     ("save_every_n_epochs", "--train_batch_size 8", "1"),
     ("save_every_n_steps", "", "1"),

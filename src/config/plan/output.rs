@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::config::options::{Options, Precision, SavePrecision};
+use crate::config::options::{AdapterLayout, Options, Precision, SavePrecision};
 use crate::config::setting::Count;
 use crate::error::Problems;
 
@@ -20,6 +20,7 @@ pub struct Series {
 pub struct OutputPlan {
     pub folder: PathBuf,
     pub name: String,
+    pub layout: AdapterLayout,
     pub precision: Precision,
     pub by_epochs: Series,
     pub by_steps: Series,
@@ -65,6 +66,7 @@ impl Options {
         OutputPlan {
             folder,
             name: self.output_name.clone(),
+            layout: self.adapter_layout,
             precision: match self.save_precision {
                 SavePrecision::Float => Precision::Fp32,
                 SavePrecision::Fp16 => Precision::Fp16,

@@ -1,0 +1,62 @@
+//! The two ways to name an adapter's tensors. diffusers' has no alpha, so its `up` holds the scale.
+
+use std::collections::HashMap;
+
+use super::Target;
+use super::design::{ALPHA, designs};
+use crate::config::{AdapterLayout, NetworkPlan};
+use crate::error::{Error, Result};
+use crate::weights::Saved;
+
+/// The endings of `down` and `up`.
+pub const KOHYA_PAIR: [&str; 2] = ["lora_down.weight", "lora_up.weight"];
+pub const DIFFUSERS_PAIR: [&str; 2] = ["lora_A.weight", "lora_B.weight"];
+
+fn cannot_hold(tensor: &str) -> Error {
+    Error::input(format!(
+        "diffusers' layout holds only a plain LoRA, LoCon or DyLoRA, and this adapter has tensors such as {tensor}. \
+         Set adapter_layout = \"kohya\", or change network_module and network_args."
+    ))
+}
+
+/// Refuses an adapter that `layout` could not save.
+pub fn check_layout(layout: AdapterLayout, targets: &[Target], plan: &NetworkPlan) -> Result<()> {
+    if layout == AdapterLayout::Kohya {
+        return Ok(());
+    }
+    let designs = designs(targets, plan)?;
+    let mut endings = designs.iter().flat_map(|design| &design.factors).map(|factor| factor.ending);
+    endings.find(|ending| !KOHYA_PAIR.contains(ending)).map_or(Ok(()), |ending| Err(cannot_hold(ending)))
+}
+
+/// `tensors`, which are in kohya's layout, in `layout`.
+pub fn arrange(tensors: Vec<Saved>, layout: AdapterLayout, targets: &[Target]) -> Result<Vec<Saved>> {
+    if layout == AdapterLayout::Kohya {
+        return Ok(tensors);
+    }
+    let paths: HashMap<_, _> = targets.iter().map(|target| (target.name.as_str(), &target.site.path)).collect();
+    let (alphas, factors): (Vec<_>, Vec<_>) = tensors.into_iter().partition(|saved| saved.name.ends_with(ALPHA));
+    let alphas: HashMap<_, _> = alphas.into_iter().map(|saved| (saved.name, saved.values[0])).collect();
+    let rename = |Saved { name, shape, mut values }| {
+        let (module, ending) = name.split_once('.').unwrap_or_default();
+        let index = KOHYA_PAIR.iter().position(|&known| known == ending);
+        let (path, index) = paths.get(module).zip(index).ok_or_else(|| cannot_hold(&name))?;
+        if let Some(alpha) = alphas.get(&format!("{module}.{ALPHA}")).filter(|_| index == 1) {
+            let scale = alpha / shape[1] as f32;
+            values.iter_mut().for_each(|value| *value *= scale);
+        }
+        Ok(Saved { name: format!("{path}.{}", DIFFUSERS_PAIR[index]), shape, values })
+    };
+    factors.into_iter().map(rename).collect()
+}
+
+/// A module's name, without what differs between the spellings of one layout.
+pub fn plain_name(module: &str) -> String {
+    module.replace('.', "_").replace("_text_model_", "_")
+}
+
+/// The plain names that a file may give the module of `target`: kohya's, diffusers', and the mix of the two that
+/// diffusers' scripts write for other programs.
+pub fn plain_names(target: &Target) -> [String; 3] {
+    [target.name.as_str(), &target.site.path, &format!("lora_{}", target.site.path)].map(plain_name)
+}
