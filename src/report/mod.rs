@@ -1,51 +1,176 @@
-//! What a run tells about itself: a line of metrics for each step.
+//! What a run tells about itself: a line of metrics for each step, its samples, a page, and TensorBoard's events.
 
-use std::fs::{self, File};
-use std::io::{Seek, SeekFrom, Write};
+mod advice;
+mod chart;
+mod curves;
+mod events;
+mod metrics;
+mod page;
+mod samples;
+#[cfg(test)]
+mod tests;
+mod words;
+
+use std::fs;
 use std::path::PathBuf;
+use std::time::{Duration, Instant};
 
-use serde::Serialize;
+use events::Events;
+use image::RgbImage;
+pub use metrics::Metrics;
+use metrics::MetricsFile;
+#[allow(unused_imports)]
+pub use metrics::Validation;
+use samples::Samples;
 
 use crate::error::{Error, Result};
+use crate::weights::write_atomically;
 
-#[derive(Clone, Copy, Debug, Serialize)]
-pub struct Metrics {
-    /// From 1.
+/// After a mere step, the page waits this long, and this many times what its last writing took.
+const LEAST_PAUSE: Duration = Duration::from_secs(5);
+const PAUSE_FACTOR: u32 = 200;
+/// After samples, a warning or a new best, it waits only this many times that.
+const NEWS_PAUSE_FACTOR: u32 = 20;
+
+/// What is known of a run before its first step.
+pub struct About {
+    pub folder: PathBuf,
+    pub name: String,
+    pub steps: usize,
+    /// By the run that this one resumes.
+    pub steps_done: usize,
+    /// Labels with their values.
+    pub facts: Vec<(&'static str, String)>,
+    /// Width, height and pictures.
+    pub buckets: Vec<(usize, usize, usize)>,
+    pub prompts: Vec<Prompt>,
+    /// The resolved config, as TOML.
+    pub config: String,
+    pub warnings: Vec<String>,
+    /// The folder for this run's event file.
+    pub events: Option<PathBuf>,
+}
+
+pub struct Prompt {
+    pub text: String,
+    pub seed: u64,
+    /// It is shown beside the prompt's samples.
+    pub control: Option<RgbImage>,
+}
+
+/// The checkpoint with the lowest validation loss.
+pub struct Best {
     pub step: usize,
     pub loss: f64,
-    pub lr: f64,
-    /// Unscaled, before clipping. An overflow is written as `null`.
-    pub grad_norm: f64,
-    pub loss_scale: f32,
-    pub skipped: bool,
-    pub seconds: f64,
-    /// The most that our tensors took on the device in this step.
-    pub peak_bytes: u64,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub rank: Option<usize>,
+    pub file: PathBuf,
 }
 
-pub struct MetricsFile {
-    path: PathBuf,
-    file: File,
+pub enum Ending {
+    Finished,
+    Interrupted,
+    Failed(String),
 }
 
-impl MetricsFile {
-    /// Starts the file, with the first `kept` lines of an earlier run that this one resumes.
-    pub fn create(path: PathBuf, kept: usize) -> Result<Self> {
-        let earlier = fs::read(&path).unwrap_or_default();
-        let whole_lines =
-            earlier.split_inclusive(|&byte| byte == b'\n').take(kept).filter(|line| line.ends_with(b"\n"));
-        let length = whole_lines.map(<[u8]>::len).sum::<usize>() as u64;
-        let file = File::options().create(true).write(true).truncate(false).open(&path);
-        let file = file.and_then(|mut file| file.set_len(length).and(file.seek(SeekFrom::End(0))).map(|_| file));
-        Ok(Self { file: file.map_err(|cause| Error::unwritable(&path, cause))?, path })
+/// Once it has started, a failure of the page or of the events never stops the run: `end` returns it.
+pub struct Report {
+    about: About,
+    metrics_file: MetricsFile,
+    history: Vec<Metrics>,
+    samples: Samples,
+    /// The failure that ended them, if one did.
+    events: Result<Option<Events>>,
+    best: Option<Best>,
+    ending: Option<Ending>,
+    has_news: bool,
+    /// When the page was last written, and how long that took.
+    written: (Instant, Duration),
+}
+
+#[allow(dead_code)]
+impl Report {
+    /// A resumed run gets its earlier steps and samples back from the disk.
+    pub fn start(about: About) -> Result<Self> {
+        let path = about.folder.join(format!("{}.metrics.jsonl", about.name));
+        let (metrics_file, history) = MetricsFile::open(path, about.steps_done)?;
+        let samples = Samples::find(&about);
+        let events = about.events.as_ref().map(|folder| {
+            let pictures =
+                samples.files().filter_map(|(step, prompt, path)| Some((step, prompt, fs::read(path).ok()?)));
+            Events::start(folder, about.steps_done, &history, pictures)
+        });
+        let (events, written) = (Ok(events.transpose()?), (Instant::now(), Duration::ZERO));
+        let mut report =
+            Self { about, metrics_file, history, samples, events, best: None, ending: None, has_news: false, written };
+        let _ = report.write_page();
+        Ok(report)
     }
 
-    /// Writes a whole line at once, so that a reader never sees half of one.
-    pub fn append(&mut self, metrics: &Metrics) -> Result<()> {
-        let line = serde_json::to_string(metrics).map_err(std::io::Error::from);
-        line.and_then(|line| self.file.write_all((line + "\n").as_bytes()))
-            .map_err(|cause| Error::unwritable(&self.path, cause))
+    pub fn page(&self) -> PathBuf {
+        self.about.folder.join(format!("{}.html", self.about.name))
+    }
+
+    pub fn add_step(&mut self, metrics: &Metrics) -> Result<()> {
+        self.metrics_file.append(metrics)?;
+        self.history.push(metrics.clone());
+        self.log(|events| events.add_step(metrics));
+        self.refresh();
+        Ok(())
+    }
+
+    /// Saves the picture for the prompt at that place in `About::prompts`. Step 0 is before training.
+    pub fn add_sample(&mut self, step: usize, prompt: usize, picture: &RgbImage) -> Result<PathBuf> {
+        let (path, png) = self.samples.save(step, prompt, picture)?;
+        self.log(|events| events.add_picture(step, prompt, png));
+        self.has_news = true;
+        self.refresh();
+        Ok(path)
+    }
+
+    pub fn set_best(&mut self, best: Best) {
+        (self.best, self.has_news) = (Some(best), true);
+        self.refresh();
+    }
+
+    pub fn warn(&mut self, warning: &str) {
+        if !self.about.warnings.iter().any(|known| known == warning) {
+            self.about.warnings.push(warning.to_owned());
+            self.has_news = true;
+        }
+    }
+
+    /// Writes the page for the last time. An error concerns only the page or the events.
+    pub fn end(&mut self, ending: Ending) -> Result<()> {
+        self.ending = Some(ending);
+        self.write_page()?;
+        std::mem::replace(&mut self.events, Ok(None)).map(drop)
+    }
+
+    fn log(&mut self, write: impl FnOnce(&mut Events) -> Result<()>) {
+        if let Ok(Some(events)) = &mut self.events
+            && let Err(failure) = write(events)
+        {
+            let failure = format!("{failure} TensorBoard's curves end there.");
+            self.warn(&failure);
+            self.events = Err(Error::Run(failure));
+        }
+    }
+
+    /// Writes the page if it is due. One that cannot be written is tried again.
+    fn refresh(&mut self) {
+        let (at, took) = self.written;
+        let pause = if self.has_news { took * NEWS_PAUSE_FACTOR } else { LEAST_PAUSE.max(took * PAUSE_FACTOR) };
+        if at.elapsed() >= pause {
+            let _ = self.write_page();
+        }
+    }
+
+    fn write_page(&mut self) -> Result<()> {
+        // A thumbnail is made only once, so it says nothing of what the next writing costs.
+        let grid = self.samples.grid(self.best.as_ref().map(|best| best.step));
+        let (start, path) = (Instant::now(), self.page());
+        let html = page::render(self, &grid).map_err(|cause| Error::unwritable(&path, cause));
+        let outcome = html.and_then(|html| write_atomically(&path, html.as_bytes()));
+        (self.written, self.has_news) = ((Instant::now(), start.elapsed()), false);
+        outcome
     }
 }

@@ -22,11 +22,11 @@ pub use state::KEY as STATE_KEY;
 use trainer::Trainer;
 
 use crate::data::Latents;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::nn::Loader;
 use crate::optim::rate_factor;
 use crate::progress::Progress;
-use crate::report::MetricsFile;
+use crate::report::{About, Ending, Report};
 
 /// What a finished run leaves.
 #[derive(Serialize)]
@@ -57,7 +57,32 @@ impl Run {
         let mut trainer =
             Trainer::new(&self.checkpoint, &loader, &plan.step, &Vec::from_iter(captions), self.memory.recomputed)?;
         self.state.iter().try_for_each(|state| state.restore(&mut trainer))?;
-        self.the_loop(&mut trainer, &latents, &mut saver, progress).map_err(|error| saver.with_last_good_files(error))
+        let mut report = Report::start(self.about())?;
+        let outcome = self.the_loop(&mut trainer, &latents, &mut saver, &mut report, progress);
+        let outcome = outcome.map_err(|error| saver.with_last_good_files(error));
+        let ending = match &outcome {
+            Ok(_) => Ending::Finished,
+            Err(Error::Interrupted(_)) => Ending::Interrupted,
+            Err(error) => Ending::Failed(error.to_string()),
+        };
+        report.end(ending).unwrap_or_else(|error| progress.warn(&error.to_string()));
+        outcome
+    }
+
+    fn about(&self) -> About {
+        let summary = self.summary();
+        About {
+            folder: self.plan.output.folder.clone(),
+            name: self.plan.output.name.clone(),
+            steps: summary.steps,
+            steps_done: summary.steps_done,
+            facts: vec![("Model", format!("{} in {}", summary.family, summary.compute_dtype))],
+            buckets: summary.buckets.iter().map(|bucket| (bucket.width, bucket.height, bucket.images)).collect(),
+            prompts: Vec::new(),
+            config: self.plan.resolved(),
+            warnings: summary.warnings.to_vec(),
+            events: None,
+        }
     }
 
     fn the_loop(
@@ -65,10 +90,10 @@ impl Run {
         trainer: &mut Trainer,
         latents: &Latents,
         saver: &mut Saver,
+        report: &mut Report,
         progress: &dyn Progress,
     ) -> Result<Outcome> {
         let (done, steps) = (self.steps_done(), self.order.steps);
-        let mut metrics_file = MetricsFile::create(self.plan.output.file(".metrics.jsonl"), done)?;
         let (mut loss, mut skipped_steps) = (0.0, 0);
         progress.should_stop();
         progress.begin("Training", Some(steps.saturating_sub(done)));
@@ -77,7 +102,7 @@ impl Run {
             let rate_factor = rate_factor(&self.plan.schedule, step.number - 1, steps);
             let metrics = trainer.step(step.number, rate_factor, &batches, progress)?;
 
-            metrics_file.append(&metrics)?;
+            report.add_step(&metrics)?;
             saver.after_step(&step, trainer, progress)?;
             loss += (metrics.loss - loss) / (step.number - done).min(20) as f64;
             skipped_steps += usize::from(metrics.skipped);

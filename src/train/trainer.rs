@@ -91,6 +91,7 @@ impl Trainer {
             seconds: start.elapsed().as_secs_f64(),
             peak_bytes: self.device.meter().peak_bytes.get(),
             rank: self.plan.network.dynamic_unit.map(|_| rank),
+            validation: None,
         })
     }
 

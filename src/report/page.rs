@@ -1,0 +1,84 @@
+//! Fills in `page.html`, which escapes all that it is given.
+
+use indicatif::BinaryBytes;
+use minijinja::value::Serde;
+use minijinja::{Environment, UndefinedBehavior, Value, context};
+
+use super::samples::Grid;
+use super::words::{count, duration, in_link, number};
+use super::{Ending, Report, advice, curves, events};
+
+const MOST_WARNINGS: usize = 30;
+/// The speed is the mean of this many steps.
+const TIMED_STEPS: usize = 50;
+/// The side of the largest bucket's outline, in pixels.
+const BUCKET_SIDE: usize = 56;
+
+pub fn render(report: &Report, grid: &Grid) -> Result<String, minijinja::Error> {
+    let Report { about, history, best, ending, .. } = report;
+    let (state, failure) = match ending {
+        None => ("training", None),
+        Some(Ending::Finished) => ("finished", None),
+        Some(Ending::Interrupted) => ("interrupted", None),
+        Some(Ending::Failed(cause)) => ("failed", Some(cause.as_str())),
+    };
+    let step = history.last().map_or(0, |metrics| metrics.step).max(about.steps_done);
+    let best_checkpoint = best.as_ref().map(|best| {
+        let file = best.file.strip_prefix(&about.folder).unwrap_or(&best.file);
+        let link = (file.iter().count() == 1).then(|| in_link(&file.to_string_lossy()));
+        context! { step => best.step, loss => number(best.loss), file => file.display().to_string(), link }
+    });
+    let prompts = about.prompts.iter().map(|prompt| (&prompt.text, prompt.seed));
+    let second = events::now() as u64 % 86_400;
+    let values = context! {
+        style => Value::from_safe_string(include_str!("page.css").into()),
+        version => env!("CARGO_PKG_VERSION"),
+        time => format!("{:02}:{:02}:{:02}", second / 3600, second / 60 % 60, second % 60),
+        name => about.name.as_str(),
+        state,
+        failure,
+        step,
+        steps => about.steps.max(step),
+        figures => Serde(figures(report, step)),
+        best => best_checkpoint,
+        advice => Serde(advice::of(history, about.steps)),
+        warnings => Serde(&about.warnings[..about.warnings.len().min(MOST_WARNINGS)]),
+        more_warnings => about.warnings.len().saturating_sub(MOST_WARNINGS),
+        charts => Serde(curves::charts(history, best.as_ref())),
+        prompts => Serde(prompts.collect::<Vec<_>>()),
+        grid => Serde(grid),
+        facts => Serde(&about.facts),
+        buckets => buckets(&about.buckets),
+        config => Serde(about.config.lines().map(key_and_rest).collect::<Vec<_>>()),
+    };
+    let mut environment = Environment::new();
+    environment.set_undefined_behavior(UndefinedBehavior::Strict);
+    environment.add_filter("grouped", count);
+    environment.render_named_str("page.html", include_str!("page.html"), values)
+}
+
+/// Labels with their values, for the top of the page.
+fn figures(Report { about, history, ending, .. }: &Report, step: usize) -> Vec<(&'static str, String)> {
+    let Some(peak_bytes) = history.iter().map(|metrics| metrics.peak_bytes).max() else { return Vec::new() };
+    let recent = &history[history.len().saturating_sub(TIMED_STEPS)..];
+    let pace = recent.iter().map(|metrics| metrics.seconds).sum::<f64>() / recent.len() as f64;
+    let left = ending.is_none().then(|| ("Time left", duration(pace * about.steps.saturating_sub(step) as f64)));
+    let spent = ("Training time", duration(history.iter().map(|metrics| metrics.seconds).sum()));
+    [Some(spent), left, Some(("Per step", duration(pace))), Some(("Peak memory", BinaryBytes(peak_bytes).to_string()))]
+        .into_iter()
+        .flatten()
+        .collect()
+}
+
+fn buckets(buckets: &[(usize, usize, usize)]) -> Vec<Value> {
+    let longest = buckets.iter().map(|&(width, height, _)| width.max(height)).fold(1, usize::max);
+    let bucket = |&(width, height, pictures): &(usize, usize, usize)| {
+        let outline = [width, height].map(|side| (side * BUCKET_SIDE).div_ceil(longest));
+        context! { width, height, pictures, outline => Serde(outline) }
+    };
+    buckets.iter().map(bucket).collect()
+}
+
+fn key_and_rest(line: &str) -> (&str, &str) {
+    line.split_at(line.find(" = ").map_or(0, |place| place + 3))
+}

@@ -1,0 +1,142 @@
+//! The sample pictures: their files, and the thumbnails of those that the page shows.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::io::Cursor;
+use std::path::PathBuf;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use image::codecs::jpeg::JpegEncoder;
+use image::{ImageFormat, RgbImage, imageops};
+use serde::Serialize;
+
+use super::{About, words};
+use crate::error::{Error, Result};
+use crate::weights::write_atomically;
+
+const FOLDER: &str = "sample";
+const THUMBNAIL_SIDE: u32 = 256;
+const THUMBNAIL_QUALITY: u8 = 85;
+/// The grid shows fewer steps where there are many prompts, but always the first, the best and the last.
+const MOST_THUMBNAILS: usize = 160;
+const MOST_COLUMNS: usize = 24;
+
+/// A step, and the place of a prompt.
+type Place = (usize, usize);
+
+#[derive(Clone, Serialize)]
+struct Thumbnail {
+    /// In base 64.
+    jpeg: String,
+    width: u32,
+    height: u32,
+}
+
+#[derive(Serialize)]
+pub struct Grid {
+    rows: Vec<Row>,
+    steps_shown: usize,
+    steps_drawn: usize,
+}
+
+#[derive(Serialize)]
+struct Row {
+    control: Option<Thumbnail>,
+    cells: Vec<Cell>,
+}
+
+#[derive(Serialize)]
+struct Cell {
+    step: usize,
+    link: String,
+    /// A sample may have failed.
+    thumbnail: Option<Thumbnail>,
+}
+
+pub struct Samples {
+    folder: PathBuf,
+    name: String,
+    /// The seed and the control picture of each.
+    prompts: Vec<(u64, Option<Thumbnail>)>,
+    drawn: BTreeSet<Place>,
+    shown: BTreeMap<Place, Option<Thumbnail>>,
+}
+
+impl Samples {
+    /// With the files that a resumed run drew up to its state.
+    pub fn find(about: &About) -> Self {
+        let prompts = about.prompts.iter().map(|prompt| (prompt.seed, prompt.control.as_ref().and_then(thumbnail)));
+        let (folder, name) = (about.folder.join(FOLDER), about.name.clone());
+        let mut samples = Self { folder, name, prompts: prompts.collect(), drawn: [].into(), shown: [].into() };
+        if about.steps_done > 0 {
+            let files = fs::read_dir(&samples.folder).into_iter().flatten().flatten();
+            let places = files.filter_map(|file| samples.place_of(file.file_name().to_str()?));
+            samples.drawn = places.filter(|&(step, _)| step <= about.steps_done).collect();
+        }
+        samples
+    }
+
+    fn file_name(&self, (step, prompt): Place) -> String {
+        format!("{}_{step:06}_{prompt:02}_{}.png", self.name, self.prompts[prompt].0)
+    }
+
+    fn place_of(&self, file_name: &str) -> Option<Place> {
+        let mut numbers = file_name.rsplit('_').skip(1).map(|number| number.parse().ok());
+        let (prompt, step) = (numbers.next()??, numbers.next()??);
+        (prompt < self.prompts.len() && self.file_name((step, prompt)) == file_name).then_some((step, prompt))
+    }
+
+    /// The step, the prompt and the path of each.
+    pub fn files(&self) -> impl Iterator<Item = (usize, usize, PathBuf)> {
+        self.drawn.iter().map(|&(step, prompt)| (step, prompt, self.folder.join(self.file_name((step, prompt)))))
+    }
+
+    /// Returns the file's path and its bytes.
+    pub fn save(&mut self, step: usize, prompt: usize, picture: &RgbImage) -> Result<(PathBuf, Vec<u8>)> {
+        let (path, mut png) = (self.folder.join(self.file_name((step, prompt))), Vec::new());
+        picture
+            .write_to(&mut Cursor::new(&mut png), ImageFormat::Png)
+            .map_err(|cause| Error::unwritable(&path, cause))?;
+        write_atomically(&path, &png)?;
+        self.drawn.insert((step, prompt));
+        self.shown.insert((step, prompt), thumbnail(picture));
+        Ok((path, png))
+    }
+
+    /// Forgets the thumbnails that it leaves out, and reads those that it lacks.
+    pub fn grid(&mut self, best_step: Option<usize>) -> Grid {
+        let mut steps: Vec<_> = self.drawn.iter().map(|&(step, _)| step).collect();
+        steps.dedup();
+        let columns = (MOST_THUMBNAILS / self.prompts.len().max(1)).clamp(3, MOST_COLUMNS);
+        // A power of two, so that a step which has left the grid does not come back.
+        let stride = steps.len().div_ceil(columns - 2).next_power_of_two();
+        let is_shown = |&(index, step): &(usize, usize)| {
+            steps.len() <= columns || index % stride == 0 || index + 1 == steps.len() || Some(step) == best_step
+        };
+        let shown: Vec<_> = steps.iter().copied().enumerate().filter(is_shown).map(|(_, step)| step).collect();
+        self.shown.retain(|(step, _), _| shown.contains(step));
+
+        let prompts = 0..self.prompts.len();
+        let row = |prompt: usize| Row {
+            control: self.prompts[prompt].1.clone(),
+            cells: shown.iter().map(|&step| self.cell((step, prompt))).collect(),
+        };
+        Grid { rows: prompts.map(row).collect(), steps_shown: shown.len(), steps_drawn: steps.len() }
+    }
+
+    fn cell(&mut self, place: Place) -> Cell {
+        let file_name = self.file_name(place);
+        let read = || thumbnail(&image::open(self.folder.join(&file_name)).ok()?.into_rgb8());
+        let thumbnail = self.drawn.contains(&place).then(|| self.shown.entry(place).or_insert_with(read).clone());
+        Cell { step: place.0, link: format!("{FOLDER}/{}", words::in_link(&file_name)), thumbnail: thumbnail.flatten() }
+    }
+}
+
+fn thumbnail(picture: &RgbImage) -> Option<Thumbnail> {
+    let longest = picture.width().max(picture.height()).max(THUMBNAIL_SIDE);
+    let [width, height] = [picture.width(), picture.height()].map(|side| (side * THUMBNAIL_SIDE).div_ceil(longest));
+    let small = if longest > THUMBNAIL_SIDE { &imageops::thumbnail(picture, width, height) } else { picture };
+    let mut jpeg = Vec::new();
+    JpegEncoder::new_with_quality(&mut jpeg, THUMBNAIL_QUALITY).encode_image(small).ok()?;
+    Some(Thumbnail { jpeg: BASE64_STANDARD.encode(jpeg), width, height })
+}
