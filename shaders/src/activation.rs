@@ -7,6 +7,7 @@ use crate::matrix::{Matrix, Quad, own_place, splat};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Activation {
     Identity,
+    Relu,
     Silu,
     /// The exact one, with the error function.
     Gelu,
@@ -44,6 +45,8 @@ fn gate(x: Quad<f32>, #[comptime] kind: Activation) -> (Quad<f32>, Quad<f32>) {
         let square = max(x, splat(LEAST_SQUARE));
         value = square.inverse_sqrt() / square;
         slope = value / square * splat(-1.5f32);
+    } else if comptime![kind == Activation::Relu] {
+        value = select_many(x.greater_than(&splat(0.0f32)), one, splat(0.0f32));
     } else if comptime![kind != Activation::Identity] {
         let steepness = splat(comptime![if kind == Activation::Silu { 1.0 } else { QUICK_GELU_SLOPE }]);
         value = one / (one + min(-x * steepness, splat(80.0f32)).exp());

@@ -12,6 +12,7 @@
 
 pub mod activation;
 pub mod adamw;
+pub mod affine_gradients;
 pub mod attention;
 pub mod attention_backward;
 pub mod combine;

@@ -1,11 +1,13 @@
 //! Adapters: what trains, and its files. They know layers only by path, name and size.
 
 mod contents;
+mod control;
 mod cut;
 mod design;
 mod dora;
 mod factor;
 mod layout;
+mod lllite;
 mod loha;
 mod lokr;
 mod lora;
@@ -16,10 +18,12 @@ mod summary;
 #[cfg(test)]
 mod tests;
 
+pub use control::{Control, ControlKind, Fresh};
 pub use cut::{Cut, cut};
 pub use design::AdapterFile;
 use factor::Factor;
 pub use layout::{arrange, check_layout};
+pub use lllite::{Lllite, LlliteSite};
 pub use network::Network;
 pub use summary::Summary;
 

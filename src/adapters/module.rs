@@ -7,7 +7,7 @@ use rand::Rng;
 use super::design::Design;
 use crate::config::Dropout;
 use crate::device::{DType, Device, Tensor};
-use crate::nn::{Adapter, Choices};
+use crate::nn::{Adapter, Changes, Choices};
 use crate::ops::{self, Axis, LowRank, Place, Tape, Var};
 use crate::precision::{Parameter, Parameters};
 use crate::random::{Key, Purpose};
@@ -23,6 +23,13 @@ pub struct Module {
 /// The components that a module of `own` rank uses when a DyLoRA uses `used` of `whole`.
 pub fn components(own: usize, (used, whole): (usize, usize)) -> usize {
     (own * used).div_ceil(whole)
+}
+
+/// Draws what module `number` multiplies each of `count` things by, so that their mean stays 1. `None` keeps all.
+pub fn draw_kept(number: usize, choices: Choices, purpose: Purpose, chance: f64, count: usize) -> Option<Vec<f32>> {
+    let mut generator = choices.dropout.filter(|_| chance > 0.0)?.0.generator(purpose);
+    generator.set_stream(number as u64);
+    Some((0..count).map(|_| if generator.random_bool(chance) { 0.0 } else { (1.0 - chance).recip() as f32 }).collect())
 }
 
 impl Module {
@@ -59,15 +66,8 @@ impl Module {
             .change(tape, &self.own_factors().iter().map(|factor| ops::parameter(tape, factor)).collect::<Vec<_>>())
     }
 
-    /// Draws what to multiply each of `count` things by, so that their mean stays 1. `None` keeps all.
     fn draw_kept(&self, choices: Choices, purpose: Purpose, chance: f64, count: usize) -> Option<Vec<f32>> {
-        let mut generator = choices.dropout.filter(|_| chance > 0.0)?.0.generator(purpose);
-        generator.set_stream(self.design.number as u64);
-        Some(
-            (0..count)
-                .map(|_| if generator.random_bool(chance) { 0.0 } else { (1.0 - chance).recip() as f32 })
-                .collect(),
-        )
+        draw_kept(self.design.number, choices, purpose, chance, count)
     }
 
     fn is_dropped(&self, choices: Choices) -> bool {
@@ -90,8 +90,8 @@ impl Module {
 }
 
 impl Adapter for Module {
-    fn changes_weight(&self) -> bool {
-        !self.design.kind.is_pair() || self.design.dora.is_some()
+    fn changes(&self) -> Changes {
+        if self.design.kind.is_pair() && self.design.dora.is_none() { Changes::Output } else { Changes::Weight }
     }
 
     fn change_weight(&self, tape: &Tape, choices: Choices, weight: Var) -> Var {

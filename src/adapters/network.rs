@@ -1,18 +1,18 @@
-//! The adapters of one training run, over all of a model's targets.
+//! What one run trains: adapters over a model's targets, or a control network.
 
 use rand::Rng;
 use sha2::{Digest, Sha256};
 
-use super::Target;
 use super::design::{ALPHA, designs};
 use super::module::{Module, components};
-use crate::config::NetworkPlan;
+use super::{Control, Target};
+use crate::config::{NetworkPlan, Part};
 use crate::device::{DType, Device, Tensor};
 use crate::error::Result;
-use crate::nn::Adapters;
+use crate::nn::{Adapters, Loader, Trained};
 use crate::ops::kernels::{Combine, Kernel, MaxNorm};
 use crate::ops::{SquareSum, Tape};
-use crate::precision::{Cohort, Parameters};
+use crate::precision::{Cohort, Parameters, Role};
 use crate::random::{Key, Purpose};
 use crate::weights::Saved;
 
@@ -23,6 +23,9 @@ pub struct Network {
     modules: Vec<Module>,
     /// The chunks that hold plain pairs of factors, with where those lie.
     pairs: Vec<(usize, Tensor)>,
+    /// A control network's tensors, and the modules that they make.
+    whole: Trained,
+    whole_modules: usize,
 }
 
 impl Network {
@@ -40,22 +43,36 @@ impl Network {
             });
             (modules[0].factors[0].chunk, device.upload(&rows.collect::<Vec<_>>(), 8, DType::F32))
         });
-        Ok(Self { parameters, adapters, plan: plan.clone(), pairs: pairs.collect(), modules })
+        let (plan, pairs) = (plan.clone(), pairs.collect());
+        Ok(Self { parameters, adapters, plan, pairs, modules, whole: Trained::default(), whole_modules: 0 })
+    }
+
+    /// Trains every tensor of `control`, at the denoiser's rate.
+    pub fn of_control(loader: &Loader, control: &Control, plan: &NetworkPlan) -> Result<Self> {
+        let ((parameters, whole), mut adapters) =
+            (Trained::place(&loader.device, &control.weights), Adapters::default());
+        let builder = loader.builder(&control.weights, "", Role::Ordinary).training(&whole);
+        control.kind.attach(&builder, &mut adapters, 1.0, plan.dropout.neuron)?;
+        let (plan, whole_modules) = (plan.clone(), control.kind.modules(&control.weights));
+        Ok(Self { parameters, adapters, plan, modules: Vec::new(), pairs: Vec::new(), whole, whole_modules })
     }
 
     pub fn modules(&self) -> usize {
-        self.modules.len()
+        self.modules.len() + self.whole_modules
     }
 
     /// The values that train, without the padding of their rows.
     pub fn values(&self) -> usize {
-        self.modules.iter().flat_map(|module| &module.design.factors).map(|factor| factor.rows * factor.columns()).sum()
+        let factors = self.modules.iter().flat_map(|module| &module.design.factors);
+        let whole = self.whole.shapes().map(|(_, shape)| shape.iter().product::<usize>());
+        factors.map(|factor| factor.rows * factor.columns()).chain(whole).sum()
     }
 
     /// Hashes of each module's name, shapes and scale, and of which values share a cohort.
     pub fn fingerprints(&self) -> [String; 2] {
         let outlines =
             self.modules.iter().map(|module| format!("{} {}\n", module.design.target.name, module.design.outline()));
+        let outlines = outlines.chain(self.whole.shapes().map(|(name, shape)| format!("{name} {shape:?}\n")));
         let starts = |cohort: Cohort| {
             format!("{:?}", cohort.spans.iter().map(|span| (span.chunk, span.start)).collect::<Vec<_>>())
         };
@@ -86,6 +103,9 @@ impl Network {
                 }
             }
         }
+        if self.whole_modules > 0 {
+            cohorts.push(Cohort { rate: self.plan.rate(Part::Denoiser), least_rank: 0, spans: self.whole.spans() });
+        }
         cohorts
     }
 
@@ -112,7 +132,9 @@ impl Network {
 
     /// The tensors of kohya's layout, from a tensor for each chunk.
     pub fn export(&self, chunks: &[Tensor]) -> Result<Vec<Saved>> {
-        let Some(first) = chunks.first() else { return Ok(Vec::new()) };
+        let Some(first) = chunks.first().filter(|_| !self.modules.is_empty()) else {
+            return self.whole.export(chunks).collect();
+        };
         let chunks = first.device().read(&chunks.iter().collect::<Vec<_>>())?;
         let mut tensors = Vec::new();
         for Module { design, factors, .. } in &self.modules {

@@ -1,10 +1,11 @@
 //! Pictures and latents in the host's memory.
 
 use std::fmt;
+use std::rc::Rc;
 
 use crate::device::{DType, Device};
 use crate::error::Result;
-use crate::nn::Pictures;
+use crate::nn::{Guide, Pictures};
 use crate::ops::Grid;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -61,6 +62,14 @@ impl Image {
         let values: Vec<f32> = batch.iter().flat_map(|image| image.values.iter().copied()).collect();
         let grid = Grid { samples: batch.len(), height: size.height, width: size.width };
         Pictures { pixels: device.upload(&values, channels, dtype).into(), grid }
+    }
+
+    /// Control pictures of one size as a batch, if there are any.
+    pub(super) fn guide<'a>(batch: impl Iterator<Item = &'a Self>, device: &Device, dtype: DType) -> Option<Rc<Guide>> {
+        let batch: Vec<_> = batch.collect();
+        let grid = Grid { samples: batch.len(), height: batch.first()?.size.height, width: batch[0].size.width };
+        let pixels = batch.iter().flat_map(|image| image.values.as_chunks().0).copied().collect();
+        Some(Rc::new(Guide::new(pixels, grid, device, dtype)))
     }
 
     /// Reads a batch of one.

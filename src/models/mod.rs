@@ -1,6 +1,7 @@
 //! Model families, and the networks that they share. The rest of the program sees only these traits.
 
 mod clip;
+mod controlnet;
 mod image;
 
 #[cfg(test)]

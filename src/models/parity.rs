@@ -14,26 +14,26 @@ use crate::ops::{Grid, SquareSum, Tape, Var};
 use crate::precision::Role;
 use crate::progress::Silent;
 use crate::testing::{self, assert_close, fixture, fixture_path, on_each_device, options, step_plan};
-use crate::weights::{Weights, read_json};
+use crate::weights::{Saved, Weights, read_json};
 
 /// Each sample of a tensor that PyTorch holds as `[samples, channels, height, width]`.
-fn images(file: &Weights, name: &str) -> Vec<Image> {
+pub(super) fn images(file: &Weights, name: &str) -> Vec<Image> {
     let stored = file.get(name).unwrap();
     let size = Size { width: stored.shape[3], height: stored.shape[2] };
     stored.to_vec().chunks(stored.count() / stored.shape[0]).map(|planes| Image::from_planes(size, planes)).collect()
 }
 
-fn values(images: Vec<Image>) -> Vec<f32> {
+pub(super) fn values(images: Vec<Image>) -> Vec<f32> {
     images.into_iter().flat_map(|image| image.values).collect()
 }
 
-fn loader(device: &Device, precision: Precision) -> Loader {
+pub(super) fn loader(device: &Device, precision: Precision) -> Loader {
     let (policy, unsupported) = Policy::choose(precision, device);
     assert_eq!(unsupported, None);
     Loader::new(device, policy)
 }
 
-fn family(name: &str, toml: &str) -> StableDiffusion {
+pub(super) fn family(name: &str, toml: &str) -> StableDiffusion {
     StableDiffusion::open(&options(toml).model(fixture_path(name), &mut Default::default()), &Silent).unwrap()
 }
 
@@ -65,7 +65,6 @@ fn compare_with(
     bound: f64,
     bound_for_each: f64,
 ) {
-    let device = network.parameters.chunks()[0].values().device();
     let tensor = |name: &str| expected.get(name).map(|stored| stored.to_vec()).unwrap_or_default();
     let prompts: Vec<String> = serde_json::from_str(&expected.metadata["prompts"]).unwrap();
 
@@ -92,21 +91,33 @@ fn compare_with(
         );
         assert_eq!(predicted.is_tracked(), prefix.is_empty());
 
-        let noise = device.upload(&values(images(expected, "noise")), 4, DType::F32);
-        let loss =
-            Loss { prediction: predicted, shapes: vec![[1.0, 0.0]; noise.rows()], targets: noise, smooth: false };
-        let [loss] = SquareSum::totals([&[loss.backward(tape, 1.0, loss_scale)]]).unwrap();
+        let loss = backward(tape, predicted, expected, loss_scale);
         if prefix.is_empty() {
-            assert_close("loss", &[loss as f32], &tensor("loss"), bound);
+            assert_close("loss", &[loss], &tensor("loss"), bound);
         }
     }
 
-    let gradients = network.export_gradients().unwrap();
+    compare_gradients(expected, network.export_gradients().unwrap(), loss_scale, [bound, bound_for_each]);
+}
+
+/// Returns the loss against the fixture's noise.
+pub(super) fn backward(tape: Tape, prediction: Var, expected: &Weights, loss_scale: f32) -> f32 {
+    let noise = prediction.value.device().upload(&values(images(expected, "noise")), 4, DType::F32);
+    let loss = Loss { prediction, shapes: vec![[1.0, 0.0]; noise.rows()], targets: noise, smooth: false };
+    SquareSum::totals([&[loss.backward(tape, 1.0, loss_scale)]]).unwrap()[0] as f32
+}
+
+pub(super) fn compare_gradients(
+    expected: &Weights,
+    gradients: Vec<Saved>,
+    loss_scale: f32,
+    [bound, bound_for_each]: [f64; 2],
+) {
     assert_eq!(gradients.len(), expected.under("grad.").count());
     let (mut all, mut all_expected, mut worst) = (Vec::new(), Vec::new(), 0.0);
     for gradient in gradients {
         let unscaled: Vec<_> = gradient.values.iter().map(|value| value / loss_scale).collect();
-        let reference = tensor(&format!("grad.{}", gradient.name));
+        let reference = expected.get(&format!("grad.{}", gradient.name)).unwrap().to_vec();
         let error = relative_error(&unscaled, &reference);
         assert!(error <= bound_for_each, "the gradient of {} is off by {error:.2e}", gradient.name);
         worst = error.max(worst);

@@ -4,13 +4,15 @@ use std::cell::RefCell;
 use std::collections::HashSet;
 use std::fmt::Display;
 
-use rayon::prelude::*;
-
-use super::Site;
+use super::layout::Layout;
+use super::{Site, Trained};
 use crate::device::{DType, Device};
 use crate::error::{Error, Result};
+use crate::ops::Weight;
 use crate::precision::{Frozen, Policy, Role};
 use crate::weights::{Stored, Weights};
+
+pub(super) type Named<'a> = (String, &'a Stored);
 
 /// Where layers are built, and what was built there.
 pub struct Loader {
@@ -32,7 +34,7 @@ impl Loader {
     }
 
     pub fn builder<'a>(&'a self, weights: &'a Weights, path: &str, role: Role) -> Builder<'a> {
-        Builder { loader: self, weights, path: path.to_owned(), role }
+        Builder { loader: self, weights, path: path.to_owned(), role, trained: None }
     }
 
     /// The layers built so far that an adapter can change.
@@ -47,11 +49,21 @@ pub struct Builder<'a> {
     weights: &'a Weights,
     pub(super) path: String,
     role: Role,
+    trained: Option<&'a Trained>,
 }
 
 impl<'a> Builder<'a> {
     pub fn at(&self, name: impl Display) -> Self {
-        Self { path: format!("{}.{name}", self.path), ..self.clone() }
+        Self { path: format!("{}{name}", self.prefix()), ..self.clone() }
+    }
+
+    fn prefix(&self) -> String {
+        if self.path.is_empty() { String::new() } else { format!("{}.", self.path) }
+    }
+
+    /// Its layers will read and train the values in `trained`, which holds each of its tensors.
+    pub fn training(self, trained: &'a Trained) -> Self {
+        Self { trained: Some(trained), ..self }
     }
 
     pub fn device(&self) -> &Device {
@@ -68,7 +80,7 @@ impl<'a> Builder<'a> {
     }
 
     pub fn optional(&self, name: &str) -> Option<Self> {
-        Some(self.at(name)).filter(|child| self.weights.has(&format!("{}.", child.path)))
+        Some(self.at(name)).filter(|child| self.weights.has(&child.prefix()))
     }
 
     /// The children `name.0`, `name.1` and so on.
@@ -109,7 +121,7 @@ impl<'a> Builder<'a> {
 
     /// Refuses a part with tensors that no layer took, since leaving a layer out would change the result.
     pub fn check_all_used(&self) -> Result<()> {
-        let (used, prefix) = (self.loader.used.borrow(), format!("{}.", self.path));
+        let (used, prefix) = (self.loader.used.borrow(), self.prefix());
         let mut names = self.weights.under(&prefix).map(|(name, _)| name);
         match names.find(|name| !used.contains(*name) && !name.ends_with("position_ids")) {
             Some(name) => Err(self.weights.problem(&format!("has a layer that lorakiln does not know, {name}"))),
@@ -117,45 +129,39 @@ impl<'a> Builder<'a> {
         }
     }
 
-    /// Stacks the weights `parts`, each `[outputs, inputs, taps...]`, into `[outputs, taps * inputs]`
-    /// on the device. Outputs and inputs are padded with zeros to multiples of four.
-    pub(super) fn matrix(&self, parts: &[&Stored]) -> Frozen {
-        let inputs = parts[0].shape[1];
-        let (taps, padded) = (parts[0].shape[2..].iter().product::<usize>(), inputs.next_multiple_of(4));
-        let rows = parts.iter().map(|part| part.shape[0]).sum::<usize>().next_multiple_of(4);
-        let stored =
-            if parts.iter().all(|part| part.dtype() == parts[0].dtype()) { parts[0].dtype() } else { DType::F32 };
-        let dtype = self.loader.policy.frozen(self.role, stored, self.device());
-        let row_bytes = taps * padded * dtype.size();
-        Frozen::new(self.device().filled(rows, taps * padded, dtype, |mut bytes| {
-            for part in parts {
-                let (own, rest) = bytes.split_at_mut(part.shape[0] * row_bytes);
-                let buffers = || (vec![0.0; taps * inputs], vec![0.0; taps * padded]);
-                own.par_chunks_mut(row_bytes).enumerate().for_each_init(buffers, |(read, by_taps), (row, bytes)| {
-                    if taps == 1 {
-                        part.read(row * inputs, &mut by_taps[..inputs]);
-                    } else {
-                        part.read(row * read.len(), read);
-                        for (input, values) in read.chunks(taps).enumerate() {
-                            values.iter().enumerate().for_each(|(tap, &value)| by_taps[tap * padded + input] = value);
-                        }
-                    }
-                    dtype.encode(by_taps, bytes);
-                });
-                part.release();
-                bytes = rest;
-            }
-        }))
+    fn trained(&self, parts: &[Named], dtype: DType) -> Option<Weight> {
+        let parts = parts.iter().map(|(name, _)| self.trained?.parameter(name)).collect::<Option<_>>()?;
+        Some(Weight::Trained { parts, dtype })
     }
 
-    /// Lays the vectors `parts` end to end, as `rows` rows of fp32.
-    pub(super) fn vectors(&self, parts: &[&Stored], rows: usize) -> Frozen {
-        let count: usize = parts.iter().map(|part| part.count()).sum();
-        Frozen::new(self.device().filled(rows, (count / rows).next_multiple_of(4), DType::F32, |bytes| {
-            let values: Vec<f32> = parts.iter().flat_map(|part| part.to_vec()).collect();
-            DType::F32.encode(&values, &mut bytes[..count * 4]);
-            parts.iter().for_each(|part| part.release());
-        }))
+    /// Stacks the weights `parts`, each `[outputs, inputs, taps...]`, into `[outputs, taps * inputs]`
+    /// on the device. Outputs and inputs are padded with zeros to multiples of four.
+    pub(super) fn matrix(&self, parts: &[Named]) -> Weight {
+        self.trained(parts, self.dtype()).unwrap_or_else(|| {
+            let first = parts[0].1.dtype();
+            let stored = if parts.iter().all(|(_, part)| part.dtype() == first) { first } else { DType::F32 };
+            self.frozen(parts, self.loader.policy.frozen(self.role, stored, self.device()))
+        })
+    }
+
+    /// A row of fp32 for each of the vectors `parts`.
+    pub(super) fn vectors(&self, parts: &[Named]) -> Weight {
+        self.trained(parts, DType::F32).unwrap_or_else(|| self.frozen(parts, DType::F32))
+    }
+
+    fn frozen(&self, parts: &[Named], dtype: DType) -> Weight {
+        let layout = Layout::of(&parts[0].1.shape);
+        let (rows, columns) = (layout.padded_rows(), layout.columns());
+        Weight::Frozen(Frozen::new(self.device().filled(parts.len() * rows, columns, dtype, |bytes| {
+            for ((_, part), bytes) in parts.iter().zip(bytes.chunks_mut(rows * columns * dtype.size())) {
+                layout.load(part, dtype, bytes);
+            }
+        })))
+    }
+
+    /// `tensor`, with its whole name.
+    pub(super) fn named(&self, name: &str, shape: &[Option<usize>]) -> Result<Named<'a>> {
+        Ok((self.at(name).path, self.tensor(name, shape)?))
     }
 
     /// Kernels move four values at a time.

@@ -1,9 +1,9 @@
-//! A frozen square convolution.
+//! A square convolution.
 
 use super::product::Product;
 use super::{Builder, Step};
 use crate::error::Result;
-use crate::ops::{Grid, Var, Window};
+use crate::ops::{Grid, Var, Window, reshape};
 
 /// A batch of pictures or feature maps, a row for each pixel.
 #[derive(Clone)]
@@ -40,8 +40,8 @@ impl Conv {
     /// The checkpoint says how many `outputs` there are, if they are not given. Channels are
     /// padded with zeros to a multiple of four.
     pub fn new(builder: &Builder, inputs: usize, outputs: impl Into<Option<usize>>, size: usize) -> Result<Self> {
-        let weight = builder.tensor("weight", &[outputs.into(), Some(inputs), Some(size), Some(size)])?;
-        let bias = builder.tensor("bias", &[Some(weight.shape[0])])?;
+        let weight = builder.named("weight", &[outputs.into(), Some(inputs), Some(size), Some(size)])?;
+        let bias = builder.named("bias", &[Some(weight.1.shape[0])])?;
         Ok(Self { product: Product::new(std::slice::from_ref(builder), &[weight], &[bias]), size })
     }
 
@@ -60,6 +60,11 @@ impl Conv {
 
     pub fn resize(&self, step: &Step, x: &Pictures, resize: Resize) -> Pictures {
         self.over(step, x, self.window(x.grid, resize), None)
+    }
+
+    /// With a stride of its own size, over pixels that `Guide::in_patches` has put in order.
+    pub fn over_patches(&self, step: &Step, x: &Var) -> Var {
+        self.product.forward(step, &reshape(step.tape, x, x.value.columns() * self.size * self.size), None, None)
     }
 
     pub(super) fn window(&self, grid: Grid, resize: Resize) -> Window {

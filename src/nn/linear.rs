@@ -1,4 +1,4 @@
-//! A frozen Linear, or several that read the same input, as one product.
+//! A Linear, or several that read the same input, as one product.
 
 use super::product::Product;
 use super::{Builder, Step};
@@ -22,11 +22,11 @@ impl Linear {
         let (mut weights, mut biases) = (Vec::new(), Vec::new());
         let has_bias = builders.iter().any(|builder| builder.has_tensor("bias"));
         for builder in builders {
-            let weight = builder.tensor("weight", &[outputs, Some(builder.check_width(inputs)?)])?;
-            let outputs = builder.check_width(weight.shape[0])?;
+            let weight = builder.named("weight", &[outputs, Some(builder.check_width(inputs)?)])?;
+            let outputs = builder.check_width(weight.1.shape[0])?;
             weights.push(weight);
             if has_bias {
-                biases.push(builder.tensor("bias", &[Some(outputs)])?);
+                biases.push(builder.named("bias", &[Some(outputs)])?);
             }
         }
         Ok(Self(Product::new(builders, &weights, &biases)))

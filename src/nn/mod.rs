@@ -1,17 +1,22 @@
-//! Layers: frozen weights behind differentiable ops, with places for adapters.
+//! Layers: frozen or trained weights behind differentiable ops, with places for adapters.
 
 mod bands;
 mod builder;
 mod conv;
+mod guide;
+mod layout;
 mod linear;
 mod norm;
 mod product;
 mod step;
+mod trained;
 
 pub use bands::Bands;
 pub use builder::{Builder, Loader};
 pub use conv::{Conv, Pictures, Resize};
+pub use guide::Guide;
 pub use linear::Linear;
 pub use norm::{GroupNorm, LayerNorm};
 pub use product::Site;
-pub use step::{Adapter, Adapters, Choices, Step};
+pub use step::{Adapter, Adapters, Changes, Choices, Step};
+pub use trained::Trained;

@@ -1,17 +1,16 @@
-//! Frozen normalisation layers.
+//! Normalisation layers.
 
 use super::{Builder, Pictures, Step};
 use crate::error::Result;
-use crate::ops::{self, Activation, Var, layer_norm};
-use crate::precision::Frozen;
+use crate::ops::{self, Activation, Var, Weight, layer_norm};
 
-fn gain_and_bias(builder: &Builder, width: usize) -> Result<Frozen> {
+fn gain_and_bias(builder: &Builder, width: usize) -> Result<Weight> {
     let shape = [Some(builder.check_width(width)?)];
-    Ok(builder.vectors(&[builder.tensor("weight", &shape)?, builder.tensor("bias", &shape)?], 2))
+    Ok(builder.vectors(&[builder.named("weight", &shape)?, builder.named("bias", &shape)?]))
 }
 
 pub struct LayerNorm {
-    affine: Frozen,
+    affine: Weight,
 }
 
 impl LayerNorm {

@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 
-use super::{Builder, Step};
-use crate::device::DType;
-use crate::ops::{Place, Tape, Var, Window, cast, product, stack_rows};
-use crate::precision::Frozen;
+use super::builder::Named;
+use super::{Builder, Changes, Step};
+use crate::device::{DType, Tensor};
+use crate::ops::{Place, Tape, Var, Weight, Window, cast, join_columns, product, stack_rows};
 use crate::weights::Stored;
 
 /// A layer that an adapter can change.
@@ -28,8 +28,8 @@ impl Site {
 /// One layer, or several that read the same input, with their outputs side by side.
 pub(super) struct Product {
     /// `[outputs, taps * inputs]`.
-    weight: Frozen,
-    bias: Option<Frozen>,
+    weight: Weight,
+    bias: Option<Weight>,
     /// Each layer's path, and its columns of the output.
     layers: Vec<(String, Range<usize>)>,
     pub outputs: usize,
@@ -37,9 +37,9 @@ pub(super) struct Product {
 
 impl Product {
     /// `biases` holds one for each layer, or none.
-    pub fn new(builders: &[Builder], weights: &[&Stored], biases: &[&Stored]) -> Self {
+    pub fn new(builders: &[Builder], weights: &[Named], biases: &[Named]) -> Self {
         let (mut layers, mut end) = (Vec::new(), 0);
-        for (builder, &weight) in builders.iter().zip(weights) {
+        for (builder, &(_, weight)) in builders.iter().zip(weights) {
             let (outputs, inputs, kernel) = (weight.shape[0], weight.shape[1], weight.shape.get(2).copied());
             builder.loader.sites.borrow_mut().push(Site {
                 path: builder.path.clone(),
@@ -51,32 +51,55 @@ impl Product {
             layers.push((builder.path.clone(), end..end + outputs));
             end += outputs;
         }
-        let bias = (!biases.is_empty()).then(|| builders[0].vectors(biases, 1));
+        let bias = (!biases.is_empty()).then(|| builders[0].vectors(biases));
         Self { weight: builders[0].matrix(weights), bias, layers, outputs: end }
     }
 
     pub fn forward(&self, step: &Step, x: &Var, window: Option<Window>, addend: Option<&Var>) -> Var {
-        let layers: Vec<_> =
-            self.layers.iter().map(|(path, columns)| (step.adapters.at(path), columns.clone())).collect();
-        let changed = layers
-            .iter()
-            .any(|(adapters, _)| adapters.iter().any(|adapter| adapter.changes_weight()))
-            .then(|| layers.clone());
-        let (frozen, choices) = (self.weight.clone(), step.choices);
-        let weight = move |tape: &Tape<'_>| {
-            let Some(layers) = &changed else { return frozen.fetch().into() };
+        debug_assert!(addend.is_none() || self.layers.len() == 1, "fused layers take no addend");
+        let input = |path: &str| {
+            let adapters = step.adapters.changing(Changes::Input, path);
+            adapters.fold(x.clone(), |x, adapter| adapter.change_input(step, x))
+        };
+        let is_changed = |path: &str| step.adapters.changing(Changes::Input, path).next().is_some();
+        match &self.layers[..] {
+            [(only, _)] => self.multiply(step, &input(only), window, addend),
+            // Layers whose inputs differ cannot share a product.
+            [(first, _), others @ ..] if self.layers.iter().any(|(path, _)| is_changed(path)) => {
+                let alone = |index: usize, path: &str| self.layer(index).multiply(step, &input(path), window, None);
+                let join = |y: Var, (index, (path, _)): (usize, &(String, _))| {
+                    join_columns(step.tape, &y, &alone(index, path))
+                };
+                (1..).zip(others).fold(alone(0, first), join)
+            }
+            _ => self.multiply(step, x, window, addend),
+        }
+    }
+
+    fn layer(&self, index: usize) -> Self {
+        let ((path, columns), part) = (&self.layers[index], |weight: &Weight| weight.part(index, self.layers.len()));
+        let (weight, bias, outputs) = (part(&self.weight), self.bias.as_ref().map(part), columns.len());
+        Self { weight, bias, layers: vec![(path.clone(), 0..outputs)], outputs }
+    }
+
+    fn multiply(&self, step: &Step, x: &Var, window: Option<Window>, addend: Option<&Var>) -> Var {
+        let changing = |(path, rows): &(String, Range<usize>)| {
+            (step.adapters.changing(Changes::Weight, path).collect::<Vec<_>>(), rows.clone())
+        };
+        let (layers, choices) = (self.layers.iter().map(changing).collect::<Vec<_>>(), step.choices);
+        let change = move |tape: &Tape<'_>, weight: Tensor| {
+            if layers.iter().all(|(adapters, _)| adapters.is_empty()) {
+                return weight.into();
+            }
             let parts = layers.iter().map(|(adapters, rows)| {
-                let wide = cast(&frozen.fetch().slice_rows(rows.clone()), 1.0, DType::F32).into();
-                adapters
-                    .iter()
-                    .filter(|adapter| adapter.changes_weight())
-                    .fold(wide, |weight, adapter| adapter.change_weight(tape, choices, weight))
+                let wide = cast(&weight.slice_rows(rows.clone()), 1.0, DType::F32).into();
+                adapters.iter().fold(wide, |weight, adapter| adapter.change_weight(tape, choices, weight))
             });
             stack_rows(tape, parts.collect())
         };
-        let mut y = product(step.tape, x, weight, self.bias.as_ref(), window, addend);
-        for (adapters, columns) in layers {
-            for adapter in adapters.iter().filter(|adapter| !adapter.changes_weight()) {
+        let mut y = product(step.tape, x, &self.weight, change, self.bias.as_ref(), window, addend);
+        for (path, columns) in &self.layers {
+            for adapter in step.adapters.changing(Changes::Output, path) {
                 y = adapter.add_to_output(step.tape, choices, x, y, Place { columns: columns.clone(), window });
             }
         }

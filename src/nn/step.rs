@@ -1,30 +1,63 @@
 //! What every `forward` is given: the tape, the adapters and this step's choices.
 
+use std::any::Any;
 use std::collections::HashMap;
+use std::rc::Rc;
 
+use super::Guide;
 use crate::ops::{Place, Tape, Var};
 use crate::random::Key;
 
-/// A trained change to one frozen layer: either to its weight, or to its output.
-pub trait Adapter {
-    fn changes_weight(&self) -> bool;
-    /// `weight` is fp32, and `[outputs, taps * inputs]`.
-    fn change_weight(&self, tape: &Tape, choices: Choices, weight: Var) -> Var;
-    /// Adds its result for `x` to its place in the layer's output `y`.
-    fn add_to_output(&self, tape: &Tape, choices: Choices, x: &Var, y: Var, place: Place) -> Var;
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Changes {
+    Input,
+    Weight,
+    Output,
 }
 
-/// Adapters by the path of their layer. A model holds none, so one model serves any set of them.
+/// A trained change to one frozen layer. Only the method that `changes` names is called.
+pub trait Adapter {
+    fn changes(&self) -> Changes;
+
+    fn change_input(&self, _step: &Step, x: Var) -> Var {
+        x
+    }
+
+    /// `weight` is fp32, and `[outputs, taps * inputs]`.
+    fn change_weight(&self, _tape: &Tape, _choices: Choices, weight: Var) -> Var {
+        weight
+    }
+
+    /// Adds its result for `x` to its place in the layer's output `y`.
+    fn add_to_output(&self, _tape: &Tape, _choices: Choices, _x: &Var, y: Var, _place: Place) -> Var {
+        y
+    }
+}
+
+/// All that is added to a model. A model holds none of it, so one model serves any set of adapters.
 #[derive(Default)]
-pub struct Adapters(HashMap<String, Vec<Box<dyn Adapter>>>);
+pub struct Adapters {
+    by_path: HashMap<String, Vec<Box<dyn Adapter>>>,
+    networks: Vec<Box<dyn Any>>,
+}
 
 impl Adapters {
     pub fn attach(&mut self, path: &str, adapter: impl Adapter + 'static) {
-        self.0.entry(path.to_owned()).or_default().push(Box::new(adapter));
+        self.by_path.entry(path.to_owned()).or_default().push(Box::new(adapter));
     }
 
-    pub(super) fn at(&self, path: &str) -> &[Box<dyn Adapter>] {
-        self.0.get(path).map_or(&[], Vec::as_slice)
+    /// Adds a whole network, such as a ControlNet. The model that it serves asks for it by its type.
+    pub fn attach_network(&mut self, network: impl Any) {
+        self.networks.push(Box::new(network));
+    }
+
+    pub fn networks<T: Any>(&self) -> impl Iterator<Item = &T> {
+        self.networks.iter().filter_map(|network| network.downcast_ref())
+    }
+
+    pub(super) fn changing(&self, what: Changes, path: &str) -> impl Iterator<Item = &dyn Adapter> + use<'_> {
+        let all = self.by_path.get(path).into_iter().flatten();
+        all.map(Box::as_ref).filter(move |adapter| adapter.changes() == what)
     }
 }
 
@@ -42,17 +75,19 @@ pub struct Step<'t, 'm> {
     pub tape: &'t Tape<'m>,
     pub adapters: &'m Adapters,
     pub choices: Choices,
+    /// The batch's control pictures. Without them, control networks do nothing.
+    pub guide: Option<&'t Rc<Guide>>,
 }
 
 impl<'t, 'm> Step<'t, 'm> {
     /// With the whole rank, and no dropout.
     pub fn plain(tape: &'t Tape<'m>, adapters: &'m Adapters) -> Self {
-        Self { tape, adapters, choices: Choices::default() }
+        Self { tape, adapters, choices: Choices::default(), guide: None }
     }
 
     /// A part of the model that the memory plan may compute again instead of keeping.
     pub fn segment(&self, forward: impl Fn(&Step<'_, 'm>) -> Var + 'm) -> Var {
-        let Self { adapters, choices, .. } = *self;
-        self.tape.segment(move |tape| forward(&Step { tape, adapters, choices }))
+        let (Self { adapters, choices, .. }, guide) = (*self, self.guide.cloned());
+        self.tape.segment(move |tape| forward(&Step { tape, adapters, choices, guide: guide.as_ref() }))
     }
 }

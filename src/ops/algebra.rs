@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::kernels::{Axis, Combine, Contraction, Kernel, Matmul, Transposed};
+use super::layout::without_gaps;
 use super::{Tape, Var, cast, clear, copy};
 use crate::device::{DType, Tensor};
 use crate::precision::Parameter;
@@ -21,7 +22,7 @@ pub fn add(tape: &Tape, base: &Var, change: &Var, scale: f32) -> Var {
     Combine { x: Some(&change.value), scale, addend: Some(&base.value), out: &out }.run();
     let (to_base, to_change) = (base.gradient.clone(), change.gradient.clone());
     tape.record(out, to_base.is_some() || to_change.is_some(), move |gradient| {
-        to_change.iter().for_each(|sum| sum.add(cast(&gradient, scale, DType::F32)));
+        to_change.iter().for_each(|sum| sum.add(cast(&gradient, scale, gradient.dtype())));
         to_base.iter().for_each(|sum| sum.add(gradient.clone()));
     })
 }
@@ -59,11 +60,7 @@ pub fn contract(tape: &Tape, a: &Var, b: &Var, axes: &[Axis], (rows, columns): (
     let (a, b, axes) = (a.clone(), b.clone(), axes.to_vec());
     tape.record(out, a.is_tracked() || b.is_tracked(), move |gradient| {
         // The gradient of a contraction is the same contraction, with the output in an input's place.
-        let gradient = if gradient.start_and_pitch().1 == gradient.columns() {
-            gradient
-        } else {
-            cast(&gradient, 1.0, DType::F32)
-        };
+        let gradient = without_gaps(gradient);
         for (own, other, is_a) in [(&a, &b, true), (&b, &a, false)] {
             let Some(sum) = &own.gradient else { continue };
             let turn = |&Axis { size, a, b, out }: &Axis| {

@@ -21,6 +21,19 @@ pub fn cast(x: &Tensor, scale: f32, dtype: DType) -> Tensor {
     out
 }
 
+/// `x`, or a copy of it if it is some of the columns of another.
+pub(super) fn without_gaps(x: Tensor) -> Tensor {
+    if x.start_and_pitch().1 == x.columns() { x } else { cast(&x, 1.0, x.dtype()) }
+}
+
+/// The same values in rows of another width.
+pub fn reshape(tape: &Tape, x: &Var, columns: usize) -> Var {
+    let before = x.value.columns();
+    tape.record_one(x.value.reshape(columns), x.gradient.clone(), move |gradient, to_x| {
+        to_x.add(without_gaps(gradient).reshape(before))
+    })
+}
+
 pub fn join_columns(tape: &Tape, left: &Var, right: &Var) -> Var {
     let (seam, width) = (left.value.columns(), left.value.columns() + right.value.columns());
     let out = left.value.device().empty(left.value.rows(), width, left.value.dtype());

@@ -1,36 +1,53 @@
-//! Layer and group normalisation with a frozen gain and bias. Their statistics are fp32.
+//! Layer and group normalisation. Their statistics are fp32.
 
-use super::kernels::{self, Activation, Combine, Kernel, LayerNorm, NormPass};
-use super::{Tape, Var};
+use lorakiln_shaders::affine_gradients::RUN;
+
+use super::kernels::{self, Activation, AffineGradients, Combine, Kernel, LayerNorm, NormPass};
+use super::weight::add_rows;
+use super::{Tape, Var, Weight};
 use crate::device::{DType, Tensor};
 use crate::error::Result;
-use crate::precision::Frozen;
 
 /// `affine` holds the gain, and under it the bias.
-pub fn layer_norm(tape: &Tape, x: &Var, affine: &Frozen, epsilon: f32) -> Var {
+pub fn layer_norm(tape: &Tape, x: &Var, affine: &Weight, epsilon: f32) -> Var {
     let (Var { value: x, gradient: to_x }, affine) = (x.clone(), affine.clone());
     let out = x.empty_like();
-    let run = move |gradient: Option<&Tensor>, addend: Option<&Tensor>, out: &Tensor| {
-        LayerNorm { x: &x, affine: &affine.fetch(), epsilon, gradient, addend, out }.run();
+    let run = move |affine: &Tensor, gradient: Option<&Tensor>, addend: Option<&Tensor>, out: &Tensor| {
+        LayerNorm { x: &x, affine, epsilon, gradient, addend, out }.run();
     };
-    run(None, None, &out);
-    tape.record_one(out, to_x, move |gradient, to_x| {
+    run(&affine.fetch(), None, None, &out);
+    tape.record(out, to_x.is_some() || affine.trains(), move |gradient| {
+        train_affine(&affine, Activation::Identity, &gradient, |plain, out| run(plain, None, None, out));
+        let Some(to_x) = to_x else { return };
         to_x.add_with(&gradient, |addend, out| {
             if out.dtype() == gradient.dtype() {
-                return run(Some(&gradient), addend, out);
+                return run(&affine.fetch(), Some(&gradient), addend, out);
             }
             let term = gradient.empty_like();
-            run(Some(&gradient), None, &term);
+            run(&affine.fetch(), Some(&gradient), None, &term);
             Combine { x: Some(&term), scale: 1.0, addend, out }.run();
         });
     })
+}
+
+/// Adds to the gradients of a gain and a bias, if they train. `normalise(affine, out)` runs the norm
+/// again, without its activation.
+fn train_affine(affine: &Weight, activation: Activation, gradient: &Tensor, normalise: impl Fn(&Tensor, &Tensor)) {
+    if !affine.trains() {
+        return;
+    }
+    let (device, width, normal) = (gradient.device(), gradient.columns(), gradient.empty_like());
+    normalise(&device.upload(&[vec![1.0; width], vec![0.0; width]].concat(), width, DType::F32), &normal);
+    let sums = device.empty(gradient.rows().div_ceil(RUN), 2 * width, DType::F32);
+    AffineGradients { normal: &normal, affine: &affine.fetch(), activation, gradient, sums: &sums }.run();
+    affine.add_gradients(&sums, add_rows);
 }
 
 /// A group norm and the activation after it.
 #[derive(Clone)]
 pub struct GroupNorm {
     /// The gain, and under it the bias.
-    pub affine: Frozen,
+    pub affine: Weight,
     pub groups: usize,
     pub epsilon: f32,
     pub activation: Activation,
@@ -53,7 +70,13 @@ impl GroupNorm {
         let (Var { value: x, gradient: to_x }, norm) = (x.clone(), self.clone());
         let (moments, out) = (self.measure(&x, samples), x.empty_like());
         self.apply(&x, &moments, &out);
-        tape.record_one(out, to_x, move |gradient, to_x| {
+        tape.record(out, to_x.is_some() || self.affine.trains(), move |gradient| {
+            train_affine(&norm.affine, norm.activation, &gradient, |affine, out| {
+                let (groups, epsilon, activation) = (norm.groups, norm.epsilon, Activation::Identity);
+                let pass = NormPass::Apply(out);
+                kernels::GroupNorm { x: &x, affine, groups, epsilon, activation, moments: &moments, pass }.run();
+            });
+            let Some(to_x) = to_x else { return };
             let out = x.empty_like();
             norm.run(&x, &moments, NormPass::Backward { gradient: &gradient, out: &out });
             to_x.add(out);

@@ -8,4 +8,4 @@ mod trainable;
 pub use frozen::Frozen;
 pub use loss_scale::LossScale;
 pub use policy::{Policy, Role};
-pub use trainable::{Chunk, Cohort, Parameter, Parameters, Trainable};
+pub use trainable::{Chunk, Cohort, Parameter, Parameters, Span, Trainable};

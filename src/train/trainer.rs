@@ -107,7 +107,7 @@ impl Trainer {
                 dropout: batch.first().map(|first| (first.key, batch.len())),
             };
             let loss = self.model.loss(
-                &Step { tape: &tape, adapters: &self.network.adapters, choices },
+                &Step { choices, ..Step::plain(&tape, &self.network.adapters) },
                 batch,
                 &self.plan.loss,
             )?;

@@ -46,6 +46,11 @@ impl Stored {
         Self { source: Source::Random { seed, centre, spread }, dtype: Dtype::F16, shape, by_columns: false }
     }
 
+    /// Values within `spread` of zero, for a layer that is new.
+    pub fn uniform(seed: u32, shape: Vec<usize>, spread: f32) -> Self {
+        Self { source: Source::Random { seed, centre: 0.0, spread }, dtype: Dtype::F32, shape, by_columns: false }
+    }
+
     pub(super) fn check(&self) -> Result<(), String> {
         match self.dtype {
             _ if self.count() == 0 => Err("with no values".to_owned()),

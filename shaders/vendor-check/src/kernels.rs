@@ -4,7 +4,7 @@
 //! A new `CubeLaunch` struct among its run-time arguments also needs a line in `placeholder.rs`.
 
 use cubecl::ir::{ElemType, FloatKind};
-use lorakiln_shaders::activation::Activation::{Gelu, Identity, InverseRoot, QuickGelu, Silu};
+use lorakiln_shaders::activation::Activation::{Gelu, Identity, InverseRoot, QuickGelu, Relu, Silu};
 use lorakiln_shaders::update_rule::Rule;
 use lorakiln_shaders::*;
 
@@ -43,9 +43,8 @@ pub fn list() -> List {
         for smooth in [false, true] {
             list.add(loss::loss::Loss::new, UNITS, (smooth, element));
         }
-        list.add(weight_gradient::weight_gradient::WeightGradient::new, UNITS, ([element, element],));
         // An adapter's convolution, and a weight that an adapter built.
-        list.add(weight_gradient::weight_gradient::WeightGradient::new, UNITS, ([F32, element],));
+        list.add(weight_gradient::weight_gradient::WeightGradient::new, UNITS, (false, [F32, element, F32]));
         list.add(matmul::matmul::Matmul::new, UNITS, (true, element == F16, [element, F32, element]));
         for causal in [false, true] {
             list.add_with(causal, attention_backward::output_dots::OutputDots::new, UNITS, (element,));
@@ -53,11 +52,14 @@ pub fn list() -> List {
         for out in [F32, F16, BF16] {
             list.add(combine::combine::Combine::new, UNITS, ([element, out],));
         }
-        for (kind, gated) in [(Silu, false), (Gelu, false), (QuickGelu, false), (Gelu, true)] {
+        for (kind, gated) in
+            [(Relu, false), (Silu, false), (Gelu, false), (QuickGelu, false), (Gelu, true), (Identity, true)]
+        {
             list.add(activation::activation_forward::ActivationForward::new, UNITS, (kind, gated, element));
             list.add(activation::activation_backward::ActivationBackward::new, UNITS, (kind, gated, element));
         }
         for kind in [Identity, Silu] {
+            list.add(affine_gradients::affine_gradients::AffineGradients::new, UNITS, (kind, element));
             list.add_with(kind, group_norm::group_norm::GroupNorm::new, UNITS, (element,));
             list.add_with(kind, group_norm::run_gradients::RunGradients::new, UNITS, (element,));
             list.add_with(kind, group_norm::group_norm_backward::GroupNormBackward::new, UNITS, (element,));
@@ -81,6 +83,8 @@ pub fn list() -> List {
                 list.add_with(causal, new, tiling.units(), (for_keys, tiling, element));
             }
         }
+        let types = [element, element, if packed { element } else { F32 }];
+        list.add(weight_gradient::weight_gradient::WeightGradient::new, UNITS, (packed, types));
         // An fp32 run keeps its frozen weights in the type of their file.
         for &weight in if element == F32 { &[F32, F16, BF16] } else { std::slice::from_ref(&element) } {
             for transposed in [false, true] {

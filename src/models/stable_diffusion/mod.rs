@@ -1,6 +1,7 @@
 //! What SD 1.5 and SDXL share: a U-Net that predicts noise or velocity, CLIP encoders and one VAE.
 //! A `Spec` holds what differs.
 
+mod control;
 mod folder;
 pub(super) mod model;
 mod noise_schedule;

@@ -119,11 +119,12 @@ mod tests {
     fn products_through_burns_matmul_are_right() {
         let device = gpu();
         device.fast_kernels().set(FastKernels { matrix_cores: true, ..FastKernels::NONE });
-        for case in cases::matrix_cores() {
+        // Two products, a bias and an addend; if trained, also two casts, a product, its sum and the bias's gradient.
+        for (case, expected) in cases::matrix_cores().into_iter().zip([4, 9]) {
             let launches = device.meter().launches.get();
             let check = run(&case, &device, DType::F16).unwrap();
             assert!(check.passed, "{} is off by {}", check.name, check.error);
-            assert_eq!(device.meter().launches.get() - launches, 4, "two products, a bias and an addend");
+            assert_eq!(device.meter().launches.get() - launches, expected, "{}", case.name);
         }
     }
 

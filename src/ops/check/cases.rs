@@ -1,11 +1,12 @@
 //! Each op beside its definition, at sizes that fit no tile.
 
-use burn::tensor::activation::{gelu, sigmoid, silu, softmax};
+use burn::tensor::activation::{gelu, relu, sigmoid, silu, softmax};
 use burn::tensor::module::conv2d;
 use burn::tensor::ops::ConvOptions;
 
 use super::{Operand, Plain, plain};
-use crate::ops::{self, Activation, Axis, Grid, Heads, LowRank, Place, Tape, Var, Window};
+use crate::device::{DType, Tensor};
+use crate::ops::{self, Activation, Axis, Grid, Heads, LowRank, Place, Tape, Var, Weight, Window};
 use crate::precision::Frozen;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -59,21 +60,38 @@ fn values(rows: usize, columns: usize) -> Input {
     input(Role::Activation, rows, columns)
 }
 
-fn frozen(operand: &Operand) -> Frozen {
-    Frozen::new(operand.var.value.clone())
+/// The operands one under the other, which kernels read as `dtype` if they train.
+fn weight(parts: &[Operand], dtype: DType) -> Weight {
+    match parts.iter().map(|part| part.parameter.clone()).collect() {
+        Some(parts) => Weight::Trained { parts, dtype },
+        None => {
+            let stacked = ops::stack_rows(&Tape::off(), parts.iter().map(|part| part.var.clone()).collect());
+            Weight::Frozen(Frozen::new(stacked.value))
+        }
+    }
 }
 
-/// The second operand is the weight, frozen or trainable, and the third the bias.
+/// The second operand is the weight, and the third the bias. A weight that trains alone is one that
+/// an adapter builds.
 fn layer(tape: &Tape, x: &[Operand], window: Option<Window>, addend: Option<&Operand>) -> Var {
-    let (value, parameter) = (x[1].var.value.clone(), x[1].parameter.clone());
-    let weight = move |tape: &Tape| {
-        parameter.as_ref().map_or_else(|| value.clone().into(), |parameter| ops::parameter(tape, parameter))
+    let built = x[1].parameter.clone().filter(|_| x[2].parameter.is_none());
+    let own = match built {
+        Some(_) => Weight::Frozen(Frozen::new(x[1].var.value.clone())),
+        None => weight(&x[1..2], x[0].var.value.dtype()),
     };
-    ops::product(tape, &x[0].var, weight, Some(&frozen(&x[2])), window, addend.map(|addend| &addend.var))
+    let change = move |tape: &Tape, own: Tensor| built.as_ref().map_or(own.into(), |built| ops::parameter(tape, built));
+    let bias = weight(&x[2..3], DType::F32);
+    ops::product(tape, &x[0].var, &own, change, Some(&bias), window, addend.map(|addend| &addend.var))
 }
 
-fn trained(mut case: Case) -> Case {
+fn adapted(mut case: Case) -> Case {
     case.inputs[1].role = Role::Trainable;
+    Case { name: format!("{}, adapted", case.name), ..case }
+}
+
+/// The weight or gain trains, and so does the bias.
+fn trained(mut case: Case) -> Case {
+    case.inputs[1..3].iter_mut().for_each(|input| input.role = Role::Trainable);
     Case { name: format!("{}, trained", case.name), ..case }
 }
 
@@ -132,11 +150,18 @@ pub fn all() -> Vec<Case> {
         group_norm(Activation::Identity, 3, 12, 4),
         layout(),
         algebra(),
+        adapted(linear(77, 132, 140)),
         trained(linear(77, 132, 140)),
         trained(convolution("convolution, halving", Window::halving(odd, 3, 1), 36, 20)),
+        trained(convolution("convolution, many pixels", Window::same(Grid { height: 75, ..odd }, 3), 4, 8)),
+        trained(layer_norm(131, 44)),
+        trained(group_norm(Activation::Silu, 67, 20, 2)),
     ];
-    cases.extend([Activation::Silu, Activation::Gelu, Activation::QuickGelu].map(|kind| activation(kind, false)));
-    cases.push(activation(Activation::Gelu, true));
+    cases.extend(
+        [Activation::Relu, Activation::Silu, Activation::Gelu, Activation::QuickGelu]
+            .map(|kind| activation(kind, false)),
+    );
+    cases.extend([Activation::Gelu, Activation::Identity].map(|kind| activation(kind, true)));
     cases
 }
 
@@ -145,11 +170,11 @@ pub fn packed() -> Vec<Case> {
     let mut faint = linear(67, 256, 260);
     faint.inputs[0].deviation = 2e-3;
     faint.inputs[2..].iter_mut().for_each(|added| added.deviation = 0.0);
-    vec![faint, attention("attention", 1, 1, 64, 67, None, false)]
+    vec![faint, trained(linear(67, 36, 44)), attention("attention", 1, 1, 64, 67, None, false)]
 }
 
 pub fn matrix_cores() -> Vec<Case> {
-    vec![linear(77, 256, 384), linear(269, 332, 140)]
+    vec![linear(77, 256, 384), trained(linear(269, 332, 140))]
 }
 
 fn linear(rows: usize, inputs: usize, outputs: usize) -> Case {
@@ -257,17 +282,19 @@ fn standardise(x: Plain) -> Plain {
     centred.clone() / (centred.square().mean_dim(1) + 1e-5).sqrt()
 }
 
-fn gain_and_bias(x: Plain, affine: &Plain) -> Plain {
-    x * affine.clone().narrow(0, 0, 1) + affine.clone().narrow(0, 1, 1)
+fn gain_and_bias(x: Plain, affine: &[Plain]) -> Plain {
+    x * affine[0].clone() + affine[1].clone()
 }
 
 /// Beside the input, so that the gradient is added to one that is there already.
 fn layer_norm(rows: usize, width: usize) -> Case {
     case(
         "layer norm",
-        &[values(rows, width), input(Role::Fp32, 2, width)],
-        |tape, x| ops::join_columns(tape, &ops::layer_norm(tape, &x[0].var, &frozen(&x[1]), 1e-5), &x[0].var),
-        |x| Plain::cat(vec![gain_and_bias(standardise(x[0].clone()), &x[1]), x[0].clone()], 1),
+        &[values(rows, width), input(Role::Fp32, 1, width), input(Role::Fp32, 1, width)],
+        |tape, x| {
+            ops::join_columns(tape, &ops::layer_norm(tape, &x[0].var, &weight(&x[1..], DType::F32), 1e-5), &x[0].var)
+        },
+        |x| Plain::cat(vec![gain_and_bias(standardise(x[0].clone()), &x[1..]), x[0].clone()], 1),
     )
 }
 
@@ -275,9 +302,9 @@ fn group_norm(kind: Activation, pixels: usize, channels: usize, groups: usize) -
     let (samples, size) = (2, channels / groups);
     case(
         format!("group norm, {kind:?}"),
-        &[values(samples * pixels, channels), input(Role::Fp32, 2, channels)],
+        &[values(samples * pixels, channels), input(Role::Fp32, 1, channels), input(Role::Fp32, 1, channels)],
         move |tape, x| {
-            ops::GroupNorm { affine: frozen(&x[1]), groups, epsilon: 1e-5, activation: kind }
+            ops::GroupNorm { affine: weight(&x[1..], DType::F32), groups, epsilon: 1e-5, activation: kind }
                 .forward(tape, &x[0].var, samples)
         },
         move |x| {
@@ -290,7 +317,7 @@ fn group_norm(kind: Activation, pixels: usize, channels: usize, groups: usize) -
                 .reshape([samples, groups, pixels, size])
                 .swap_dims(1, 2)
                 .reshape([samples * pixels, channels]);
-            activate(gain_and_bias(by_pixel, &x[1]), kind)
+            activate(gain_and_bias(by_pixel, &x[1..]), kind)
         },
     )
 }
@@ -299,6 +326,7 @@ fn activate(x: Plain, kind: Activation) -> Plain {
     match kind {
         Activation::Identity => x,
         Activation::InverseRoot => x.sqrt().recip(),
+        Activation::Relu => relu(x),
         Activation::Silu => silu(x),
         Activation::Gelu => gelu(x),
         Activation::QuickGelu => x.clone() * sigmoid(x * 1.702),
@@ -320,15 +348,16 @@ fn activation(kind: Activation, gated: bool) -> Case {
 
 fn layout() -> Case {
     case(
-        "share, join and pick",
+        "share, join, pick and reshape",
         &[values(7, 12)],
         |tape, x| {
             let shared = tape.share(x[0].var.clone());
-            ops::pick_rows(tape, &ops::join_columns(tape, &shared, &shared), vec![5..7, 2..3])
+            let picked = ops::pick_rows(tape, &ops::join_columns(tape, &shared, &shared), vec![5..7, 2..3]);
+            ops::reshape(tape, &picked, 8)
         },
         |x| {
             let joined = Plain::cat(vec![x[0].clone(), x[0].clone()], 1);
-            Plain::cat(vec![joined.clone().narrow(0, 5, 2), joined.narrow(0, 2, 1)], 0)
+            Plain::cat(vec![joined.clone().narrow(0, 5, 2), joined.narrow(0, 2, 1)], 0).reshape([9, 8])
         },
     )
 }

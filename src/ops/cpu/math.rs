@@ -35,6 +35,12 @@ pub fn with_activation(kind: Activation, x: &[f32], out: &mut [f32], each: impl 
                 *out = each(*out, x, 1.0);
             }
         }
+        Activation::Relu => {
+            for (out, &x) in pairs {
+                let gate = f32::from(x > 0.0);
+                *out = each(*out, x * gate, gate);
+            }
+        }
         Activation::Gelu => {
             for (out, &x) in pairs {
                 let bell = exp(-0.5 * x * x);

@@ -77,7 +77,7 @@ impl Matmul<'_> {
             depth: self.depth(),
             scale: self.scale,
             addend_repeat: self.addend_repeat(),
-            paired: self.frozen && self.transposed != Transposed::A && is_paired(self.a) && is_paired(self.b),
+            paired: self.frozen && is_paired(self.a) && is_paired(self.b),
         };
         let (rows, columns, strip) = (self.out.rows(), self.out.columns(), tile::strip());
         let threads = if self.flops() < THREADED_FLOPS { 1 } else { rayon::current_num_threads() };

@@ -1,11 +1,12 @@
 //! Layer and group normalisation.
 
+use lorakiln_shaders::affine_gradients;
 use rayon::prelude::*;
 
 use super::math::{dot, map, sum, with_activation, zip_with};
 use super::{CpuKernel, fill_spans, vectorised};
 use crate::device::{HostView, Tensor};
-use crate::ops::kernels::{Activation, GroupNorm, LayerNorm, NormPass};
+use crate::ops::kernels::{Activation, AffineGradients, GroupNorm, LayerNorm, NormPass};
 
 /// Pixels that are summed in fp32, before their sums are merged in fp64.
 const RUN: usize = 256;
@@ -39,6 +40,41 @@ impl CpuKernel for LayerNorm<'_> {
             },
         );
     }
+}
+
+impl CpuKernel for AffineGradients<'_> {
+    fn on_cpu(&self) {
+        let ([normal, affine, gradient], kind) =
+            ([self.normal, self.affine, self.gradient].map(Tensor::host), self.activation);
+        fill_spans(
+            self.sums,
+            self.sums.columns(),
+            #[inline(always)]
+            |run, _, sums, [first, second]| {
+                sums.fill(0.0);
+                let ((to_gain, to_bias), (values, shifted)) =
+                    (sums.split_at_mut(normal.columns), first.split_at_mut(normal.columns));
+                let incoming = &mut second[..normal.columns];
+                for row in run * affine_gradients::RUN..normal.rows.min((run + 1) * affine_gradients::RUN) {
+                    normal.read(row, 0, values);
+                    gradient.read(row, 0, incoming);
+                    shift(&affine, values, shifted);
+                    with_activation(kind, shifted, incoming, |incoming, _, slope| incoming * slope);
+                    zip_with(to_bias, incoming, |sum, incoming| sum + incoming);
+                    zip_with(incoming, values, |incoming, value| incoming * value);
+                    zip_with(to_gain, incoming, |sum, weighted| sum + weighted);
+                }
+            },
+        );
+    }
+}
+
+/// Writes `normal` times the gain, plus the bias.
+#[inline(always)]
+fn shift(affine: &HostView, normal: &[f32], shifted: &mut [f32]) {
+    shifted.copy_from_slice(normal);
+    zip_with(shifted, affine.row(0), |value, gain| value * gain);
+    zip_with(shifted, affine.row(1), |value, bias| value + bias);
 }
 
 /// A `GroupNorm` that threads can share.
@@ -108,9 +144,7 @@ impl Groups<'_> {
         self.x.read(row, 0, normal);
         zip_with(normal, self.moments.row(pair), |value, mean| value - mean);
         zip_with(normal, self.moments.row(pair + 1), |value, inverse| value * inverse);
-        shifted.copy_from_slice(normal);
-        zip_with(shifted, self.affine.row(0), |value, gain| value * gain);
-        zip_with(shifted, self.affine.row(1), |value, bias| value + bias);
+        shift(&self.affine, normal, shifted);
     }
 
     fn measure(self, epsilon: f32) {

@@ -78,7 +78,7 @@ impl Right {
         self.gather(source, rows, columns, Some);
     }
 
-    /// The same, where `find` gives the source row of each term, or none for zeros. Pairs ignore it.
+    /// The same, where `find` gives the source row of each term, or none for zeros.
     pub fn gather(
         &mut self,
         source: &HostView,
@@ -93,15 +93,19 @@ impl Right {
         vectorised(
             #[inline(always)]
             || {
-                let halves =
-                    |row: usize| bytemuck::cast_slice::<_, u16>(source.bytes(row, columns.start, columns.len()));
+                // A missing row is any row, masked.
+                let halves = |row: Option<usize>| {
+                    let bytes = source.bytes(row.unwrap_or(0), columns.start, columns.len());
+                    (bytemuck::cast_slice::<_, u16>(bytes), if row.is_some() { u16::MAX } else { 0 })
+                };
                 for (term, row) in rows.clone().step_by(1 + usize::from(paired)).enumerate() {
                     source.prefetch(row + 4, columns.start, columns.len());
                     if paired {
                         source.prefetch(row + 5, columns.start, columns.len());
-                        let (next, mask) = if row + 1 < rows.end { (row + 1, u16::MAX) } else { (row, 0) };
-                        for ((slot, &first), &second) in line.iter_mut().zip(halves(row)).zip(halves(next)) {
-                            *slot = pair(first, second & mask);
+                        let (firsts, first_mask) = halves(find(row));
+                        let (seconds, second_mask) = halves(find(row + 1).filter(|_| row + 1 < rows.end));
+                        for ((slot, &first), &second) in line.iter_mut().zip(firsts).zip(seconds) {
+                            *slot = pair(first & first_mask, second & second_mask);
                         }
                     } else if let Some(row) = find(row) {
                         source.read(row, columns.start, &mut line[..columns.len()]);

@@ -4,20 +4,28 @@ use lorakiln_shaders::thin_matmul::{SPLIT, thin_matmul};
 use lorakiln_shaders::weight_gradient::weight_gradient;
 
 use super::{GpuKernel, Launcher, MOST_CUBES, cubes, grid, matrix, matrix_cores, units, window};
-use crate::device::DType;
+use crate::device::{DType, Tensor};
 use crate::ops::kernels::{Kernel, Matmul, Transposed};
+use crate::ops::weight::ones_beside;
 use crate::ops::{Grid, Window};
+
+/// A weight's gradient is summed in parts, until it has this many cubes or each part this few rows.
+const BUSY_CUBES: usize = 128;
+const PART_ROWS: usize = 512;
 
 impl GpuKernel for Matmul<'_> {
     fn on_gpu(&self, launcher: &Launcher) {
         if !self.frozen && self.window.is_none() {
-            thin(self, launcher);
-        } else if self.transposed == Transposed::A {
-            of_weight(self, launcher);
-        } else if !(launcher.fast.matrix_cores && matrix_cores::multiply(self, launcher)) {
-            tiled(self, launcher);
+            return thin(self, launcher);
+        }
+        if !(launcher.fast.matrix_cores && matrix_cores::multiply(self, launcher)) {
+            if self.transposed == Transposed::A { of_weight(self, launcher) } else { tiled(self, launcher) }
         }
     }
+}
+
+fn is_packed(product: &Matmul, launcher: &Launcher) -> bool {
+    product.frozen && product.a.dtype() == DType::F16 && launcher.fast.packed
 }
 
 fn window_or_rows(product: &Matmul, rows: usize) -> Window {
@@ -26,30 +34,39 @@ fn window_or_rows(product: &Matmul, rows: usize) -> Window {
 
 fn of_weight(product: &Matmul, launcher: &Launcher) {
     let Matmul { a, b, out, addend, .. } = *product;
-    let (client, cubes) =
-        (launcher.client(product.flops()), grid(b.columns().div_ceil(TILE), out.rows().div_ceil(TILE), product.taps()));
-    let (pixels, types) = (window(&window_or_rows(product, a.rows())), [a, b].map(|tensor| tensor.dtype().element()));
+    let (across, down) = (b.columns().div_ceil(TILE), out.rows().div_ceil(TILE));
+    let parts = (BUSY_CUBES / (across * down * product.taps())).min(a.rows() / PART_ROWS).max(1);
+    let apart = (parts > 1).then(|| out.device().empty(parts * out.rows(), out.columns(), DType::F32));
+    let packed = is_packed(product, launcher);
     // SAFETY: see the module above.
     unsafe {
         weight_gradient::launch_unchecked(
-            client,
-            cubes,
+            launcher.client(product.flops()),
+            grid(across, down, parts * product.taps()),
             units(UNITS),
             matrix(a),
             matrix(b),
-            launcher.optional(addend),
-            matrix(out),
-            pixels,
-            types,
+            launcher.optional(addend.filter(|_| parts == 1)),
+            matrix(apart.as_ref().unwrap_or(out)),
+            window(&window_or_rows(product, a.rows())),
+            parts,
+            packed,
+            [a.dtype(), b.dtype(), if packed { DType::F16 } else { DType::F32 }].map(DType::element),
         )
     };
+    if let Some(apart) = apart {
+        let (out, addend) = (out.flattened(), addend.map(Tensor::flattened));
+        let terms = apart.reshape(out.columns());
+        let ones = ones_beside(&terms);
+        thin(&Matmul { addend: addend.as_ref(), ..Matmul::new(&ones, &terms, Transposed::A, &out) }, launcher);
+    }
 }
 
 fn tiled(product: &Matmul, launcher: &Launcher) {
     let Matmul { a, b, out, .. } = *product;
     let pixels = window_or_rows(product, out.rows());
 
-    let packed = product.frozen && a.dtype() == DType::F16 && launcher.fast.packed;
+    let packed = is_packed(product, launcher);
     let tiles = out.rows().div_ceil(TILE);
     let band = tiles.div_ceil(launcher.gpu.bands(product.flops())).min(MOST_CUBES);
     for first in (0..tiles).step_by(band) {

@@ -1,4 +1,5 @@
 use lorakiln_shaders::UNITS;
+use lorakiln_shaders::affine_gradients::affine_gradients;
 use lorakiln_shaders::group_norm::{
     NormaliserLaunch, RUN, group_norm, group_norm_backward, merge_runs, run_gradients, run_moments,
 };
@@ -6,7 +7,7 @@ use lorakiln_shaders::layer_norm::{self, layer_norm_backward};
 
 use super::{GpuKernel, Launcher, buffer, cubes, cubes_for, grid, matrix, units};
 use crate::device::{DType, Tensor};
-use crate::ops::kernels::{GroupNorm, LayerNorm, NormPass};
+use crate::ops::kernels::{AffineGradients, GroupNorm, LayerNorm, NormPass};
 
 impl GpuKernel for LayerNorm<'_> {
     fn on_gpu(&self, launcher: &Launcher) {
@@ -40,6 +41,26 @@ impl GpuKernel for LayerNorm<'_> {
                 ),
             }
         }
+    }
+}
+
+impl GpuKernel for AffineGradients<'_> {
+    fn on_gpu(&self, launcher: &Launcher) {
+        let Self { normal, affine, activation, gradient, sums } = *self;
+        // SAFETY: see the module above.
+        unsafe {
+            affine_gradients::launch_unchecked(
+                launcher.client_for(normal),
+                cubes_for(&sums.slice_columns(0..normal.columns())),
+                units(UNITS),
+                matrix(normal),
+                matrix(affine),
+                matrix(gradient),
+                matrix(sums),
+                activation,
+                normal.dtype().element(),
+            )
+        };
     }
 }
 

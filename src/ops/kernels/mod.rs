@@ -69,6 +69,7 @@ light_kernels! {
     Activate, "activation", x;
     LayerNorm, "layer norm", x;
     GroupNorm, "group norm", x;
+    AffineGradients, "gains' gradients", normal;
     SumSquares, "update", x;
     AdamW, "update", values;
     MaxNorm, "update", values;
@@ -97,7 +98,7 @@ pub struct Matmul<'a> {
     pub b: &'a Tensor,
     pub transposed: Transposed,
     pub window: Option<Window>,
-    /// It has the size of a frozen layer's product. Others are an adapter's: thin, and always summed in fp32.
+    /// It has the size of a whole layer's product. Others are an adapter's: thin, and always summed in fp32.
     pub frozen: bool,
     /// For a thin product: its sums are long and few, and not short and many.
     pub long_sums: bool,
@@ -141,6 +142,7 @@ impl Kernel for Matmul<'_> {
     fn name(&self) -> &'static str {
         match (self.frozen, self.taps()) {
             (false, _) => "adapter matmul",
+            (true, _) if self.transposed == Transposed::A => "weight gradient",
             (true, 1) => "matmul",
             (true, _) => "convolution",
         }
@@ -280,6 +282,16 @@ impl GroupNorm<'_> {
     pub fn pixels(&self) -> usize {
         self.x.rows() / self.samples()
     }
+}
+
+/// The gradients of a norm's gain and bias, from that of `activation(normal * gain + bias)`.
+pub struct AffineGradients<'a> {
+    pub normal: &'a Tensor,
+    pub affine: &'a Tensor,
+    pub activation: Activation,
+    pub gradient: &'a Tensor,
+    /// A row for each `affine_gradients::RUN` rows: their part of the gain's, and beside it of the bias's.
+    pub sums: &'a Tensor,
 }
 
 /// An axis of a `Contraction`, with the values from one place on it to the next in each tensor.

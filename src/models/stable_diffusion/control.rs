@@ -1,0 +1,65 @@
+//! The control networks that this family takes: a ControlNet, and on SDXL an LLLite.
+
+use serde_json::Value;
+
+use super::{ENCODERS, LATENT_CHANNELS, StableDiffusion};
+use crate::adapters::{Control, Lllite, LlliteSite};
+use crate::error::{Error, Result};
+use crate::models::Family;
+use crate::models::controlnet::Host;
+use crate::models::unet::Inputs;
+use crate::weights::Weights;
+
+const LLLITE_LAYERS: [&str; 4] = ["attn1.to_q", "attn1.to_k", "attn1.to_v", "attn2.to_q"];
+
+impl StableDiffusion {
+    pub fn controlnet_host(&self) -> Result<Host> {
+        let (weights, spec) = (&self.parts.weights, self.parts.spec);
+        let width = |name: String| weights.get(&name).map(|stored| stored.shape[0]);
+        let encoders = &ENCODERS[..spec.encoders.len()];
+        let widths = encoders.iter().map(|encoder| width(format!("{encoder}.text_model.final_layer_norm.weight")));
+        let pooled = encoders.last().filter(|_| spec.is_told_sizes);
+        let pooled = pooled.map(|encoder| width(format!("{encoder}.text_projection.weight"))).transpose()?;
+        let inputs = Inputs { latents: LATENT_CHANNELS, context: widths.sum::<Result<_>>()?, pooled };
+        let unet = weights.clone().renamed(|name| name.strip_prefix("unet.").map(str::to_owned));
+        Host::new(unet, self.parts.unet.clone(), inputs, self.facts().latent_side)
+    }
+
+    pub fn lllite(&self) -> Result<Lllite> {
+        let (weights, spec) = (&self.parts.weights, self.parts.spec);
+        if !spec.exports_single_file_names {
+            return Err(Error::input(format!(
+                "ControlNet-LLLite is for SDXL, and this model is {}. Use a full ControlNet, or an SDXL model.",
+                spec.name
+            )));
+        }
+        let bottom = weights.count("unet.down_blocks").saturating_sub(1);
+        let sites = weights.under("unet.").filter_map(|(name, stored)| {
+            let path =
+                name.strip_suffix(".weight").filter(|path| LLLITE_LAYERS.iter().any(|end| path.ends_with(end)))?;
+            let (level, is_usual) = match path.split('.').collect::<Vec<_>>()[1..] {
+                ["down_blocks", level, ..] => (level.parse().ok()?, true),
+                ["up_blocks", level, ..] => (bottom.checked_sub(level.parse().ok()?)?, false),
+                _ => (bottom, true),
+            };
+            let single = self.unet_names.theirs(path.strip_prefix("unet.")?)?;
+            Some(LlliteSite {
+                name: format!("{}unet_{}", Lllite::PREFIX, single.replace('.', "_")),
+                path: path.to_owned(),
+                inputs: stored.shape[1],
+                patch_side: self.facts().latent_side << level,
+                is_usual,
+            })
+        });
+        Ok(Lllite(sites.collect()))
+    }
+
+    /// A file of either kind.
+    pub fn open_control(&self, file: Weights, config: Option<&Value>) -> Result<Control> {
+        if file.has(Lllite::PREFIX) {
+            Control::new(self.lllite()?, file)
+        } else {
+            self.controlnet_host()?.open(file, config)
+        }
+    }
+}

@@ -1,0 +1,67 @@
+//! A layer's own tensors, which are frozen or train.
+
+use super::copy;
+use super::kernels::{Kernel, Matmul, Transposed};
+use crate::device::{DType, Tensor};
+use crate::precision::{Frozen, Parameter};
+
+/// Matrices of one shape, one under the other: those of fused layers, or a gain and a bias.
+#[derive(Clone)]
+pub enum Weight {
+    Frozen(Frozen),
+    /// Kernels read a copy in `dtype`, which is made for each use. Gradients go to the fp32 parts.
+    Trained {
+        parts: Vec<Parameter>,
+        dtype: DType,
+    },
+}
+
+impl Weight {
+    pub fn fetch(&self) -> Tensor {
+        let (parts, dtype) = match self {
+            Self::Frozen(frozen) => return frozen.fetch(),
+            Self::Trained { parts, dtype: DType::F32 } if parts.len() == 1 => return parts[0].values().clone(),
+            Self::Trained { parts, dtype } => (parts, *dtype),
+        };
+        let (first, rows) = (parts[0].values(), parts[0].values().rows());
+        let out = first.device().empty(parts.len() * rows, first.columns(), dtype);
+        for (index, part) in parts.iter().enumerate() {
+            copy(part.values(), &out.slice_rows(index * rows..(index + 1) * rows));
+        }
+        out
+    }
+
+    /// Matrix `index` of `count`.
+    pub fn part(&self, index: usize, count: usize) -> Self {
+        match self {
+            Self::Frozen(frozen) => {
+                let (whole, rows) = (frozen.fetch(), frozen.fetch().rows() / count);
+                Self::Frozen(Frozen::new(whole.slice_rows(index * rows..(index + 1) * rows)))
+            }
+            Self::Trained { parts, dtype } => Self::Trained { parts: vec![parts[index].clone()], dtype: *dtype },
+        }
+    }
+
+    pub(super) fn trains(&self) -> bool {
+        matches!(self, Self::Trained { .. })
+    }
+
+    /// Gives `add` each trained part's share of the columns of `terms`, and that part's gradient.
+    pub(super) fn add_gradients(&self, terms: &Tensor, add: impl Fn(&Tensor, &Tensor)) {
+        let Self::Trained { parts, .. } = self else { return };
+        let width = terms.columns() / parts.len();
+        for (index, part) in parts.iter().enumerate() {
+            part.gradients().iter().for_each(|sum| add(&terms.slice_columns(index * width..(index + 1) * width), sum));
+        }
+    }
+}
+
+/// A row of ones for each row of `x`. Its transpose times `x` is the sum of those rows.
+pub(super) fn ones_beside(x: &Tensor) -> Tensor {
+    x.device().upload(&[1.0; 4], 4, DType::F32).repeat_row(x.rows())
+}
+
+/// Adds each row of `x` to the fp32 row `sum`.
+pub(super) fn add_rows(x: &Tensor, sum: &Tensor) {
+    Matmul { addend: Some(sum), ..Matmul::new(&ones_beside(x), x, Transposed::A, sum) }.run();
+}
