@@ -42,7 +42,10 @@ impl Problems {
     }
 
     pub fn warn(&mut self, warning: impl Into<String>) {
-        self.1.push(warning.into());
+        let warning = warning.into();
+        if !self.1.contains(&warning) {
+            self.1.push(warning);
+        }
     }
 
     pub fn take_warnings(&mut self) -> Vec<String> {

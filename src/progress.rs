@@ -1,5 +1,7 @@
 //! How long work tells the user what it is doing. Only `cli` prints.
 
+use std::cell::{Cell, RefCell};
+
 pub trait Progress {
     /// A fact worth a line.
     fn note(&self, text: &str);
@@ -8,6 +10,8 @@ pub trait Progress {
     fn begin(&self, phase: &str, total: Option<usize>);
     /// One more unit is done; `detail` is shown beside the count.
     fn advance(&self, detail: &str);
+    /// Changes what is shown beside the count.
+    fn show(&self, _detail: &str) {}
 
     /// Whether the user has asked to stop. From the first call on, the caller must heed it.
     fn should_stop(&self) -> bool {
@@ -23,4 +27,39 @@ impl Progress for Silent {
     fn warn(&self, _: &str) {}
     fn begin(&self, _: &str, _: Option<usize>) {}
     fn advance(&self, _: &str) {}
+}
+
+/// For work in the middle of a phase. It is shown beside that phase's count.
+pub struct Aside<'a> {
+    outer: &'a dyn Progress,
+    phase: RefCell<(String, usize)>,
+    done: Cell<usize>,
+}
+
+impl<'a> Aside<'a> {
+    pub fn new(outer: &'a dyn Progress) -> Self {
+        Self { outer, phase: RefCell::default(), done: Cell::new(0) }
+    }
+}
+
+impl Progress for Aside<'_> {
+    fn note(&self, text: &str) {
+        self.outer.note(text);
+    }
+
+    fn warn(&self, text: &str) {
+        self.outer.warn(text);
+    }
+
+    fn begin(&self, phase: &str, total: Option<usize>) {
+        self.outer.show(phase);
+        self.phase.replace((phase.to_owned(), total.unwrap_or(0)));
+        self.done.set(0);
+    }
+
+    fn advance(&self, _: &str) {
+        let (phase, total) = &*self.phase.borrow();
+        self.done.update(|done| done + 1);
+        self.outer.show(&format!("{phase} {}/{total}", self.done.get()));
+    }
 }

@@ -54,7 +54,7 @@ impl Design {
 
     fn planned(target: &Target, plan: &NetworkPlan) -> Option<Self> {
         let (site, form) = (&target.site, plan.form);
-        target.layer.filter(|&layer| plan.adapts(target.part, layer))?;
+        target.layer.filter(|&layer| plan.adapts(target.part, layer, &site.path))?;
         let Rank { rank, alpha } =
             if site.taps() > 1 { plan.convolutions? } else { Rank { rank: plan.rank, alpha: plan.alpha } };
         let kind: Rc<dyn Kind> = match form.algorithm {

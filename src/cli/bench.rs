@@ -5,7 +5,6 @@ use std::path::PathBuf;
 use clap::{ArgMatches, Args, Command, value_parser};
 use indicatif::BinaryBytes;
 
-use super::devices::one_line;
 use super::{Console, compare, flags};
 use crate::device;
 use crate::error::{Problems, Result};
@@ -59,7 +58,7 @@ pub fn run(matches: &ArgMatches, console: &Console) -> Result<()> {
     problems.keep(checkpoint.family.facts().check_sides("--resolution", &[width, height]));
     problems.finish()?;
     let device = device::open(options.device())?;
-    console.note(&format!("Device: {}", one_line(device.description())));
+    console.note(&format!("Device: {}", device.description()));
 
     let bench = Bench {
         checkpoint: &checkpoint,

@@ -83,17 +83,18 @@ impl Progress for Console {
     }
 
     fn advance(&self, detail: &str) {
+        self.bar.borrow().inc(1);
+        self.show(detail);
+    }
+
+    fn show(&self, detail: &str) {
         let bar = self.bar.borrow();
         bar.set_message(detail.to_owned());
-        bar.inc(1);
         if !io::stderr().is_terminal() && self.last_logged.get().elapsed() >= LOG_INTERVAL {
             let (done, total) = (bar.position(), bar.length().unwrap_or_default());
-            let left = bar.elapsed().mul_f64(total.saturating_sub(done) as f64 / done as f64);
-            self.note(&format!(
-                "{}, {} left",
-                format!("{} {done}/{total} {detail}", bar.prefix()).trim_end(),
-                HumanDuration(left)
-            ));
+            let left = (done > 0).then(|| bar.elapsed().mul_f64(total.saturating_sub(done) as f64 / done as f64));
+            let left = left.map(|left| format!(", {} left", HumanDuration(left))).unwrap_or_default();
+            self.note(&format!("{}{left}", format!("{} {done}/{total} {detail}", bar.prefix()).trim_end()));
             self.last_logged.set(Instant::now());
         }
     }

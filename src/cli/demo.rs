@@ -8,14 +8,12 @@ use image::{Rgb, RgbImage};
 use serde_json::json;
 
 use super::{Console, flags, train};
-use crate::adapters::AdapterFile;
 use crate::config::{Backend, Given};
 use crate::device::{self, Device};
 use crate::error::{Error, Result};
-use crate::models::{Checkpoint, Size};
-use crate::precision::Policy;
 use crate::progress::Progress;
-use crate::sample::{Artist, Request, save_png};
+use crate::sample::save_png;
+use crate::train::Outcome;
 use crate::weights::write_atomically;
 
 macro_rules! pictures {
@@ -83,28 +81,30 @@ pub fn run(matches: &ArgMatches, console: &Console) -> Result<()> {
     {
         given.add_flag(name, path.to_string_lossy().as_ref().into());
     }
+    let lines = (0..).zip(PROMPTS).map(|(seed, prompt)| format!("{prompt} --d {seed} --s 20 --l 3"));
+    given.add_flag("sample_prompts", lines.collect::<Vec<_>>().into());
     given.add_flag("backend", device.description().backend.to_string().into());
     let outcome = train::train(&given, console)?;
 
-    let checkpoint = Checkpoint::open(&model.into(), console)?;
-    let adapter = [(AdapterFile::open(Path::new(&outcome.adapter), &checkpoint.targets)?, 1.0)];
-    let size = Size { width: SIDE, height: SIDE };
-    let requests: Vec<_> = (0..)
-        .zip(PROMPTS)
-        .map(|(seed, prompt)| Request { prompt: prompt.into(), negative: None, steps: 20, guidance: 3.0, seed, size })
-        .collect();
-    let draw = |adapters| {
-        Artist { family: &*checkpoint.family, adapters, policy: Policy::FULL }.draw(&requests, &device, 1, console)
-    };
     let path = folder.join("before-after.png");
-    save_png(&sheet(&[draw(&[])?, draw(&adapter)?]), &path)?;
+    let row = |files: Option<&[String; PROMPTS.len()]>| {
+        let open =
+            |file: &String| Ok(image::open(file).map_err(|cause| Error::unreadable(file.as_ref(), cause))?.into_rgb8());
+        files.into_iter().flatten().map(open).collect::<Result<Vec<_>>>()
+    };
+    save_png(&sheet(&[row(outcome.samples.first_chunk())?, row(outcome.samples.last_chunk())?]), &path)?;
 
     let text = format!(
-        "Open {}: the top row is before training, the bottom row after.\nThe prompts, from the left:\n  {}",
+        "{} shows these prompts before training (top) and after:\n  {}\n{}",
         path.display(),
-        PROMPTS.join("\n  ")
+        PROMPTS.join("\n  "),
+        train::conclude(&outcome)
     );
-    console.result(&json!({"picture": path.to_string_lossy(), "adapter": outcome.adapter, "prompts": PROMPTS}), &text);
+    let Outcome { adapter, report, .. } = outcome;
+    console.result(
+        &json!({"picture": path.to_string_lossy(), "adapter": adapter, "prompts": PROMPTS, "report": report}),
+        &text,
+    );
     Ok(())
 }
 

@@ -22,11 +22,6 @@ pub fn command() -> Command {
     Command::new("devices").about("List the devices that can train, and mark the default")
 }
 
-pub fn one_line(device: &Description) -> String {
-    let software = if device.software { ", a software driver that is slower than --backend cpu" } else { "" };
-    format!("{} ({} {}{software})", device.name, device.backend, device.index)
-}
-
 pub fn run(_: &ArgMatches, console: &Console) -> Result<()> {
     let usable = device::list()
         .into_iter()

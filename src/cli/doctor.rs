@@ -4,7 +4,6 @@ use clap::{ArgMatches, Command};
 use indicatif::BinaryBytes;
 use serde_json::json;
 
-use super::devices::one_line;
 use super::{Console, demo, flags};
 use crate::config::Precision;
 use crate::device::{self, DType, Description, FastKernels};
@@ -98,7 +97,6 @@ fn describe(device: &Description) -> String {
         format!("lorakiln {} on {} {}", env!("CARGO_PKG_VERSION"), std::env::consts::OS, std::env::consts::ARCH);
     format!(
         "{program}\nDevice: {}\nDriver: {}\nLimits: {free} free of {memory}, buffers up to {buffer}{shared}",
-        one_line(device),
-        device.driver
+        device, device.driver
     )
 }

@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
 use toml::Value;
 
-use crate::config::{Arity, DEFINITIONS, Definition, FOREIGN, Given, Options};
+use crate::config::{ALIASES, Arity, DEFINITIONS, Definition, FOREIGN, Given, Options};
 use crate::error::{Error, Problems, Result};
 
 /// The options of every command that uses a device.
@@ -47,7 +47,8 @@ fn all_options() -> impl Iterator<Item = (&'static str, Arity)> {
 }
 
 fn foreign_options() -> impl Iterator<Item = (&'static str, Arity)> {
-    FOREIGN.iter().flat_map(|group| group.names().map(|name| (name, group.arity)))
+    let aliases = ALIASES.iter().map(|alias| (alias.name, alias.arity));
+    aliases.chain(FOREIGN.iter().flat_map(|group| group.names().map(|name| (name, group.arity))))
 }
 
 pub fn flag(name: &'static str, arity: Arity) -> Arg {
@@ -72,9 +73,24 @@ pub fn flags_named<'a>(names: &'a [&str]) -> impl Iterator<Item = Arg> + 'a {
     DEFINITIONS.iter().filter(|definition| names.contains(&definition.name)).map(own_flag)
 }
 
+/// The option `name` as the flag `long`. Its value is checked at once, so that an error names that flag.
+pub fn renamed(name: &'static str, long: &'static str) -> impl Iterator<Item = Arg> {
+    DEFINITIONS.iter().filter(move |definition| definition.name == name).map(move |definition| {
+        let checked = |text: &str| match definition.accepts(text) {
+            true => Ok(text.to_owned()),
+            false => Err(format!("it must be {}", (definition.expected)())),
+        };
+        own_flag(definition).long(long).help_heading(None).value_parser(checked)
+    })
+}
+
 /// Adds the option flags that were passed.
 pub fn add_to(given: &mut Given, matches: &ArgMatches) {
-    for (name, arity) in all_options() {
+    let mut options: Vec<_> =
+        all_options().filter(|(name, _)| matches.try_contains_id(name).unwrap_or(false)).collect();
+    // Two names of one option are a repeated flag too.
+    options.sort_by_key(|(name, _)| matches.index_of(name));
+    for (name, arity) in options {
         let Ok(Some(words)) = matches.try_get_many::<String>(name) else { continue };
         let mut values: Vec<_> = words.map(|word| Value::from(word.as_str())).collect();
         given.add_flag(

@@ -5,12 +5,12 @@ use std::path::{Path, PathBuf};
 use clap::{ArgMatches, Args, Command, value_parser};
 use serde_json::json;
 
-use super::devices::one_line;
 use super::{Console, flags};
 use crate::adapters::AdapterFile;
+use crate::config::{SamplePrompt, USUAL_GUIDANCE, USUAL_STEPS};
 use crate::device;
 use crate::error::{Error, Problems, Result};
-use crate::models::{Checkpoint, Size};
+use crate::models::Checkpoint;
 use crate::ops::check::calibrate;
 use crate::precision::Policy;
 use crate::progress::Progress;
@@ -22,7 +22,7 @@ struct Arguments {
     /// A .safetensors file, a diffusers folder or a Hub id
     #[arg(long)]
     model: PathBuf,
-    /// What to draw
+    /// What to draw; (word:1.2) weighs a word as in ComfyUI
     #[arg(long, allow_hyphen_values = true)]
     prompt: String,
     /// The PNG file to write
@@ -35,10 +35,10 @@ struct Arguments {
     #[arg(long, allow_hyphen_values = true)]
     negative: Option<String>,
     /// Denoising steps
-    #[arg(long, default_value_t = 25, value_parser = value_parser!(u16).range(1..=1000))]
+    #[arg(long, default_value_t = USUAL_STEPS, value_parser = value_parser!(u16).range(1..=1000))]
     steps: u16,
     /// The guidance scale; 1 is none
-    #[arg(long, default_value_t = 5.0, value_parser = finite)]
+    #[arg(long, default_value_t = USUAL_GUIDANCE, value_parser = finite)]
     cfg: f32,
     /// The same seed starts from the same noise as in ComfyUI and diffusers
     #[arg(long, default_value_t = 0)]
@@ -49,9 +49,6 @@ struct Arguments {
     /// In pixels [default: the model's own size]
     #[arg(long, value_parser = value_parser!(u16).range(1..=16_384))]
     height: Option<u16>,
-    /// How to step from noise to picture
-    #[arg(long, default_value = "euler", value_parser = ["euler"])]
-    sampler: String,
 }
 
 fn finite(text: &str) -> Result<f32, &'static str> {
@@ -61,12 +58,10 @@ fn finite(text: &str) -> Result<f32, &'static str> {
 pub fn command() -> Command {
     flags::command::<Arguments>(
         "sample",
-        &[
-            &flags::DEVICE[..],
-            &["mixed_precision", "vae", "v_parameterization", "zero_terminal_snr", "max_token_length", "clip_skip"],
-        ]
-        .concat(),
+        &[&flags::DEVICE[..], &["mixed_precision", "vae", "v_parameterization", "zero_terminal_snr", "clip_skip"]]
+            .concat(),
     )
+    .args(flags::renamed("sample_sampler", "sampler").chain(flags::renamed("sample_schedule", "schedule")))
 }
 
 pub fn run(matches: &ArgMatches, console: &Console) -> Result<()> {
@@ -79,6 +74,7 @@ pub fn run(matches: &ArgMatches, console: &Console) -> Result<()> {
         problems.add(format!("--out is {}, but must be the path of a .png file.", out.display()));
     }
     let model = options.model(arguments.model.clone(), &mut problems);
+    let usual = options.usual_prompt((0, 0), &mut problems);
     problems.take_warnings().iter().for_each(|warning| console.warn(warning));
     let device = problems.keep(device::open(options.device()));
     let Some((device, checkpoint)) = device.zip(problems.keep(Checkpoint::open(&model, console))) else {
@@ -89,19 +85,19 @@ pub fn run(matches: &ArgMatches, console: &Console) -> Result<()> {
     problems.finish()?;
 
     let side = |given: Option<u16>| given.map_or(checkpoint.family.facts().native_side, usize::from);
-    let size = Size { width: side(arguments.width), height: side(arguments.height) };
+    let size = (side(arguments.width), side(arguments.height));
     let Arguments { prompt, negative, steps, cfg, seed, .. } = arguments;
-    let request = Request { prompt, negative, steps: steps.into(), guidance: cfg, seed, size };
+    let prompt = SamplePrompt { text: prompt, negative, steps: steps.into(), guidance: cfg, size, ..usual };
+    let request = Request::new(&prompt, seed);
+    request.check(checkpoint.family.facts(), "--width or --height")?;
     let (policy, other_precision) = Policy::choose(options.precision(), &device);
     let artist = Artist { family: &*checkpoint.family, adapters: &adapters, policy };
-    let bands = artist.check(&request, &device, options.memory().limit)?;
+    let bands = artist.bands(&request, &device, options.memory().limit)?;
 
-    console.note(&format!("Device: {}", one_line(device.description())));
-    let is_cut = [&request.prompt].into_iter().chain(&request.negative).any(|text| checkpoint.family.truncates(text));
-    let cut = is_cut.then(|| "The prompt is longer than the text encoders read, and loses its end.".to_owned());
+    console.note(&format!("Device: {}", device.description()));
     let unused = (request.negative.is_some() && cfg <= 1.0)
         .then(|| "--negative does nothing unless --cfg is above 1.".to_owned());
-    [other_precision, cut, unused]
+    [other_precision, unused]
         .into_iter()
         .flatten()
         .chain(calibrate(&device, policy)?)

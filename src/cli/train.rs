@@ -3,9 +3,7 @@
 use std::path::PathBuf;
 
 use clap::{Arg, ArgMatches, Command, value_parser};
-use indicatif::{BinaryBytes, HumanCount};
 
-use super::devices::one_line;
 use super::{Console, flags};
 use crate::config::{Arity, Given, Plan};
 use crate::error::Result;
@@ -52,10 +50,7 @@ pub fn run(matches: &ArgMatches, console: &Console) -> Result<()> {
         console.result(&run.summary(), &describe(&run.summary()));
     } else {
         let outcome = train(&given, console)?;
-        console.result(
-            &outcome,
-            &format!("Saved {} after {} steps, at a loss of {:.4}", outcome.adapter, outcome.steps, outcome.loss),
-        );
+        console.result(&outcome, &conclude(&outcome));
     }
     Ok(())
 }
@@ -76,28 +71,20 @@ pub fn train(given: &Given, console: &Console) -> Result<Outcome> {
 }
 
 fn describe(plan: &Summary) -> String {
-    let resumed =
-        if plan.steps_done > 0 { format!(", resuming after step {}", plan.steps_done) } else { String::new() };
-    let buckets: Vec<_> =
-        plan.buckets.iter().map(|bucket| format!("{}x{} ({})", bucket.width, bucket.height, bucket.images)).collect();
-    [
-        format!("Device:   {}", one_line(plan.device)),
-        format!("Model:    {} in {}", plan.family, plan.compute_dtype),
+    let lines = plan.facts().into_iter().map(|(topic, line)| format!("{:<10}{line}", format!("{topic}:")));
+    lines.collect::<Vec<_>>().join("\n")
+}
+
+/// What a finished run leaves, and what to do with it.
+pub fn conclude(outcome: &Outcome) -> String {
+    let saved = format!("Saved {} after {} steps, at a loss of {:.4}", outcome.adapter, outcome.steps, outcome.loss);
+    let best = outcome.best.as_ref().map(|best| {
         format!(
-            "Adapter:  {} modules, {} trainable values in fp32",
-            plan.modules,
-            HumanCount(plan.trainable_parameters as u64)
-        ),
-        format!("Pictures: {} files, {} with repeats, in {}", plan.image_files, plan.images, buckets.join(", ")),
-        format!("Length:   {} steps over {} epochs, seed {}{resumed}", plan.steps, plan.epochs, plan.seed),
-        format!(
-            "Memory:   {} of {}, recomputing {} of {} segments, VAE in {} band(s)",
-            BinaryBytes(plan.peak_bytes),
-            BinaryBytes(plan.memory_budget_bytes),
-            plan.recomputed_segments,
-            plan.segments,
-            plan.vae_bands
-        ),
-    ]
-    .join("\n")
+            "The best is {}, from step {}, at a validation loss of {:.4}",
+            best.adapter, best.step, best.validation_loss
+        )
+    });
+    let upload = outcome.wandb_command.as_ref().map(|command| format!("To upload the curves, run: {command}"));
+    let report = outcome.report.as_ref().map(|page| format!("The report is {page}"));
+    [Some(saved), best, upload, report].into_iter().flatten().collect::<Vec<_>>().join("\n")
 }

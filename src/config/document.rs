@@ -48,7 +48,7 @@ fn entries(object: serde_json::Map<String, Json>) -> impl Iterator<Item = (Strin
     object.into_iter().filter_map(|(key, value)| Some((key, to_toml(value)?)))
 }
 
-fn to_toml(json: Json) -> Option<Value> {
+pub fn to_toml(json: Json) -> Option<Value> {
     Some(match json {
         Json::Null => return None,
         Json::Bool(truth) => truth.into(),

@@ -24,8 +24,7 @@ impl Foreign {
     }
 }
 
-const NOT_WRITTEN: Treatment =
-    Treatment::Warn("lorakiln draws no samples while it trains, writes no TensorBoard logs and uploads nothing");
+const NOT_UPLOADED: Treatment = Treatment::Warn("lorakiln uploads nothing");
 
 const fn only(name: &'static str, value: &'static str) -> Foreign {
     Foreign { treatment: Treatment::Refuse { unless: Some(value) }, arity: Arity::One, names: name }
@@ -39,45 +38,46 @@ pub const FOREIGN: &[Foreign] = &[
             gradient_checkpointing cpu_offload_checkpointing lowram highvram no_half_vae torch_compile \
             persistent_data_loader_workers disable_mmap_load_safetensors skip_cache_check cache_info allow_tf32 \
             sdxl use_safetensors fused_backward_pass ddp_gradient_as_bucket_view ddp_static_graph async_upload \
-            log_config console_log_simple",
+            log_config console_log_simple set_grads_to_none pre_compute_text_embeddings upcast_before_saving",
     },
     Foreign {
         treatment: Treatment::NoEffect,
         arity: Arity::One,
         names: "dynamo_backend max_data_loader_n_workers vae_batch_size text_encoder_batch_size blocks_to_swap \
-            ddp_timeout console_log_level console_log_file sample_sampler log_prefix log_tracker_name \
+            ddp_timeout console_log_level console_log_file dataloader_num_workers local_rank sample_batch_size \
             wandb_api_key wandb_run_name huggingface_token huggingface_repo_type huggingface_repo_visibility \
-            huggingface_path_in_repo tokenizer_cache_dir validation_seed",
+            huggingface_path_in_repo tokenizer_cache_dir hub_token hub_model_id prior_generation_precision",
     },
     Foreign {
         treatment: Treatment::Warn("trainable values always stay fp32"),
         arity: Arity::Switch,
         names: "full_fp16 full_bf16",
     },
-    Foreign { treatment: NOT_WRITTEN, arity: Arity::Switch, names: "sample_at_first save_state_to_huggingface" },
+    Foreign { treatment: NOT_UPLOADED, arity: Arity::Switch, names: "save_state_to_huggingface push_to_hub" },
+    Foreign { treatment: NOT_UPLOADED, arity: Arity::One, names: "huggingface_repo_id" },
     Foreign {
-        treatment: NOT_WRITTEN,
+        treatment: Treatment::Warn("lorakiln chooses a model's variant itself, and downloads into HF_HOME"),
         arity: Arity::One,
-        names: "sample_prompts sample_every_n_steps sample_every_n_epochs validation_prompt validation_steps \
-            logging_dir log_with report_to huggingface_repo_id checkpointing_steps checkpoints_total_limit",
+        names: "variant cache_dir",
     },
     Foreign {
         treatment: Treatment::Refuse { unless: None },
         arity: Arity::Switch,
         names: "v2 weighted_captions fp8_base fp8_base_unet no_token_padding resume_from_huggingface \
-            skip_until_initial_step with_prior_preservation train_text_encoder scale_lr debug_dataset \
+            skip_until_initial_step scale_lr do_edm_style_training debug_dataset \
             train_inpainting",
     },
     Foreign {
         treatment: Treatment::Refuse { unless: None },
         arity: Arity::Many,
-        names: "dataset_class dataset_name instance_data_dir instance_prompt class_data_dir rank lora_layers ae \
-            clip_l t5xxl resume_from_checkpoint initial_epoch initial_step base_weights face_crop_aug_range \
+        names: "dataset_class dataset_name ae \
+            clip_l t5xxl initial_epoch initial_step base_weights face_crop_aug_range \
             skip_image_resolution lr_scheduler_type learning_rate_te learning_rate_te1 learning_rate_te2 \
-            block_lr loraplus_lr_ratio validation_split controlnet_model_name_or_path conditioning_image_column \
+            block_lr loraplus_lr_ratio controlnet_model_name_or_path conditioning_image_column \
             cond_emb_dim",
     },
     only("network_multiplier", "1"),
     only("image_column", "image"),
+    only("revision", "main"),
     only("quantize", "none"),
 ];

@@ -1,8 +1,11 @@
 //! Translates a JSON preset of the kohya_ss GUI into the options that the GUI gives to kohya's scripts.
 
+use std::path::Path;
+
 use toml::{Table, Value};
 
 use super::document::Document;
+use super::prompts;
 use super::setting::{Setting, is_off, number};
 use crate::error::{Error, Result};
 
@@ -95,6 +98,13 @@ pub fn translate(document: Document, origin: &str) -> Result<Preset> {
         if let Some(Value::String(line)) = fields.get(list) {
             fields.insert(list.into(), words(line).into());
         }
+    }
+    // The GUI's box holds the prompts, and not the path of their file.
+    if let Some(Value::String(lines)) =
+        fields.get("sample_prompts").filter(|text| !Path::new(&self::text(text)).is_file())
+    {
+        let prompts: Vec<_> = prompts::lines(lines).map(|(_, line)| line).collect();
+        fields.insert("sample_prompts".into(), prompts.into());
     }
     choose_noise(&mut fields);
     warm_up(&mut fields, origin)?;

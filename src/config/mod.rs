@@ -2,6 +2,7 @@
 
 mod arguments;
 mod dataset_config;
+mod diffusers;
 mod document;
 mod foreign;
 mod gui_preset;
@@ -9,6 +10,7 @@ mod options;
 #[cfg(test)]
 mod page;
 mod plan;
+mod prompts;
 mod read;
 mod setting;
 #[cfg(test)]
@@ -16,6 +18,7 @@ mod tests;
 
 use std::path::PathBuf;
 
+pub use diffusers::ALIASES;
 pub use foreign::FOREIGN;
 pub use options::{AdapterLayout, Backend, DEFINITIONS, Definition, Interpolation, Options, Precision, Recompute};
 pub use plan::*;

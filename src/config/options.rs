@@ -6,7 +6,10 @@ use std::path::PathBuf;
 use toml::{Table, Value};
 
 use super::dataset_config::DatasetConfig;
-use super::plan::{KneeSchedule, LossType, OptimizerKind, OptimizerName, Scheduler, Stretch};
+use super::plan::{
+    KneeSchedule, LossType, OptimizerKind, OptimizerName, Sampler, SamplerName, Schedule, Scheduler, Stretch, Tracker,
+};
+use super::prompts::Prompts;
 use super::setting::{Arity, Bytes, Chance, Count, Resolution, Separator, Setting, Side, Signed, choices};
 
 choices!(Backend { Auto = "auto", Wgpu = "wgpu", Cuda = "cuda", Rocm = "rocm", Cpu = "cpu", });
@@ -29,6 +32,10 @@ pub struct Definition {
 }
 
 impl Definition {
+    pub fn accepts(&self, text: &str) -> bool {
+        Options::default().set(self.name, &text.into()).is_some()
+    }
+
     /// The help, with the choices and the default.
     pub fn describe(&self) -> String {
         let choices = (self.expected)().strip_prefix("one of: ").map(|choices| format!(" One of: {choices}."));
@@ -136,6 +143,20 @@ options! {
         /// Keep latents in the user's cache folder, for later runs too.
         cache_latents_to_disk: bool = false;
     }
+    "DreamBooth" {
+        /// A folder of pictures of the subject. It takes the place of `train_data_dir`.
+        instance_data_dir: Option<PathBuf> = None;
+        /// The caption of every picture. Their own captions count only if `caption_extension` or `caption_column` is set.
+        instance_prompt: Option<String> = None;
+        /// Train on a batch of class pictures beside each batch of the subject, weighted by `prior_loss_weight`.
+        with_prior_preservation: bool = false;
+        /// The folder of class pictures. The base model draws those that are missing.
+        class_data_dir: Option<PathBuf> = None;
+        /// The prompt that draws class pictures, and their caption.
+        class_prompt: Option<String> = None;
+        /// How many class pictures train.
+        num_class_images: Count<100_000> = Count(100);
+    }
     "Captions" {
         /// The ending of caption files. Unset, .caption and then .txt are tried.
         caption_extension: Option<String> = None;
@@ -191,6 +212,8 @@ options! {
         network_alpha: f64 = 1.0;
         /// `name=value` items such as `unit=4`, `conv_dim=8` or `algo=lokr`; see docs/adapters.md.
         network_args: Vec<String> = Vec::new();
+        /// The U-Net's layers to adapt, by the ends of diffusers' names: `to_q,to_k,ff.net.2`. Text encoders then adapt only attention.
+        lora_layers: Option<String> = None;
         /// The chance that each of a LoRA's hidden values is dropped in a step.
         network_dropout: f64 = 0.0;
         /// An adapter to go on from.
@@ -221,6 +244,10 @@ options! {
         text_encoder_lr: Vec<f64> = Vec::new();
         /// Clip the gradients to this global norm; 0 is off.
         max_grad_norm: f64 = 1.0;
+        /// Keep a moving average of what trains. It is the average that is saved, drawn with and validated.
+        use_ema: bool = false;
+        /// The most of that average that a step keeps. It implies `use_ema`. Unset, 0.9999.
+        ema_decay: Option<Chance> = None;
     }
     "Schedule" {
         /// How the rates change over the run.
@@ -310,11 +337,55 @@ options! {
         /// Keep only the saves by step that are at most this many steps old.
         save_last_n_steps: Option<Count> = None;
     }
+    "Samples" {
+        /// kohya's file of prompts to draw during the run; see docs/watching.md.
+        sample_prompts: Option<Prompts> = None;
+        /// Prompts to draw during the run, at the training resolution.
+        validation_prompt: Vec<String> = Vec::new();
+        /// How many seeds each of those is drawn with.
+        num_validation_images: Count<64> = Count(1);
+        /// Draw after this many steps. The last step is always drawn.
+        sample_every_n_steps: Option<Count> = None;
+        /// Draw after this many epochs.
+        sample_every_n_epochs: Option<Count> = None;
+        /// Draw before the first step.
+        sample_at_first: bool = true;
+        /// How to step from noise to picture. Another sampler's name gets the nearest of these.
+        sample_sampler: SamplerName = SamplerName(Sampler::Euler, None);
+        /// ComfyUI's noise levels. Unset, diffusers' for that sampler.
+        sample_schedule: Option<Schedule> = None;
+    }
+    "Validation" {
+        /// The share of the pictures that never trains, and gives the validation loss.
+        validation_split: Chance = Chance(0.0);
+        /// Decides which pictures those are.
+        validation_seed: u64 = 0;
+        /// Validate after this many steps. The last step is always validated.
+        validate_every_n_steps: Option<Count> = None;
+        /// Validate after this many epochs. If neither is set, after each.
+        validate_every_n_epochs: Option<Count> = None;
+        /// Validate on at most this many pictures.
+        max_validation_steps: Option<Count> = None;
+    }
+    "Logs" {
+        /// A folder for TensorBoard's events. Unset, logs in `output_dir` if `log_with` is set.
+        logging_dir: Option<PathBuf> = None;
+        /// wandb gets the same events, and the command that uploads them is printed.
+        log_with: Option<Tracker> = None;
+        /// The project: a folder inside `logging_dir`, and wandb's name for it.
+        log_tracker_name: Option<String> = None;
+        /// Put before `output_name` in the name of the run's folder of events.
+        log_prefix: Option<String> = None;
+    }
     "Resuming" {
-        /// A state folder, such as output/NAME-state, to go on from exactly.
+        /// A state folder, such as output/NAME-state, to go on from exactly; or `latest`, for the furthest in `output_dir`.
         resume: Option<PathBuf> = None;
         /// Write a state beside each adapter that is saved.
         save_state: bool = false;
+        /// `save_every_n_steps`, with a state beside each save.
+        checkpointing_steps: Option<Count> = None;
+        /// Keep only this many of the saves by step, and of their states.
+        checkpoints_total_limit: Option<Count> = None;
         /// Write NAME-state when the run ends.
         save_state_on_train_end: bool = false;
         /// Write NAME-state this often, against a crash. A run that ends removes it.

@@ -2,8 +2,9 @@
 
 use std::fmt::Write;
 
+use super::diffusers::Meaning;
 use super::foreign::Treatment;
-use super::{DEFINITIONS, FOREIGN};
+use super::{ALIASES, DEFINITIONS, FOREIGN};
 
 fn page() -> Result<String, std::fmt::Error> {
     let mut page = "# Options\n\nEach is a key in a config and a flag of `lorakiln train`. This page is made from `src/config`: to \
@@ -14,6 +15,17 @@ fn page() -> Result<String, std::fmt::Error> {
         for definition in section {
             writeln!(page, "| `{}` | {} |", definition.name, definition.describe().replace('|', "\\|"))?;
         }
+    }
+    writeln!(page, "\n## diffusers' names\n\n| Flag | Stands for |\n|---|---|")?;
+    for alias in ALIASES {
+        let meaning = match alias.meaning {
+            Meaning::Option(own) => format!("`{own}`"),
+            Meaning::Opposite(own) => format!("The opposite of `{own}`"),
+            Meaning::Argument(list, name) => format!("`{name}` in `{list}`"),
+            Meaning::Beta(index) => format!("The {} of `betas` in `optimizer_args`", ["first", "second"][index]),
+            Meaning::SpareEpochs => "`max_train_epochs`, unless `max_train_steps` is set".to_owned(),
+        };
+        writeln!(page, "| --{} | {meaning} |", alias.name)?;
     }
     writeln!(page, "\n## Options of other trainers\n\n| Treatment | Options |\n|---|---|")?;
     for group in FOREIGN {

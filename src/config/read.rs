@@ -5,11 +5,12 @@ use std::path::Path;
 
 use toml::Value;
 
+use super::diffusers::{self, ALIASES, Meaning};
 use super::document::{self, Document};
 use super::foreign::{FOREIGN, Treatment};
 use super::gui_preset;
 use super::options::{DEFINITIONS, Options};
-use super::setting::{Setting, is_off, number};
+use super::setting::{Setting, is_blank, is_off, number};
 use crate::error::{Error, Problems, Result};
 
 /// A resolved config holds the version of its format under this key.
@@ -29,8 +30,11 @@ struct Entry {
 #[derive(Default)]
 pub struct Given {
     entries: BTreeMap<String, Entry>,
-    /// A GUI preset's `epoch`, which counts only if nothing else gives the length.
+    /// A GUI preset's `epoch` or diffusers' `num_train_epochs`, which counts only if nothing else gives the length.
     spare_epochs: Option<Entry>,
+    /// Flags of diffusers that are items of a list here, by their names.
+    items: BTreeMap<&'static str, Entry>,
+    is_for_diffusers: bool,
 }
 
 impl Given {
@@ -72,12 +76,46 @@ impl Given {
             Value::Table(section) if key != "dataset_config" || !section.contains_key("datasets") => {
                 section.into_iter().for_each(|(key, value)| self.add_key(&key, value, origin));
             }
-            value => drop(self.entries.insert(usual_name(key), Entry { value, place: format!("In {origin}, {key}") })),
+            value => self.add(key, Entry { value, place: format!("In {origin}, {key}") }),
         }
     }
 
     pub fn add_flag(&mut self, name: &str, value: Value) {
-        self.entries.insert(usual_name(name), Entry { value, place: format!("--{name}") });
+        self.add(name, Entry { value, place: format!("--{name}") });
+    }
+
+    fn add(&mut self, key: &str, mut entry: Entry) {
+        let name = usual_name(key);
+        self.is_for_diffusers |= diffusers::SIGNS.contains(&name.as_str()) && !is_off(&entry.value);
+        let Some(alias) = ALIASES.iter().find(|alias| alias.name == name) else {
+            return drop(self.entries.insert(name, entry));
+        };
+        match alias.meaning {
+            Meaning::Option(own) => self.entries.insert(own.into(), entry),
+            Meaning::Opposite(own) => {
+                entry.value = bool::read(&entry.value).map_or(entry.value, |is_on| (!is_on).into());
+                self.entries.insert(own.into(), entry)
+            }
+            Meaning::Argument(..) | Meaning::Beta(_) => self.items.insert(alias.name, entry),
+            Meaning::SpareEpochs => self.spare_epochs.replace(entry),
+        };
+    }
+
+    fn add_items(&self, options: &mut Options) {
+        let mut betas = None;
+        for alias in ALIASES {
+            let Some(Entry { value, .. }) = self.items.get(alias.name).filter(|entry| !is_blank(&entry.value)) else {
+                continue;
+            };
+            let text = String::read(value).unwrap_or_else(|| value.to_string());
+            match alias.meaning {
+                Meaning::Argument("network_args", name) => options.network_args.push(format!("{name}={text}")),
+                Meaning::Argument(_, name) => options.optimizer_args.push(format!("{name}={text}")),
+                Meaning::Beta(index) => betas.get_or_insert(["0.9".to_owned(), "0.999".to_owned()])[index] = text,
+                _ => {}
+            }
+        }
+        options.optimizer_args.extend(betas.map(|betas| format!("betas={}", betas.join(","))));
     }
 
     /// The options and the warnings about them. A wrong value is noted in `problems` and left at its default.
@@ -86,13 +124,23 @@ impl Given {
         for (name, Entry { value, place }) in &self.entries {
             if !reader.set(&mut options, name, value, place) {
                 let own = DEFINITIONS.iter().map(|definition| definition.name);
-                reader.unknown(name, own.chain(FOREIGN.iter().flat_map(|group| group.names())));
+                reader.unknown(
+                    name,
+                    own.chain(ALIASES.iter().map(|alias| alias.name))
+                        .chain(FOREIGN.iter().flat_map(|group| group.names())),
+                );
             }
         }
         if let (None, None, Some(Entry { value, place })) =
             (options.max_train_epochs, options.max_train_steps, &self.spare_epochs)
         {
             reader.set(&mut options, "max_train_epochs", value, place);
+        }
+        self.add_items(&mut options);
+        if self.is_for_diffusers {
+            diffusers::fill_in(&mut options, |name| {
+                self.entries.get(name).is_some_and(|entry| !is_blank(&entry.value))
+            });
         }
         (options, reader.warnings("These keys"))
     }
@@ -141,9 +189,11 @@ impl<'a> Reader<'a> {
 
     /// A value that is no option's. `None` if it is not set, or wrong.
     pub fn value<T: Setting>(&mut self, value: &Value, place: &str) -> Option<T> {
-        if T::is_unset(value) {
-            return None;
-        }
+        if T::is_unset(value) { None } else { self.required(value, place) }
+    }
+
+    /// `value`, where being blank is wrong too.
+    pub fn required<T: Setting>(&mut self, value: &Value, place: &str) -> Option<T> {
         T::read(value).or_else(|| {
             self.problems.add(format!("{place} is {value}, but must be {}.", T::expected()));
             None

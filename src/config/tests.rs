@@ -7,7 +7,7 @@ use proptest::sample::select;
 use proptest::test_runner::RngSeed;
 use serde_json::{Map, Value, json};
 
-use super::{DEFINITIONS, FOREIGN, Given, Plan};
+use super::{ALIASES, DEFINITIONS, FOREIGN, Given, Plan};
 use crate::error::Result;
 use crate::progress::Silent;
 
@@ -19,7 +19,7 @@ const RUN: &str =
 fn key() -> impl Strategy<Value = String> {
     let own: Vec<_> = DEFINITIONS.iter().map(|definition| definition.name).collect();
     let foreign: Vec<_> = FOREIGN.iter().flat_map(|group| group.names()).collect();
-    let other: Vec<_> = OTHER_KEYS.split_whitespace().collect();
+    let other: Vec<_> = OTHER_KEYS.split_whitespace().chain(ALIASES.iter().map(|alias| alias.name)).collect();
     prop_oneof![4 => select(own), 1 => select(foreign), 3 => select(other)].prop_map(str::to_owned)
 }
 

@@ -38,6 +38,12 @@ pub struct Moment {
 }
 
 impl StepBatches {
+    /// The `place`-th picture of a validation, `times` times: alone in its batch, and each time with other noise.
+    pub fn of_validation(place: usize, picture: usize, times: usize) -> Self {
+        let batches = vec![vec![picture]; times];
+        Self { number: place + 1, epoch: 1, ends_epoch: false, batches, seed: 0, steps: 1 }
+    }
+
     /// The pictures of all its batches.
     pub(super) fn pictures(&self) -> impl Iterator<Item = (usize, Moment)> {
         self.batches.iter().flatten().enumerate().map(|(position, &picture)| {
@@ -50,7 +56,8 @@ impl StepBatches {
 impl Order {
     pub fn new(dataset: &Dataset, plan: &DataPlan, length: Length, seed: u64) -> Self {
         let groups = dataset.groups();
-        let batches: usize = groups.iter().map(|group| group.pictures.len().div_ceil(group.batch_size)).sum();
+        let own = groups.iter().filter(|group| !group.is_prior);
+        let batches: usize = own.map(|group| group.pictures.len().div_ceil(group.batch_size)).sum();
         let steps_per_epoch = batches.div_ceil(plan.batches_per_step);
         let steps = match length {
             Length::Epochs(epochs) => epochs * steps_per_epoch,
@@ -76,13 +83,21 @@ impl Order {
     /// A batch holds pictures of one bucket of one dataset, so each bucket's last batch may be short.
     fn epoch(&self, epoch: usize) -> Vec<Vec<Vec<usize>>> {
         let mut generator = Key::new(self.seed, epoch, 0).generator(Purpose::Shuffle);
-        let mut batches = Vec::new();
-        for Group { mut pictures, batch_size, .. } in self.groups.clone() {
+        let (mut own, mut prior) = (Vec::new(), Vec::new());
+        for Group { mut pictures, batch_size, is_prior, .. } in self.groups.clone() {
             pictures.shuffle(&mut generator);
-            batches.extend(pictures.chunks(batch_size).map(<[_]>::to_vec));
+            if is_prior { &mut prior } else { &mut own }.extend(pictures.chunks(batch_size).map(<[_]>::to_vec));
         }
-        batches.shuffle(&mut generator);
-        batches.chunks(self.batches_per_step).map(<[_]>::to_vec).collect()
+        own.shuffle(&mut generator);
+        // Short batches stay short on both sides, where they can, so that the halves weigh the same.
+        prior.shuffle(&mut generator);
+        prior.sort_by_key(Vec::len);
+        let mut by_length: Vec<_> = (0..own.len()).collect();
+        by_length.sort_by_key(|&index| own[index].len());
+        let mut beside = vec![None; own.len()];
+        by_length.into_iter().zip(prior.iter().cycle()).for_each(|(index, batch)| beside[index] = Some(batch));
+        let steps = own.chunks(self.batches_per_step).zip(beside.chunks(self.batches_per_step));
+        steps.map(|(own, beside)| own.iter().chain(beside.iter().flatten().copied()).cloned().collect()).collect()
     }
 }
 

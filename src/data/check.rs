@@ -7,10 +7,12 @@ use std::sync::Arc;
 use rayon::prelude::*;
 
 use super::buckets::Bucketer;
+use super::held_back::hold_back;
+use super::listing::Listing;
 use super::picture::Inspected;
 use super::scan::{self, Found};
 use super::{Dataset, Picture, caption, record};
-use crate::config::{DataPlan, DatasetPlan, Handling};
+use crate::config::{DataPlan, Handling, PriorPlan};
 use crate::error::{Error, Problems, Result};
 use crate::models::Size;
 use crate::progress::Progress;
@@ -27,10 +29,14 @@ struct Candidate {
 impl Dataset {
     pub fn check(plan: &DataPlan, progress: &dyn Progress) -> Result<Self> {
         let (mut problems, mut warnings, mut candidates) = (Problems::default(), Vec::new(), Vec::new());
-        for (index, dataset) in plan.datasets.iter().enumerate() {
-            candidates.extend(find(index, dataset, &mut problems, &mut warnings));
+        for index in 0..plan.datasets.len() {
+            candidates.extend(find(index, plan, &mut problems, &mut warnings));
         }
-        if candidates.is_empty() {
+        let class_pictures = candidates.iter().filter(|found| found.handling.is_regularisation).count();
+        if candidates.iter().all(|found| found.handling.is_regularisation || found.file.repeats == 0) {
+            if candidates.len() > class_pictures {
+                problems.add("validation_split holds back every picture. Lower it, or add pictures.");
+            }
             // Why each folder was left out is then the cause.
             warnings.into_iter().for_each(|warning| problems.add(warning));
             return Err(problems.into_error());
@@ -46,6 +52,8 @@ impl Dataset {
             pictures: checked.into_iter().filter_map(|picture| problems.keep(picture)?).collect(),
             warnings,
             batch_sizes: plan.datasets.iter().map(|dataset| dataset.batch_size).collect(),
+            missing_class_pictures: plan.prior.as_ref().map_or(0, |prior| prior.count - class_pictures),
+            has_prior: plan.prior.is_some(),
         };
         if dataset.with_repeats() > MOST_PER_EPOCH {
             problems.add(format!("With their repeats there are over {MOST_PER_EPOCH} pictures. Lower the number that starts a folder's name, num_repeats or dataset_repeats."));
@@ -55,24 +63,53 @@ impl Dataset {
 }
 
 /// The pictures of one dataset. If there are none, `problems` or `warnings` say why.
-fn find(index: usize, plan: &DatasetPlan, problems: &mut Problems, warnings: &mut Vec<String>) -> Vec<Candidate> {
-    let (mut own, mut regularisation) = (Vec::new(), Vec::new());
-    for subset in &plan.subsets {
-        let handling = Arc::new(subset.handling.clone());
-        let list = if handling.is_regularisation { &mut regularisation } else { &mut own };
-        let files = scan::scan(subset, problems, warnings).into_iter();
-        list.extend(files.map(|file| Candidate { file, dataset: index, handling: handling.clone() }));
+fn find(index: usize, plan: &DataPlan, problems: &mut Problems, warnings: &mut Vec<String>) -> Vec<Candidate> {
+    let (mut own, mut regularisation, mut held) = (Vec::new(), Vec::new(), Vec::new());
+    for subset in &plan.datasets[index].subsets {
+        let mut handling = subset.handling.clone();
+        let steady = Arc::new(handling.steadied());
+        if let Some(prior) = &plan.prior {
+            // A step's loss is a mean over both halves, where DreamBooth's is the sum of their means.
+            handling.loss_weight *= 2.0;
+            if handling.is_regularisation && !prior.has_pictures() {
+                continue;
+            }
+        }
+        let (handling, mut files) = (Arc::new(handling), scan::scan(subset, problems, warnings));
+        hold_back(&mut files, subset.held_back);
+        for file in files {
+            let (list, handling) = match file.repeats {
+                0 => (&mut held, &steady),
+                _ if handling.is_regularisation => (&mut regularisation, &handling),
+                _ => (&mut own, &handling),
+            };
+            list.push(Candidate { file, dataset: index, handling: handling.clone() });
+        }
     }
     let (found, wanted) =
         (regularisation.len(), own.iter().fold(0, |sum: usize, own| sum.saturating_add(own.file.repeats)));
-    balance(&mut regularisation, wanted);
-    if regularisation.len() < found {
-        warnings.push(format!(
-            "{} of {found} regularisation pictures are left out: an epoch takes only as many as the {wanted} training pictures of their dataset. Raise the repeats of those to use more.",
-            found - regularisation.len()
-        ));
+    if let Some(prior) = &plan.prior {
+        // As in diffusers, an epoch is as long as the longer of the two lists.
+        regularisation.truncate(prior.count);
+        [&mut own, &mut regularisation].into_iter().for_each(|list| balance(list, wanted.max(prior.count)));
+    } else {
+        balance(&mut regularisation, wanted);
+        if regularisation.len() < found {
+            warnings.push(format!(
+                "{} of {found} regularisation pictures are left out: an epoch takes only as many as the {wanted} training pictures of their dataset. Raise the repeats of those to use more.",
+                found - regularisation.len()
+            ));
+        }
     }
-    own.into_iter().chain(regularisation).collect()
+    own.into_iter().chain(regularisation).chain(held).collect()
+}
+
+impl PriorPlan {
+    /// A folder that cannot be read counts as having some, so that the scan says why.
+    fn has_pictures(&self) -> bool {
+        self.folder.exists()
+            && Listing::read(&self.folder, "").map_or(true, |listing| listing.pictures().next().is_some())
+    }
 }
 
 /// As kohya does: takes pictures with their own repeats until there are `wanted`, and then repeats each in turn.

@@ -8,6 +8,7 @@ mod caption;
 mod check;
 mod colour;
 mod feed;
+mod held_back;
 mod listing;
 mod manifest;
 mod picture;
@@ -42,6 +43,7 @@ pub struct Picture {
     pub folder: String,
     /// With its prefix and suffix. Under wildcards it may have several lines.
     pub caption: String,
+    /// In an epoch. A picture that is held back for validation has none.
     pub repeats: usize,
     /// The place of its dataset in the plan.
     dataset: usize,
@@ -57,6 +59,10 @@ pub struct Dataset {
     pub warnings: Vec<String>,
     /// For each dataset of the plan.
     batch_sizes: Vec<usize>,
+    /// Under prior preservation, how many class pictures have yet to be drawn.
+    pub missing_class_pictures: usize,
+    /// Whether regularisation pictures come beside each batch, instead of among the others.
+    has_prior: bool,
 }
 
 /// Pictures that may share a batch, with their repeats.
@@ -64,6 +70,7 @@ pub struct Dataset {
 struct Group {
     size: Size,
     batch_size: usize,
+    is_prior: bool,
     pictures: Vec<usize>,
 }
 
@@ -83,9 +90,16 @@ impl Dataset {
         self.sorted_by(|picture| picture.fit.framing.target)
     }
 
+    /// The pictures that are held back for validation.
+    pub fn held_back(&self) -> impl Iterator<Item = usize> {
+        (0..self.pictures.len()).filter(|&index| self.pictures[index].repeats == 0)
+    }
+
     /// The size and the length of the fullest batch of each bucket of each dataset.
     pub fn fullest_batches(&self) -> Vec<(Size, usize)> {
-        self.groups().iter().map(|group| (group.size, group.pictures.len().min(group.batch_size))).collect()
+        let alone = self.held_back().map(|index| (self.pictures[index].fit.framing.target, 1));
+        let groups = self.groups().into_iter();
+        groups.map(|group| (group.size, group.pictures.len().min(group.batch_size))).chain(alone).collect()
     }
 
     /// Pictures whose crop or colours vary are encoded between steps.
@@ -114,15 +128,20 @@ impl Dataset {
     }
 
     fn groups(&self) -> Vec<Group> {
-        let groups = self.sorted_by(|picture| (picture.dataset, picture.fit.framing.target)).into_iter();
-        groups
-            .map(|((dataset, size), pictures)| Group { size, batch_size: self.batch_sizes[dataset], pictures })
-            .collect()
+        let is_prior = |picture: &Picture| self.has_prior && picture.handling.is_regularisation;
+        let groups = self.sorted_by(|picture| (picture.dataset, picture.fit.framing.target, is_prior(picture)));
+        let group = |((dataset, size, is_prior), pictures): ((usize, _, _), _)| Group {
+            size,
+            batch_size: self.batch_sizes[dataset],
+            is_prior,
+            pictures,
+        };
+        groups.into_iter().map(group).collect()
     }
 
     fn sorted_by<K: Ord>(&self, key: impl Fn(&Picture) -> K) -> BTreeMap<K, Vec<usize>> {
         let mut sorted = BTreeMap::<_, Vec<_>>::new();
-        for (index, picture) in self.pictures.iter().enumerate() {
+        for (index, picture) in self.pictures.iter().enumerate().filter(|(_, picture)| picture.repeats > 0) {
             sorted.entry(key(picture)).or_default().extend(std::iter::repeat_n(index, picture.repeats));
         }
         sorted

@@ -50,7 +50,7 @@ impl Preview {
             }
         }
         let mut taken = HashSet::new();
-        let jobs: Vec<_> = (dataset.pictures.iter().zip(moments.into_values()))
+        let jobs: Vec<_> = (moments.into_iter().map(|(index, moment)| (&dataset.pictures[index], moment)))
             .map(|(picture, moment)| (picture, moment, free_stem(&picture.path, &mut taken)))
             .collect();
 

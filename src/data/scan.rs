@@ -158,7 +158,7 @@ impl Scan<'_> {
     }
 
     fn add(&mut self, path: PathBuf, caption: Option<caption::Source>, repeats: usize, class: &str) {
-        let caption = caption.unwrap_or_else(|| match &self.plan.class_tokens {
+        let caption = caption.filter(|_| self.plan.reads_captions).unwrap_or_else(|| match &self.plan.class_tokens {
             Some(tokens) => caption::Source::Text(tokens.clone()),
             // These seldom have captions of their own.
             None if self.plan.handling.is_regularisation && !class.is_empty() => caption::Source::Text(class.into()),

@@ -48,6 +48,10 @@ impl Meter {
         self.refused_bytes.set(Some(bytes));
     }
 
+    pub(super) fn forget_refusal(&self) {
+        self.refused_bytes.set(None);
+    }
+
     pub fn is_exhausted(&self) -> bool {
         self.refused_bytes.get().is_some()
     }

@@ -12,6 +12,7 @@ mod tensor;
 mod wgpu;
 
 use std::cell::Cell;
+use std::fmt;
 use std::rc::Rc;
 
 use serde::{Deserialize, Serialize};
@@ -42,6 +43,13 @@ pub struct Description {
     pub max_buffer_bytes: u64,
     pub shared_memory_bytes: Option<usize>,
     pub dtypes: Vec<DType>,
+}
+
+impl fmt::Display for Description {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let software = if self.software { ", a software driver that is slower than --backend cpu" } else { "" };
+        write!(f, "{} ({} {}{software})", self.name, self.backend, self.index)
+    }
 }
 
 pub enum Engine {
@@ -124,6 +132,14 @@ impl Device {
             Engine::Gpu(gpu) => gpu.release_unused(),
             Engine::Cpu | Engine::Rehearsal => Ok(()),
         }
+    }
+
+    /// After work whose results are no longer needed: frees its memory, and forgets any failure of it.
+    pub fn recover(&self) {
+        self.meter().forget_refusal();
+        // A device that is lost says so again at the next read.
+        let _ = self.finish();
+        let _ = self.release_unused();
     }
 
     /// Those in use: none, until `ops::check::calibrate` has tried them.

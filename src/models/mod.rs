@@ -6,6 +6,7 @@ mod image;
 
 #[cfg(test)]
 mod parity;
+mod prompt;
 mod resnet;
 mod sd15;
 mod sdxl;
@@ -16,7 +17,7 @@ mod vae;
 pub use image::{Image, Size};
 
 use crate::adapters::Target;
-use crate::config::{LossPlan, ModelPlan};
+use crate::config::{LossPlan, ModelPlan, Sampler, Schedule};
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::nn::{Adapters, Loader, Site, Step};
@@ -39,8 +40,8 @@ pub trait Family {
     fn image_encoder_hash(&self) -> String;
     fn image_encoder(&self, loader: &Loader) -> Result<Box<dyn ImageEncoder>>;
     fn image_decoder(&self, loader: &Loader) -> Result<Box<dyn ImageDecoder>>;
-    /// With `only_prompts`, the model can read no others, and needs no text encoders meanwhile.
-    fn model(&self, loader: &Loader, only_prompts: Option<&[&str]>) -> Result<Box<dyn Model>>;
+    /// With `only_texts`, the model can read no others, and needs no text encoders meanwhile.
+    fn model(&self, loader: &Loader, only_texts: Option<&[Wording]>) -> Result<Box<dyn Model>>;
     /// What adapters call a layer, if they can change it.
     fn target(&self, site: Site) -> Option<Target>;
 }
@@ -80,6 +81,15 @@ pub trait ImageDecoder {
     fn decode(&self, latents: &Image) -> Result<Image>;
 }
 
+/// Text for a model to read.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Wording {
+    /// Of a picture that trains. Brackets are just text, and its end may be cut.
+    Caption(String),
+    /// Of a picture to draw. As in ComfyUI, it may hold `(word:1.2)` and have any length.
+    Prompt(String),
+}
+
 /// One picture of a batch.
 #[derive(Clone)]
 pub struct Example {
@@ -115,12 +125,29 @@ pub struct NoiseLevel {
     pub timestep: f32,
 }
 
+/// One step of a sampler.
+#[derive(Clone, Copy, Debug)]
+pub struct Stride {
+    pub from: NoiseLevel,
+    /// The sigma at which it ends.
+    pub to: f32,
+    /// What the latents are then multiplied by, if the next stride does not start there.
+    pub carry: f32,
+}
+
 /// The way from noise to a picture.
 pub struct Descent {
     /// What unit noise is multiplied by, to start.
     pub start: f32,
-    /// From the most noise to the least. The last step goes to none.
-    pub levels: Vec<NoiseLevel>,
+    pub strides: Vec<Stride>,
+}
+
+impl Descent {
+    /// Through `levels`, from the most noise to the least, and then to none.
+    fn through(start: f32, levels: &[NoiseLevel]) -> Self {
+        let ends = levels.iter().skip(1).map(|level| level.sigma).chain([0.0]);
+        Self { start, strides: levels.iter().zip(ends).map(|(&from, to)| Stride { from, to, carry: 1.0 }).collect() }
+    }
 }
 
 /// The derivative of noisy latents by their noise level, for one prompt.
@@ -130,7 +157,8 @@ pub type Slope<'m> = Box<dyn Fn(&Image, NoiseLevel) -> Result<Vec<f32>> + 'm>;
 pub trait Model {
     /// The pictures of a batch have one size.
     fn loss<'m>(&'m self, step: &Step<'_, 'm>, batch: &[Example], plan: &LossPlan) -> Result<Loss>;
-    fn descent(&self, steps: usize) -> Descent;
+    /// Without one of ComfyUI's schedules, the way of diffusers' scheduler for `sampler`.
+    fn descent(&self, steps: usize, sampler: Sampler, schedule: Option<Schedule>) -> Descent;
     /// Without a `prompt`, the slope that guidance steers away from.
     fn slope<'m>(&'m self, adapters: &'m Adapters, prompt: Option<&str>, size: Size) -> Result<Slope<'m>>;
 }

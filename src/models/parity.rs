@@ -165,8 +165,8 @@ fn token_ids_match() {
     }
     let tokenizer = Tokenizer::built_in().unwrap();
     for Case { text, first, second } in read_json::<Vec<Case>>(&fixture_path("tokens.json")).unwrap() {
-        assert_eq!(tokenizer.frame(&text, 77, 1, tokenizer.end).unwrap(), first, "{text:?}");
-        assert_eq!(tokenizer.frame(&text, 77, 1, 0).unwrap(), second, "{text:?}");
+        assert_eq!(tokenizer.frame(&tokenizer.words(&text).unwrap(), 77, 1, tokenizer.end), first, "{text:?}");
+        assert_eq!(tokenizer.frame(&tokenizer.words(&text).unwrap(), 77, 1, 0), second, "{text:?}");
     }
 }
 
@@ -232,7 +232,7 @@ fn long_prompts_and_clip_skip_match() {
     ] {
         let prompts: Vec<String> = serde_json::from_str(&file.metadata["prompts"]).unwrap();
         let prompts = [prompts[0].as_str(), prompts[1].as_str()];
-        for cached in [None, Some(&prompts[..])] {
+        for cached in [None, Some(&prompts.map(|prompt| super::Wording::Caption(prompt.into()))[..])] {
             let (model, adapters) = (
                 Denoiser::new(&family(model, toml), &loader(&Device::cpu(), Precision::Fp32), cached).unwrap(),
                 Adapters::default(),
@@ -246,6 +246,23 @@ fn long_prompts_and_clip_skip_match() {
                     &expected,
                     1e-4,
                 );
+            }
+        }
+    }
+}
+
+#[test]
+fn weighted_prompts_are_comfyuis() {
+    let file = fixture("samplers.safetensors");
+    let prompts: Vec<String> = serde_json::from_str(&file.metadata["prompts"]).unwrap();
+    for name in ["sdxl", "sd15"] {
+        let model = Denoiser::new(&family(name, ""), &loader(&Device::cpu(), Precision::Fp32), None).unwrap();
+        for (index, prompt) in prompts.iter().enumerate() {
+            let text = model.reader.prompt(&Adapters::default(), Some(prompt)).unwrap();
+            for (part, actual) in [("context", text.context)].into_iter().chain(text.pooled.map(|own| ("pooled", own)))
+            {
+                let expected = file.get(&format!("{name}.{part}.{index}")).unwrap().to_vec();
+                assert_close(prompt, &actual.value.to_vec().unwrap(), &expected, 1e-5);
             }
         }
     }

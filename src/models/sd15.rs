@@ -4,7 +4,6 @@ use super::clip::{Clip, Reading};
 use super::stable_diffusion::{EncoderSpec, Spec};
 use super::unet::{HeadSize, Text};
 use crate::config::Block;
-use crate::error::Result;
 use crate::nn::Step;
 use crate::ops::Activation;
 
@@ -29,9 +28,9 @@ pub const SPEC: Spec = Spec {
     block,
 };
 
-fn read_text(step: &Step, encoders: &[Clip], prompts: &[&str], reading: Reading) -> Result<Text> {
-    let encoded = encoders[0].encode(step, prompts, reading)?;
-    Ok(Text { context: encoded.join_chunks(step, encoders[0].final_norm.forward(step, &encoded.hidden)), pooled: None })
+fn read_text(step: &Step, encoders: &[Clip], texts: &[Vec<u32>], reading: Reading) -> Text {
+    let encoded = encoders[0].encode(step, texts, reading);
+    Text { context: encoded.join_chunks(step, encoders[0].final_norm.forward(step, &encoded.hidden)), pooled: None }
 }
 
 /// The whole middle has one weight.

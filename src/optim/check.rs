@@ -69,7 +69,8 @@ fn adamw(device: &Device, in_bytes: bool) -> Result<f64> {
     let gradients: Vec<_> = (1..=10).map(|step| draw(step, count, 1e-3, DType::F32)).collect();
     let (beta1, beta2, epsilon, weight_decay): (f64, f64, _, _) = (0.9, 0.999, 1e-8, 0.01);
     let method = Method::AdamW { adam: Adam { betas: [beta1, beta2], epsilon }, in_bytes };
-    let plan = OptimizerPlan { kind: OptimizerKind::AdamW, method, weight_decay, max_grad_norm: None };
+    let plan =
+        OptimizerPlan { average_decay: None, kind: OptimizerKind::AdamW, method, weight_decay, max_grad_norm: None };
     let mut values = plain(&start, count);
     let (mut mean, mut square) = (values.zeros_like(), values.zeros_like());
     for (step, gradient) in (1..).zip(&gradients) {

@@ -1,6 +1,7 @@
 //! The update: unscale, measure, clip and step, each a launch or so for a whole chunk.
 
 mod adamw;
+mod average;
 mod byte_levels;
 pub mod check;
 mod factored;
@@ -11,6 +12,7 @@ mod schedule;
 mod schedule_free;
 mod sgd;
 
+use average::Average;
 use layout::{Layout, Turn};
 pub use schedule::rate_factor;
 
@@ -47,6 +49,7 @@ trait Rule {
 pub struct Optimizer {
     layout: Layout,
     rule: Box<dyn Rule>,
+    average: Option<Average>,
     /// The steps that each cohort has taken.
     pub steps: Vec<u32>,
 }
@@ -65,7 +68,8 @@ impl Optimizer {
                 Box::new(sgd::Sgd::new(&layout, momentum, dampening, nesterov, decay))
             }
         };
-        Self { steps: vec![0; layout.cohorts.len()], layout, rule }
+        let average = plan.average_decay.map(|decay| Average::new(&layout, decay));
+        Self { steps: vec![0; layout.cohorts.len()], layout, rule, average }
     }
 
     /// Moves the cohorts that `rank` reaches, by the gradients times `gradient_scale`.
@@ -79,20 +83,30 @@ impl Optimizer {
         self.rule.step(&self.layout, &turns.collect::<Vec<_>>(), gradient_scale)
     }
 
+    /// Takes the values into their moving average, once a step has done with them.
+    pub fn update_average(&self) {
+        let steps = self.steps.iter().copied().max().unwrap_or(0);
+        self.average.iter().for_each(|average| average.update(&self.layout, steps));
+    }
+
     pub fn own_factor(&self) -> f64 {
         self.rule.own_factor()
     }
 
     /// For each chunk, the values that an adapter's file should hold.
     pub fn saved_values(&self) -> Vec<Tensor> {
-        self.rule
-            .saved_values(&self.layout)
-            .unwrap_or_else(|| self.layout.chunks.iter().map(|chunk| chunk.values.clone()).collect())
+        self.averages().unwrap_or_else(|| self.layout.chunks.iter().map(|chunk| chunk.values.clone()).collect())
     }
 
-    /// With `figures` and `steps`, all that a resumed run needs: the values, then the rule's own tensors.
+    /// Those values, if they are not the ones that train.
+    pub fn averages(&self) -> Option<Vec<Tensor>> {
+        self.average.as_ref().map(|average| average.values.clone()).or_else(|| self.rule.saved_values(&self.layout))
+    }
+
+    /// With `figures` and `steps`, all that a resumed run needs: the values, the rule's own tensors, and any average.
     pub fn tensors(&self) -> Vec<&Tensor> {
-        self.layout.chunks.iter().map(|chunk| &chunk.values).chain(self.rule.tensors()).collect()
+        let average = self.average.iter().flat_map(|average| &average.values);
+        self.layout.chunks.iter().map(|chunk| &chunk.values).chain(self.rule.tensors()).chain(average).collect()
     }
 
     pub fn figures(&mut self) -> &mut [f64] {

@@ -19,7 +19,6 @@ use events::Events;
 use image::RgbImage;
 pub use metrics::Metrics;
 use metrics::MetricsFile;
-#[allow(unused_imports)]
 pub use metrics::Validation;
 use samples::Samples;
 
@@ -86,7 +85,6 @@ pub struct Report {
     written: (Instant, Duration),
 }
 
-#[allow(dead_code)]
 impl Report {
     /// A resumed run gets its earlier steps and samples back from the disk.
     pub fn start(about: About) -> Result<Self> {

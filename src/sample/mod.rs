@@ -1,20 +1,27 @@
 //! Draws pictures. It borrows a model, and cannot change it.
 
 mod noise;
+mod solver;
+#[cfg(test)]
+mod tests;
 
 use std::io::Cursor;
 use std::path::Path;
 
 use image::{ImageFormat, RgbImage};
+pub use solver::denoise;
 
 use crate::adapters::AdapterFile;
+use crate::config::{SamplePrompt, Sampler, Schedule};
 use crate::device::Device;
 use crate::error::{Error, Result};
-use crate::models::{Facts, Family, Image, Model, Size};
+use crate::models::{Facts, Family, Image, Size};
 use crate::nn::{Adapters, Loader};
 use crate::precision::Policy;
 use crate::progress::{Progress, Silent};
 use crate::weights::write_atomically;
+
+const LONGEST_PROMPT: usize = 10_000;
 
 #[derive(Clone)]
 pub struct Request {
@@ -25,6 +32,41 @@ pub struct Request {
     pub guidance: f32,
     pub seed: u64,
     pub size: Size,
+    pub sampler: Sampler,
+    pub schedule: Option<Schedule>,
+}
+
+impl Request {
+    /// `seed` counts if the prompt has none.
+    pub fn new(prompt: &SamplePrompt, seed: u64) -> Self {
+        let SamplePrompt { steps, guidance, sampler, schedule, size: (width, height), .. } = *prompt;
+        let (negative, seed) = (prompt.negative.clone(), prompt.seed.unwrap_or(seed));
+        Self {
+            prompt: prompt.text.clone(),
+            negative,
+            steps,
+            guidance,
+            seed,
+            size: Size { width, height },
+            sampler,
+            schedule,
+        }
+    }
+
+    /// Refuses what the model cannot draw. `sides` names the options that set the size.
+    pub fn check(&self, facts: Facts, sides: &str) -> Result<()> {
+        facts.check_sides(sides, &[self.size.width, self.size.height])?;
+        if self.size.shrunk(facts.latent_side).area() * facts.latent_channels < noise::FEWEST {
+            return Err(Error::input(format!("{sides} is too small to draw: {}. Raise it.", self.size)));
+        }
+        match [&self.prompt].into_iter().chain(&self.negative).find(|text| text.len() > LONGEST_PROMPT) {
+            Some(text) => Err(Error::input(format!(
+                "The prompt that starts {:?} is over {LONGEST_PROMPT} letters long. Shorten it.",
+                text.chars().take(40).collect::<String>()
+            ))),
+            None => Ok(()),
+        }
+    }
 }
 
 /// A base model with adapters, each at its strength.
@@ -35,19 +77,13 @@ pub struct Artist<'a> {
 }
 
 impl Artist<'_> {
-    /// Refuses a request that the model cannot draw, or that does not fit in memory. Returns the
-    /// bands in which to decode it.
-    pub fn check(&self, request: &Request, device: &Device, memory_limit: Option<u64>) -> Result<usize> {
-        let (facts, size) = (self.family.facts(), request.size);
-        facts.check_sides("--width or --height", &[size.width, size.height])?;
-        if size.shrunk(facts.latent_side).area() * facts.latent_channels < noise::FEWEST {
-            return Err(Error::input(format!("{size} is too small to draw. Raise --width and --height.")));
-        }
+    /// The bands in which to decode `request`, or a refusal if it does not fit in memory.
+    pub fn bands(&self, request: &Request, device: &Device, memory_limit: Option<u64>) -> Result<usize> {
         let one_step = [Request { steps: 1, ..request.clone() }];
         let budget = device.budget(memory_limit);
         let (bands, footprint) =
             budget.fewest_bands(|device, bands| self.draw(&one_step, device, bands, &Silent).map(drop))?;
-        budget.admit(&format!("Drawing {size}"), footprint, || {
+        budget.admit(&format!("Drawing {}", request.size), footprint, || {
             "Lower --width and --height, or pass --mixed_precision fp16.".into()
         })?;
         Ok(bands)
@@ -67,8 +103,8 @@ impl Artist<'_> {
             let (model, mut adapters) = (self.family.model(&loader, None)?, Adapters::default());
             self.adapters.iter().for_each(|(file, strength)| file.attach(&mut adapters, device, *strength));
             progress.begin("Drawing", Some(requests.iter().map(|request| request.steps).sum()));
-            let euler = |request| euler(&*model, &adapters, self.family.facts(), request, progress);
-            requests.iter().map(euler).collect::<Result<Vec<_>>>()?
+            let denoise = |request| denoise(&*model, &adapters, self.family.facts(), request, progress);
+            requests.iter().map(denoise).collect::<Result<Vec<_>>>()?
         };
         device.release_unused()?;
         progress.begin("Decoding", None);
@@ -77,36 +113,7 @@ impl Artist<'_> {
     }
 }
 
-fn euler(
-    model: &dyn Model,
-    adapters: &Adapters,
-    facts: Facts,
-    request: &Request,
-    progress: &dyn Progress,
-) -> Result<Image> {
-    let (size, descent) = (request.size.shrunk(facts.latent_side), model.descent(request.steps));
-    let mut latents = Image::from_planes(size, &noise::torch_normal(request.seed, size.area() * facts.latent_channels))
-        .scaled(descent.start);
-    let towards = model.slope(adapters, Some(&request.prompt), request.size)?;
-    let away = (request.guidance > 1.0)
-        .then(|| model.slope(adapters, request.negative.as_deref(), request.size))
-        .transpose()?;
-
-    let next_sigmas = descent.levels.iter().skip(1).map(|level| level.sigma).chain([0.0]);
-    for (&level, next_sigma) in descent.levels.iter().zip(next_sigmas) {
-        let mut slope = towards(&latents, level)?;
-        if let Some(away) = &away {
-            for (slope, base) in slope.iter_mut().zip(away(&latents, level)?) {
-                *slope = base + request.guidance * (*slope - base);
-            }
-        }
-        latents.values.iter_mut().zip(slope).for_each(|(value, slope)| *value += slope * (next_sigma - level.sigma));
-        progress.advance("");
-    }
-    Ok(latents)
-}
-
-fn to_rgb(picture: &Image) -> Result<RgbImage> {
+pub fn to_rgb(picture: &Image) -> Result<RgbImage> {
     if !picture.values.iter().all(|value| value.is_finite()) {
         return Err(Error::Run(
             "The picture is not finite. Lower the adapters' strength, or pass --mixed_precision no.".into(),

@@ -7,17 +7,24 @@ use rand_mt::Mt;
 /// PyTorch turns uniform values into normal ones sixteen at a time, and has another way for fewer.
 pub const FEWEST: usize = 16;
 
-/// `torch.randn(count)` in fp32, for a `count` of at least `FEWEST`.
-pub fn torch_normal(seed: u64, count: usize) -> Vec<f32> {
-    let mut generator = Mt::new(seed as u32);
-    let mut uniform = move || (generator.next_u32() & 0xff_ffff) as f32 / (1 << 24) as f32;
-    let mut values: Vec<f32> = std::iter::repeat_with(&mut uniform).take(count).collect();
-    values.as_chunks_mut().0.iter_mut().for_each(box_muller);
-    if let Some(last) = values.last_chunk_mut().filter(|_| !count.is_multiple_of(FEWEST)) {
-        last.fill_with(uniform);
-        box_muller(last);
+pub struct TorchNoise(Mt);
+
+impl TorchNoise {
+    pub fn new(seed: u64) -> Self {
+        Self(Mt::new(seed as u32))
     }
-    values
+
+    /// The next `torch.randn(count)` in fp32, for a `count` of at least `FEWEST`.
+    pub fn normal(&mut self, count: usize) -> Vec<f32> {
+        let mut uniform = || (self.0.next_u32() & 0xff_ffff) as f32 / (1 << 24) as f32;
+        let mut values: Vec<f32> = std::iter::repeat_with(&mut uniform).take(count).collect();
+        values.as_chunks_mut().0.iter_mut().for_each(box_muller);
+        if let Some(last) = values.last_chunk_mut().filter(|_| !count.is_multiple_of(FEWEST)) {
+            last.fill_with(uniform);
+            box_muller(last);
+        }
+        values
+    }
 }
 
 fn box_muller(values: &mut [f32; FEWEST]) {
@@ -38,7 +45,7 @@ mod tests {
             let (seed, count) = name.split_once('.').unwrap();
             assert_close(
                 &name,
-                &super::torch_normal(seed.parse().unwrap(), count.parse().unwrap()),
+                &super::TorchNoise::new(seed.parse().unwrap()).normal(count.parse().unwrap()),
                 &expected.to_vec(),
                 1e-6,
             );

@@ -1,18 +1,18 @@
 //! Everything that can be known about a run before a weight is read.
 
-use serde::Serialize;
-
 use super::memory::{Choice, Workload};
+use super::previews;
 use super::state::{Identity, State};
-use crate::adapters::check_layout;
-use crate::config::{Backend, DatasetPlan, LossPlan, Plan};
+use crate::adapters::{Target, check_layout};
+use crate::config::{Backend, DatasetPlan, LossPlan, Part, Plan, names_layer};
 use crate::data::{Dataset, Order};
-use crate::device::{self, Description, Device};
+use crate::device::{self, Device};
 use crate::error::{Error, Problems, Result};
 use crate::models::{Checkpoint, Facts, Family, Size};
 use crate::ops::check::calibrate;
-use crate::precision::{Policy, Role};
+use crate::precision::Policy;
 use crate::progress::Progress;
+use crate::sample::Request;
 
 /// A run whose config, dataset, model header, device and memory have all been checked.
 pub struct Run {
@@ -25,41 +25,11 @@ pub struct Run {
     pub(super) memory: Choice,
     pub(super) bands: usize,
     pub(super) state: Option<State>,
-    pub(super) identity: Identity,
-    peak_bytes: u64,
-    warnings: Vec<String>,
-}
-
-#[derive(Serialize)]
-pub struct Bucket {
-    pub width: usize,
-    pub height: usize,
-    pub images: usize,
-}
-
-/// The plan, as `--dry_run` gives it.
-#[derive(Serialize)]
-pub struct Summary<'a> {
-    pub device: &'a Description,
-    pub family: &'static str,
-    pub compute_dtype: device::DType,
-    /// In an epoch, with their repeats.
-    pub images: usize,
-    pub image_files: usize,
-    pub buckets: Vec<Bucket>,
-    pub epochs: usize,
-    pub steps: usize,
-    /// By the run that this one resumes.
-    pub steps_done: usize,
-    pub seed: u64,
-    pub modules: usize,
-    pub trainable_parameters: usize,
-    pub peak_bytes: u64,
-    pub memory_budget_bytes: u64,
-    pub segments: usize,
-    pub recomputed_segments: usize,
-    pub vae_bands: usize,
-    pub warnings: &'a [String],
+    pub(super) previews: Vec<Request>,
+    pub(super) preview_bands: usize,
+    model_fingerprint: String,
+    pub(super) peak_bytes: u64,
+    pub(super) warnings: Vec<String>,
 }
 
 impl Run {
@@ -73,26 +43,33 @@ impl Run {
             warnings.push(format!("{error} This plan is for the CPU."));
             Ok(Device::cpu())
         }));
-        let state = plan.resume.as_deref().and_then(|folder| problems.keep(State::open(folder)));
+        let found = plan.resume.as_deref().and_then(|resume| problems.keep(State::find(resume, &plan.output)));
+        if matches!(found, Some(None)) {
+            warnings.push(format!("{} holds no state of this run, so it starts anew.", plan.output.folder.display()));
+        }
+        let state = found.flatten();
         state.iter().for_each(|state| plan.go_on_with_seed(state.seed()));
         let dataset = problems.keep(Dataset::check(&plan.data, progress));
         let checkpoint = problems.keep(Checkpoint::open(&plan.model, progress));
+        let mut previews = Vec::new();
         if let Some(checkpoint) = &checkpoint {
+            previews = previews::requests(&plan, checkpoint.family.facts(), &mut problems);
+            check_layer_names(&plan.step.network.layer_names, &checkpoint.targets, &mut problems);
             problems.keep(plan.data.datasets.iter().try_for_each(|dataset| check_sides(dataset, &*checkpoint.family)));
             problems.keep(check_weighting(&plan.step.loss, checkpoint.family.facts()));
             problems.keep(check_layout(plan.output.layout, &checkpoint.targets, &plan.step.network));
             warnings.extend_from_slice(checkpoint.family.warnings());
         }
-        if plan.output.folder.ancestors().any(|folder| folder.is_file()) {
-            problems
-                .add(format!("output_dir ({}) is a file, or inside one. Give a folder.", plan.output.folder.display()));
-        }
+        check_output(&plan, &mut problems);
         let (Some(device), Some(dataset), Some(checkpoint)) = (device, dataset, checkpoint) else {
             return Err(problems.into_error());
         };
         problems.finish()?;
 
         warnings.extend(dataset.warnings.iter().cloned().chain(long_captions(&dataset, &*checkpoint.family)));
+        if dataset.held_back().next().is_none() && plan.watch.asks_to_validate {
+            warnings.push("Nothing is validated, since no validation_split holds pictures back.".into());
+        }
         let order = Order::new(&dataset, &plan.data, plan.length, plan.step.seed);
         warnings.extend(settle_text_cache(&mut plan, &dataset));
         if plan.schedule.warmup.steps(order.steps) >= order.steps {
@@ -110,7 +87,11 @@ impl Run {
         warnings.iter().for_each(|warning| progress.warn(warning));
         let warnings = [plan.warnings.clone(), warnings].concat();
 
-        let (batches, encoded) = (dataset.fullest_batches(), dataset.largest_encoded_in_training());
+        let (mut batches, encoded) = (dataset.fullest_batches(), dataset.largest_encoded_in_training());
+        if dataset.missing_class_pictures > 0 {
+            let DatasetPlan { resolution: (width, height), batch_size, .. } = plan.data.datasets[0];
+            batches.push((Size { width, height }, batch_size));
+        }
         let heaviest = |weight: fn(&(Size, usize)) -> usize| {
             let (size, batch_size) =
                 batches.iter().copied().max_by_key(weight).unwrap_or((Size { width: 0, height: 0 }, 0));
@@ -126,14 +107,15 @@ impl Run {
         };
         let step = heaviest(|(size, count)| size.area() * count);
         let memory = step.choose(plan.memory)?;
-        let identity = identity(&plan, &checkpoint, &dataset, &memory);
+        let (preview_bands, drawing) = step.drawing(&previews, plan.memory)?;
+        let model_fingerprint = checkpoint.family.fingerprint();
         if let Some(state) = &state {
-            state.check(&identity)?;
+            state.check(&identity(&plan, &model_fingerprint, &dataset, &memory))?;
             Workload { state: Some(state), ..step }.rehearse(memory.recomputed)?;
         }
         let (bands, encoding) = heaviest(|(size, _)| size.area()).encoding(plan.memory)?;
-        let peak_bytes = encoding.peak_bytes.max(memory.footprint.peak_bytes);
-        Ok(Self {
+        let peak_bytes = encoding.peak_bytes.max(memory.footprint.peak_bytes).max(drawing.peak_bytes);
+        let run = Self {
             plan,
             checkpoint,
             dataset,
@@ -143,10 +125,13 @@ impl Run {
             memory,
             bands,
             state,
-            identity,
+            previews,
+            preview_bands,
+            model_fingerprint,
             peak_bytes,
             warnings,
-        })
+        };
+        run.check_class_pictures().map(|_| run)
     }
 
     /// By the run that this one resumes.
@@ -154,30 +139,40 @@ impl Run {
         self.state.as_ref().map_or(0, State::step)
     }
 
-    pub fn summary(&self) -> Summary<'_> {
-        let buckets = self.dataset.buckets().into_iter();
-        Summary {
-            device: self.device.description(),
-            family: self.checkpoint.family.facts().name,
-            compute_dtype: self.policy.activations(Role::Ordinary),
-            images: self.dataset.with_repeats(),
-            image_files: self.dataset.pictures.len(),
-            buckets: buckets
-                .map(|(Size { width, height }, pictures)| Bucket { width, height, images: pictures.len() })
-                .collect(),
-            epochs: self.order.epochs(),
-            steps: self.order.steps,
-            steps_done: self.steps_done(),
-            seed: self.plan.step.seed,
-            modules: self.memory.modules,
-            trainable_parameters: self.memory.trainable_values,
-            peak_bytes: self.peak_bytes,
-            memory_budget_bytes: self.device.budget(self.plan.memory.limit).bytes,
-            segments: self.memory.segments,
-            recomputed_segments: self.memory.recomputed,
-            vae_bands: self.bands,
-            warnings: &self.warnings,
+    /// What must be the same in a run that resumes this one.
+    pub(super) fn identity(&self) -> Identity {
+        identity(&self.plan, &self.model_fingerprint, &self.dataset, &self.memory)
+    }
+}
+
+/// Where the run writes must be a folder, and must not be where the model is.
+fn check_output(plan: &Plan, problems: &mut Problems) {
+    let events = plan.watch.events.as_ref().map(|events| ("logging_dir", &events.folder));
+    let class_pictures = plan.data.prior.as_ref().map(|prior| ("class_data_dir", &prior.folder));
+    for (option, folder) in [Some(("output_dir", &plan.output.folder)), events, class_pictures].into_iter().flatten() {
+        if folder.ancestors().any(|folder| folder.is_file()) {
+            problems.add(format!("{option} ({}) is a file, or inside one. Give a folder.", folder.display()));
         }
+    }
+    for adapter in [".safetensors", "-best.safetensors"].map(|ending| plan.output.file(ending)) {
+        if adapter
+            .canonicalize()
+            .is_ok_and(|adapter| plan.model.path.canonicalize().is_ok_and(|model| model == adapter))
+        {
+            problems.add(format!("The adapter would replace the model, {}. Change output_name.", adapter.display()));
+        }
+    }
+}
+
+fn check_layer_names(names: &[String], targets: &[Target], problems: &mut Problems) {
+    let paths = || {
+        let own = targets.iter().filter(|target| matches!(target.part, Part::Denoiser) && target.layer.is_some());
+        own.map(|target| target.site.path.as_str())
+    };
+    for name in names.iter().filter(|name| !paths().any(|path| names_layer(name, path))) {
+        problems.add(format!(
+            "lora_layers holds {name}, which ends the name of no layer that can be adapted. Use names such as to_q, attn2.to_k, to_out.0, ff.net.2 or conv1."
+        ));
     }
 }
 
@@ -226,11 +221,11 @@ fn settle_text_cache(plan: &mut Plan, dataset: &Dataset) -> Option<String> {
     Some(format!("The text encoders stay loaded in spite of cache_text_encoder_outputs, because {why}."))
 }
 
-fn identity(plan: &Plan, checkpoint: &Checkpoint, dataset: &Dataset, memory: &Choice) -> Identity {
+fn identity(plan: &Plan, model: &str, dataset: &Dataset, memory: &Choice) -> Identity {
     let (network, batch_sizes) =
         (&plan.step.network, plan.data.datasets.iter().map(|dataset| dataset.batch_size.to_string()));
     let entries = [
-        ("the model", checkpoint.family.fingerprint()),
+        ("the model", model.to_owned()),
         ("the dataset (its pictures, captions, repeats or buckets)", dataset.fingerprint()),
         ("the adapter's layers, shapes or scales", memory.fingerprints[0].clone()),
         ("the grouping of layers by their rates", memory.fingerprints[1].clone()),
@@ -239,6 +234,7 @@ fn identity(plan: &Plan, checkpoint: &Checkpoint, dataset: &Dataset, memory: &Ch
         ("optimizer_type", plan.step.optimizer.kind.to_string()),
         ("the batch size", batch_sizes.collect::<Vec<_>>().join(",")),
         ("gradient_accumulation_steps", plan.data.batches_per_step.to_string()),
+        ("use_ema", plan.step.optimizer.average_decay.is_some().to_string()),
         ("seed", plan.step.seed.to_string()),
     ];
     entries.map(|(what, value)| (what.to_owned(), value)).into()

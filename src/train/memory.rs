@@ -2,15 +2,17 @@
 
 use indicatif::BinaryBytes;
 
-use super::Trainer;
 use super::state::State;
+use super::{Trainer, previews};
 use crate::config::{MemoryPlan, Method, Precision, Recompute, StepPlan};
 use crate::device::{Device, Footprint};
 use crate::error::Result;
-use crate::models::{Checkpoint, Example, Facts, Framing, Image, Size};
+use crate::models::{Checkpoint, Example, Facts, Framing, Image, ImageEncoder, Size, Wording};
 use crate::nn::Loader;
 use crate::precision::Policy;
+use crate::progress::Silent;
 use crate::random::Key;
+use crate::sample::Request;
 
 const STAND_IN_CAPTION: &str = "a photo of a red circle";
 
@@ -58,22 +60,26 @@ impl Workload<'_> {
         Policy::choose(self.plan.precision, self.device).0
     }
 
+    /// What stays on `device` from step to step.
+    fn residents(
+        &self,
+        device: &Device,
+        texts: &[Wording],
+        recomputed: usize,
+    ) -> Result<(Trainer, Option<Box<dyn ImageEncoder>>)> {
+        let loader = Loader::new(device, self.policy());
+        let trainer = Trainer::new(self.checkpoint, &loader, &self.plan, texts, recomputed)?;
+        Ok((trainer, self.encoded.map(|_| self.checkpoint.family.image_encoder(&loader)).transpose()?))
+    }
+
     pub fn rehearse(&self, recomputed: usize) -> Result<Choice> {
         let batch = vec![stand_in(self.checkpoint.family.facts(), self.size, Key::new(0, 0, 0)); self.batch_size];
         let (footprint, trainer) = self.device.rehearse(|device| {
-            let mut trainer = Trainer::new(
-                self.checkpoint,
-                &Loader::new(device, self.policy()),
-                &self.plan,
-                &[STAND_IN_CAPTION],
-                recomputed,
-            )?;
+            let (mut trainer, encoder) =
+                self.residents(device, &[Wording::Caption(STAND_IN_CAPTION.into())], recomputed)?;
             if let Some(state) = self.state {
                 state.restore(&mut trainer)?;
             }
-            let encoder =
-                self.encoded.map(|_| self.checkpoint.family.image_encoder(&Loader::new(device, self.policy())));
-            let encoder = encoder.transpose()?;
             trainer.gradients(&[batch], self.plan.network.rank)?;
             if let Some((encoder, size)) = encoder.zip(self.encoded) {
                 encoder.encode(&Image::zeros(size, 4))?;
@@ -117,6 +123,22 @@ impl Workload<'_> {
             encoder.encode(&Image::zeros(self.size, 4)).map(drop)
         })?;
         budget.admit(&format!("Encoding a picture of {}", self.size), footprint, || "Lower resolution.".into())?;
+        Ok((bands, footprint))
+    }
+
+    /// The same for drawing `requests` between two steps.
+    pub fn drawing(&self, requests: &[Request], plan: MemoryPlan) -> Result<(usize, Footprint)> {
+        let Some(largest) = requests.iter().max_by_key(|request| (request.size.area(), request.prompt.len())) else {
+            return Ok((1, Footprint::default()));
+        };
+        let (budget, request) = (self.device.budget(plan.limit), [Request { steps: 1, ..largest.clone() }]);
+        let (bands, footprint) = budget.fewest_bands(|device, bands| {
+            let (trainer, _encoder) = self.residents(device, &Vec::from_iter(previews::texts(&request)), 0)?;
+            let loader = Loader::new(device, self.policy()).in_bands(bands);
+            previews::draw(&trainer, &*self.checkpoint.family, &loader, &request[0], &Silent).map(drop)
+        })?;
+        let advice = || "Lower --w and --h in sample_prompts, or draw no samples.".into();
+        budget.admit(&format!("Drawing a sample of {} while training", largest.size), footprint, advice)?;
         Ok((bands, footprint))
     }
 

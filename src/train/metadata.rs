@@ -6,12 +6,16 @@ use std::collections::{BTreeMap, HashMap};
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use serde_json::{Map, Value, json};
+use sha2::{Digest, Sha256};
 
 use super::Run;
+use super::state::Identity;
 use crate::config::{Part, Plan, StepPlan};
 
 /// The version of the adapter's format.
 const FORMAT: u32 = 1;
+const VALIDATION_LOSS: &str = "lorakiln.validation_loss";
+const RUN: &str = "lorakiln.run";
 
 /// Text stays as it is, and everything else becomes JSON.
 fn as_strings(object: Value) -> HashMap<String, String> {
@@ -25,6 +29,18 @@ fn now() -> u64 {
 
 pub fn of_save(step: usize, epoch: usize, hash: String) -> HashMap<String, String> {
     as_strings(json!({"ss_steps": step, "ss_epoch": epoch, "ss_training_finished_at": now(), "sshs_model_hash": hash}))
+}
+
+/// What a resumed run needs to know of the best adapter. Only a loss of the same `identity` compares with its own.
+pub fn of_best(loss: f64, identity: &Identity) -> HashMap<String, String> {
+    let run = Sha256::digest(json!(identity).to_string());
+    as_strings(json!({VALIDATION_LOSS: loss, RUN: format!("{run:x}")}))
+}
+
+/// Its step and its validation loss.
+pub fn read_best(header: &HashMap<String, String>, identity: &Identity) -> Option<(usize, f64)> {
+    header.get(RUN).filter(|&run| *run == of_best(0.0, identity)[RUN])?;
+    Some((header.get("ss_steps")?.parse().ok()?, header.get(VALIDATION_LOSS)?.parse().ok()?))
 }
 
 pub fn of_run(run: &Run) -> HashMap<String, String> {
@@ -84,7 +100,8 @@ pub fn of_run(run: &Run) -> HashMap<String, String> {
 
 fn of_dataset(run: &Run) -> Value {
     let (mut tags, mut folders) = (Map::new(), Map::new());
-    for pictures in run.dataset.pictures.chunk_by(|a, b| a.folder == b.folder) {
+    let trained: Vec<_> = run.dataset.pictures.iter().filter(|picture| picture.repeats > 0).collect();
+    for pictures in trained.chunk_by(|a, b| a.folder == b.folder) {
         let mut counts = BTreeMap::<_, usize>::new();
         for tag in
             pictures.iter().flat_map(|picture| picture.caption.split(',')).map(str::trim).filter(|tag| !tag.is_empty())

@@ -2,45 +2,42 @@
 
 mod bench;
 mod checks;
+mod class_pictures;
 mod memory;
 mod metadata;
+mod outcome;
+mod previews;
 mod saver;
 mod state;
+mod summary;
 #[cfg(test)]
 mod tests;
 mod trainer;
+mod validation;
+mod watcher;
 
 use std::collections::BTreeSet;
 
-use indicatif::BinaryBytes;
-
 pub use bench::{Bench, Timing, compare_step};
-pub use checks::{Run, Summary};
+pub use checks::Run;
+pub use outcome::Outcome;
 use saver::Saver;
-use serde::Serialize;
 pub use state::KEY as STATE_KEY;
+pub use summary::Summary;
 use trainer::Trainer;
+use watcher::Watcher;
 
 use crate::data::Latents;
-use crate::error::{Error, Result};
+use crate::error::Result;
+use crate::models::Wording;
 use crate::nn::Loader;
 use crate::optim::rate_factor;
 use crate::progress::Progress;
-use crate::report::{About, Ending, Report};
-
-/// What a finished run leaves.
-#[derive(Serialize)]
-pub struct Outcome {
-    pub adapter: String,
-    pub steps: usize,
-    pub skipped_steps: usize,
-    /// A running mean over about the last twenty steps.
-    pub loss: f64,
-}
 
 impl Run {
-    pub fn train(&self, progress: &dyn Progress) -> Result<Outcome> {
-        let mut saver = Saver::start(self, progress)?;
+    pub fn train(mut self, progress: &dyn Progress) -> Result<Outcome> {
+        saver::write_config(&self.plan, progress)?;
+        self.draw_class_pictures(progress)?;
         let (plan, loader) = (&self.plan, Loader::new(&self.device, self.policy).in_bands(self.bands));
         let latents = Latents::prepare(
             &self.dataset,
@@ -53,65 +50,34 @@ impl Run {
         self.device.release_unused()?;
 
         progress.begin("Loading the model", None);
-        let captions = self.dataset.fixed_captions().unwrap_or_default().into_iter().collect::<BTreeSet<_>>();
-        let mut trainer =
-            Trainer::new(&self.checkpoint, &loader, &plan.step, &Vec::from_iter(captions), self.memory.recomputed)?;
+        let mut trainer = Trainer::new(&self.checkpoint, &loader, &plan.step, &self.texts(), self.memory.recomputed)?;
         self.state.iter().try_for_each(|state| state.restore(&mut trainer))?;
-        let mut report = Report::start(self.about())?;
-        let outcome = self.the_loop(&mut trainer, &latents, &mut saver, &mut report, progress);
-        let outcome = outcome.map_err(|error| saver.with_last_good_files(error));
-        let ending = match &outcome {
-            Ok(_) => Ending::Finished,
-            Err(Error::Interrupted(_)) => Ending::Interrupted,
-            Err(error) => Ending::Failed(error.to_string()),
-        };
-        report.end(ending).unwrap_or_else(|error| progress.warn(&error.to_string()));
-        outcome
-    }
-
-    fn about(&self) -> About {
-        let summary = self.summary();
-        About {
-            folder: self.plan.output.folder.clone(),
-            name: self.plan.output.name.clone(),
-            steps: summary.steps,
-            steps_done: summary.steps_done,
-            facts: vec![("Model", format!("{} in {}", summary.family, summary.compute_dtype))],
-            buckets: summary.buckets.iter().map(|bucket| (bucket.width, bucket.height, bucket.images)).collect(),
-            prompts: Vec::new(),
-            config: self.plan.resolved(),
-            warnings: summary.warnings.to_vec(),
-            events: None,
-        }
+        let mut watcher = Watcher::start(&self, &latents, progress)?;
+        let result = self.the_loop(&mut trainer, &latents, &mut watcher, progress);
+        watcher.end(result, &mut trainer)
     }
 
     fn the_loop(
         &self,
         trainer: &mut Trainer,
         latents: &Latents,
-        saver: &mut Saver,
-        report: &mut Report,
+        watcher: &mut Watcher,
         progress: &dyn Progress,
-    ) -> Result<Outcome> {
+    ) -> Result<()> {
         let (done, steps) = (self.steps_done(), self.order.steps);
-        let (mut loss, mut skipped_steps) = (0.0, 0);
-        progress.should_stop();
-        progress.begin("Training", Some(steps.saturating_sub(done)));
+        watcher.before_training(trainer)?;
         for fed in latents.feed(self.order.iter().skip(done)) {
             let (step, batches) = fed?;
             let rate_factor = rate_factor(&self.plan.schedule, step.number - 1, steps);
             let metrics = trainer.step(step.number, rate_factor, &batches, progress)?;
-
-            report.add_step(&metrics)?;
-            saver.after_step(&step, trainer, progress)?;
-            loss += (metrics.loss - loss) / (step.number - done).min(20) as f64;
-            skipped_steps += usize::from(metrics.skipped);
-            let (seconds, memory) = (metrics.seconds, BinaryBytes(metrics.peak_bytes));
-            progress.advance(&format!("loss {loss:.4}, {seconds:.2} s/step, {memory}"));
-            if progress.should_stop() && step.number < steps {
-                return Err(saver.interrupt(step.number, trainer)?);
-            }
+            watcher.after_step(&step, metrics, trainer)?;
         }
-        Ok(Outcome { adapter: saver.finish(trainer)?.display().to_string(), steps, skipped_steps, loss })
+        Ok(())
+    }
+
+    /// Every caption and prompt that is known before the run.
+    fn texts(&self) -> Vec<Wording> {
+        let captions = self.dataset.fixed_captions().into_iter().flatten().map(|text| Wording::Caption(text.into()));
+        Vec::from_iter(captions.chain(previews::texts(&self.previews)).collect::<BTreeSet<_>>())
     }
 }

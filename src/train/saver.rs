@@ -2,16 +2,19 @@
 
 use std::collections::HashMap;
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use super::{Run, Trainer, metadata, state};
 use crate::adapters::arrange;
-use crate::config::{FORMAT_KEY, OutputPlan, Series};
+use crate::config::{FORMAT_KEY, OutputPlan, Plan, Series};
 use crate::data::StepBatches;
 use crate::error::{Error, Result};
 use crate::progress::Progress;
-use crate::weights::{Export, write_atomically};
+use crate::report::Best;
+use crate::weights::{Export, Weights, write_atomically};
+
+const BEST: &str = "-best";
 
 pub struct Saver<'a> {
     run: &'a Run,
@@ -24,7 +27,7 @@ pub struct Saver<'a> {
     has_timed_state: bool,
 }
 
-fn step_ending(step: usize) -> String {
+pub fn step_ending(step: usize) -> String {
     format!("-step{step:08}")
 }
 
@@ -32,43 +35,42 @@ fn epoch_ending(epoch: usize) -> String {
     format!("-{epoch:06}")
 }
 
+/// Whether `folder` has the name of one of this run's states.
+pub fn names_state(output: &OutputPlan, folder: &Path) -> bool {
+    let name = folder.file_name().unwrap_or_default().to_string_lossy();
+    let Some(ending) = name.strip_prefix(&output.name).and_then(|rest| rest.strip_suffix("-state")) else {
+        return false;
+    };
+    let number = ending.trim_start_matches(|letter: char| !letter.is_ascii_digit()).parse().unwrap_or(0);
+    [String::new(), step_ending(number), epoch_ending(number)].iter().any(|own| own == ending)
+}
+
+/// Writes the resolved config, which also shows that the folder can be written.
+pub fn write_config(plan: &Plan, progress: &dyn Progress) -> Result<()> {
+    let (mut config, adapter) = (plan.output.file(".toml"), plan.output.file(".safetensors"));
+    if fs::read(&config).is_ok_and(|text| !text.starts_with(FORMAT_KEY.as_bytes())) {
+        let yours = std::mem::replace(&mut config, plan.output.file(".resolved.toml"));
+        progress.note(&format!("{} is yours, so the resolved config is {}", yours.display(), config.display()));
+    }
+    write_atomically(&config, plan.resolved().as_bytes())
+        .map_err(|error| Error::input(format!("{error} Check output_dir and output_name.")))?;
+    if adapter.exists() {
+        progress.warn(&format!("{} exists, and will be replaced when this run ends.", adapter.display()));
+    }
+    Ok(())
+}
+
 impl<'a> Saver<'a> {
-    /// Writes the resolved config, which also shows that the folder can be written.
-    pub fn start(run: &'a Run, progress: &dyn Progress) -> Result<Self> {
-        let output = &run.plan.output;
-        let (mut config, adapter) = (output.file(".toml"), output.file(".safetensors"));
-        if fs::read(&config).is_ok_and(|text| !text.starts_with(FORMAT_KEY.as_bytes())) {
-            config = output.file(".resolved.toml");
-            progress.note(&format!(
-                "{} is yours, so the resolved config is {}",
-                output.file(".toml").display(),
-                config.display()
-            ));
-        }
-        if adapter
-            .canonicalize()
-            .is_ok_and(|adapter| run.plan.model.path.canonicalize().is_ok_and(|model| model == adapter))
-        {
-            return Err(Error::input(format!(
-                "The adapter would replace the model, {}. Change output_name.",
-                adapter.display()
-            )));
-        }
-        write_atomically(&config, run.plan.resolved().as_bytes())
-            .map_err(|error| Error::input(format!("{error} Check output_dir and output_name.")))?;
-        if adapter.exists() {
-            progress.warn(&format!("{} exists, and will be replaced when this run ends.", adapter.display()));
-        }
-        let (metadata, last_state) = (metadata::of_run(run), run.plan.resume.clone());
-        Ok(Self {
+    pub fn new(run: &'a Run) -> Self {
+        Self {
             run,
-            output,
-            metadata,
+            output: &run.plan.output,
+            metadata: metadata::of_run(run),
             last_adapter: None,
-            last_state,
+            last_state: run.state.as_ref().map(|state| state.folder.clone()),
             timer: Instant::now(),
             has_timed_state: false,
-        })
+        }
     }
 
     pub fn after_step(&mut self, step: &StepBatches, trainer: &mut Trainer, progress: &dyn Progress) -> Result<()> {
@@ -121,6 +123,19 @@ impl<'a> Saver<'a> {
         Ok(())
     }
 
+    /// Keeps the adapter as the one with the lowest validation loss.
+    pub fn save_best(&mut self, trainer: &Trainer, step: usize, loss: f64) -> Result<Best> {
+        let judgement = metadata::of_best(loss, &self.run.identity());
+        Ok(Best { step, loss, file: self.save_adapter_with(judgement, BEST, trainer, step)? })
+    }
+
+    /// That of the run which this one resumes.
+    pub fn earlier_best(&self) -> Option<Best> {
+        let file = self.run.state.as_ref().map(|_| self.output.file(&format!("{BEST}.safetensors")))?;
+        let (step, loss) = metadata::read_best(&Weights::open(&file).ok()?.metadata, &self.run.identity())?;
+        Some(Best { step, loss, file })
+    }
+
     /// Saves after Ctrl-C, and says how to go on.
     pub fn interrupt(&mut self, step: usize, trainer: &mut Trainer) -> Result<Error> {
         let (state, adapter) =
@@ -144,9 +159,19 @@ impl<'a> Saver<'a> {
     }
 
     fn save_adapter(&mut self, ending: &str, trainer: &Trainer, step: usize) -> Result<PathBuf> {
+        self.save_adapter_with(HashMap::new(), ending, trainer, step)
+    }
+
+    fn save_adapter_with(
+        &mut self,
+        mut metadata: HashMap<String, String>,
+        ending: &str,
+        trainer: &Trainer,
+        step: usize,
+    ) -> Result<PathBuf> {
         let tensors = arrange(trainer.export()?, self.output.layout, &self.run.checkpoint.targets)?;
         let export = Export::new(tensors, self.output.precision.into())?;
-        let mut metadata = self.metadata.clone();
+        metadata.extend(self.metadata.clone());
         metadata.extend(metadata::of_save(step, step.div_ceil(self.run.order.steps_per_epoch), export.hash()?));
         let path = self.output.file(&format!("{ending}.safetensors"));
         write_atomically(&path, &export.to_bytes(metadata)?)?;
@@ -155,7 +180,7 @@ impl<'a> Saver<'a> {
 
     fn save_state(&mut self, ending: &str, trainer: &mut Trainer, step: usize) -> Result<PathBuf> {
         let folder = self.output.file(&format!("{ending}-state"));
-        state::save(&folder, trainer, step, &self.run.identity)?;
+        state::save(&folder, trainer, step, &self.run.identity())?;
         self.timer = Instant::now();
         Ok(self.last_state.insert(folder).clone())
     }

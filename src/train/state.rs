@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::Trainer;
+use super::{Trainer, saver};
+use crate::config::OutputPlan;
 use crate::error::{Error, Result};
 use crate::precision::LossScale;
 use crate::weights::{Export, Saved, Weights, write_atomically};
@@ -31,7 +32,7 @@ struct Header {
 }
 
 pub struct State {
-    folder: PathBuf,
+    pub folder: PathBuf,
     header: Header,
     file: Weights,
 }
@@ -69,7 +70,21 @@ pub fn remove(folder: &Path) {
 }
 
 impl State {
-    pub fn open(folder: &Path) -> Result<Self> {
+    /// The state that `resume` names. `latest` gives none if the run has none yet.
+    pub fn find(resume: &Path, output: &OutputPlan) -> Result<Option<Self>> {
+        if resume == Path::new("latest") {
+            let entries = std::fs::read_dir(&output.folder).into_iter().flatten().flatten().map(|entry| entry.path());
+            let own = entries.filter(|folder| saver::names_state(output, folder) && folder.join(FILE).is_file());
+            let states = own.map(|folder| Self::open(&folder)).collect::<Result<Vec<_>>>()?;
+            return Ok(states.into_iter().max_by_key(Self::step));
+        }
+        // diffusers' name for the state of a step.
+        let step = resume.file_name().and_then(|name| name.to_str()?.strip_prefix("checkpoint-")?.parse().ok());
+        let ours = step.filter(|_| !resume.exists()).map(|step| output.file(&(saver::step_ending(step) + "-state")));
+        Self::open(ours.as_deref().unwrap_or(resume)).map(Some)
+    }
+
+    fn open(folder: &Path) -> Result<Self> {
         let refusal = |what: &str| Error::input(format!("resume is {}, which {what}.", folder.display()));
         if !folder.join(FILE).is_file() {
             return Err(refusal(
@@ -112,7 +127,10 @@ impl State {
     pub fn restore(&self, trainer: &mut Trainer) -> Result<()> {
         let (Header { loss_scale, cohort_steps, figures, .. }, optimizer) = (&self.header, &mut trainer.optimizer);
         let misfit = || {
-            Error::input(format!("{} does not fit this run's optimizer_args. Change them back.", self.folder.display()))
+            Error::input(format!(
+                "{} does not fit this run's optimizer_args or use_ema. Change them back.",
+                self.folder.display()
+            ))
         };
         if (cohort_steps.len(), figures.len(), self.file.tensors.len())
             != (optimizer.steps.len(), optimizer.figures().len(), optimizer.tensors().len())

@@ -3,10 +3,10 @@
 use std::time::Instant;
 
 use crate::adapters::Network;
-use crate::config::StepPlan;
-use crate::device::Device;
+use crate::config::{LossPlan, StepPlan};
+use crate::device::{DType, Device};
 use crate::error::{Error, Result};
-use crate::models::{Checkpoint, Example, Model};
+use crate::models::{Checkpoint, Example, Model, Wording};
 use crate::nn::{Choices, Loader, Step};
 use crate::ops::{SquareSum, Tape};
 use crate::optim::{self, Optimizer};
@@ -19,7 +19,7 @@ use crate::weights::Saved;
 pub struct Trainer {
     pub plan: StepPlan,
     pub device: Device,
-    model: Box<dyn Model>,
+    pub model: Box<dyn Model>,
     pub network: Network,
     pub optimizer: Optimizer,
     pub loss_scale: LossScale,
@@ -30,16 +30,16 @@ pub struct Trainer {
 }
 
 impl Trainer {
-    /// `captions` holds every caption that it will see, if the plan caches text.
+    /// `texts` holds every caption and prompt that it will see, if the plan caches text.
     pub fn new(
         checkpoint: &Checkpoint,
         loader: &Loader,
         plan: &StepPlan,
-        captions: &[&str],
+        texts: &[Wording],
         recomputed: usize,
     ) -> Result<Self> {
         let (device, model) =
-            (loader.device.clone(), checkpoint.family.model(loader, plan.caches_text.then_some(captions))?);
+            (loader.device.clone(), checkpoint.family.model(loader, plan.caches_text.then_some(texts))?);
         let network = Network::new(&device, &checkpoint.targets, &plan.network, plan.seed)?;
         let optimizer = Optimizer::new(&plan.optimizer, &network.parameters, network.cohorts());
         let loss_scale = LossScale::new(loader.policy, plan.initial_loss_scale);
@@ -50,6 +50,33 @@ impl Trainer {
     /// The adapter's tensors, as its file should hold them.
     pub fn export(&self) -> Result<Vec<Saved>> {
         self.network.export(&self.optimizer.saved_values())
+    }
+
+    /// Runs `look` on the adapter as a file of `dtype` would hold it: averaged, and rounded. Every bit is then put back.
+    pub fn as_saved<T>(&self, dtype: DType, look: impl FnOnce() -> T) -> Result<T> {
+        let averages = self.optimizer.averages();
+        if averages.is_none() && dtype == DType::F32 {
+            return Ok(look());
+        }
+        let chunks: Vec<_> = self.network.parameters.chunks().iter().map(|chunk| chunk.values()).collect();
+        let own = self.device.read(&chunks)?;
+        let saved =
+            averages.map_or_else(|| Ok(own.clone()), |averages| self.device.read(&Vec::from_iter(&averages)))?;
+        for (chunk, mut values) in chunks.iter().zip(saved) {
+            dtype.round(&mut values);
+            chunk.overwrite(|| values);
+        }
+        let seen = look();
+        chunks.iter().zip(own).for_each(|(chunk, values)| chunk.overwrite(|| values));
+        Ok(seen)
+    }
+
+    /// The loss of `batch` without dropout, and without a gradient.
+    pub fn loss(&self, batch: &[Example], plan: &LossPlan, rank: usize) -> Result<f64> {
+        let (tape, choices) =
+            (Tape::off(), Choices { rank: Some((rank, self.plan.network.rank)), ..Choices::default() });
+        let loss = self.model.loss(&Step { choices, ..Step::plain(&tape, &self.network.adapters) }, batch, plan)?;
+        Ok(SquareSum::totals([&[loss.backward(tape, 1.0, 1.0)]])?[0])
     }
 
     /// The schedule multiplies every rate by `rate_factor`.
@@ -80,6 +107,7 @@ impl Trainer {
             let clipping = optim::clipping(grad_norm, self.plan.optimizer.max_grad_norm);
             self.optimizer.step(rank, rate_factor, clipping / loss_scale)?;
             self.network.limit_norms()?;
+            self.optimizer.update_average();
         }
         Ok(Metrics {
             step: number,

@@ -29,6 +29,7 @@ const EFFECTS: &[(&str, &str, &str)] = &[
     ("network_dim", "", "2"),
     ("network_alpha", "", "2"),
     ("network_args", "", "conv_dim=2"),
+    ("lora_layers", "", "to_q"),
     ("network_dropout", "", "0.5"),
     ("network_weights", "--network_dim 6 --network_alpha 3", "lora.safetensors"),
     (
@@ -47,6 +48,8 @@ const EFFECTS: &[(&str, &str, &str)] = &[
     ("unet_lr", "", "0.01"),
     ("text_encoder_lr", "", "0.01"),
     ("max_grad_norm", "", "0.001"),
+    ("use_ema", "", "true"),
+    ("ema_decay", "--use_ema", "0.01"),
     ("lr_scheduler", "", "rex"),
     ("lr_warmup_steps", "", "1"),
     ("lr_decay_steps", "--lr_scheduler warmup_stable_decay", "2"),
@@ -89,6 +92,12 @@ const EFFECTS: &[(&str, &str, &str)] = &[
     ("save_last_n_epochs_state", EPOCHS, "1"),
     ("save_last_n_steps_state", STEPS, "1"),
     ("save_state", "", "true"),
+    ("checkpointing_steps", "", "1"),
+    ("checkpoints_total_limit", STEPS, "1"),
+    ("validation_split", "", "0.25"),
+    ("validation_seed", "--validation_split 0.5", "2"),
+    ("log_with", "", "tensorboard"),
+    ("logging_dir", "", "out/events"),
     ("save_state_on_train_end", "", "true"),
     ("training_comment", "", "text"),
     ("metadata_title", "", "text"),
@@ -114,7 +123,10 @@ const SAME_RESULT: &[(&str, &str, &str)] = &[
 ];
 
 /// Other tests show what these do.
-const SHOWN_ELSEWHERE: [&str; 3] = ["resume", "backend", "device"];
+const SHOWN_ELSEWHERE: &str = "resume backend device instance_data_dir instance_prompt with_prior_preservation \
+    class_data_dir class_prompt num_class_images sample_prompts validation_prompt num_validation_images \
+    sample_every_n_steps sample_every_n_epochs sample_at_first sample_sampler sample_schedule validate_every_n_steps \
+    validate_every_n_epochs max_validation_steps log_tracker_name log_prefix";
 
 /// The cells of each row of the options page, which a test keeps equal to the definitions.
 fn table() -> Vec<[String; 2]> {
@@ -164,7 +176,11 @@ fn stocked_studio() -> Studio {
 fn every_own_option_is_accounted_for() {
     let table = table();
     let own: BTreeSet<_> = table.iter().flat_map(|[first, _]| names(first)).collect();
-    let shown = [EFFECTS, SAME_RESULT, DATA_OPTIONS].concat().into_iter().map(|(name, ..)| name).chain(SHOWN_ELSEWHERE);
+    let shown = [EFFECTS, SAME_RESULT, DATA_OPTIONS]
+        .concat()
+        .into_iter()
+        .map(|(name, ..)| name)
+        .chain(SHOWN_ELSEWHERE.split_whitespace());
     assert_eq!(own, shown.collect());
 }
 

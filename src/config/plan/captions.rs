@@ -31,6 +31,11 @@ impl CaptionPlan {
         self.shuffle || self.tag_dropout > 0.0 || self.warm_up > 0.0
     }
 
+    /// Without what shuffles or drops.
+    pub fn steadied(&self) -> Self {
+        Self { shuffle: false, dropout: 0.0, dropout_epochs: None, tag_dropout: 0.0, warm_up: 0.0, ..self.clone() }
+    }
+
     pub fn varies(&self) -> bool {
         self.splits_tags() || self.wildcards || self.dropout > 0.0 || self.dropout_epochs.is_some()
     }

@@ -4,7 +4,7 @@ use std::path::{self, PathBuf};
 
 use serde::Serialize;
 
-use super::{CaptionPlan, Length};
+use super::{CaptionPlan, Length, SamplePrompt};
 use crate::config::dataset_config::{self, DatasetConfig, Level};
 use crate::config::options::Interpolation;
 use crate::config::read::Reader;
@@ -18,6 +18,15 @@ pub struct DataPlan {
     pub datasets: Vec<DatasetPlan>,
     pub store: LatentStore,
     pub batches_per_step: usize,
+    pub prior: Option<PriorPlan>,
+}
+
+/// DreamBooth's class pictures. They are the regularisation subset of the only dataset.
+pub struct PriorPlan {
+    pub folder: PathBuf,
+    pub count: usize,
+    /// What draws those that are missing.
+    pub prompt: SamplePrompt,
 }
 
 pub struct DatasetPlan {
@@ -36,10 +45,14 @@ pub struct SubsetPlan {
     pub repeats: usize,
     /// The caption of a picture that has none.
     pub class_tokens: Option<String>,
+    /// If not, `class_tokens` is the caption of every picture.
+    pub reads_captions: bool,
     pub caption_extension: Option<String>,
     pub caption_column: Option<String>,
     pub mask_folder: Option<PathBuf>,
     pub handling: Handling,
+    /// The share of its pictures that is held back for validation, and the seed that chooses them.
+    pub held_back: (f64, u64),
 }
 
 #[derive(PartialEq)]
@@ -63,6 +76,13 @@ pub struct Handling {
     pub alpha_mask: bool,
     pub is_regularisation: bool,
     pub loss_weight: f32,
+}
+
+impl Handling {
+    /// For a picture that must look the same each time.
+    pub fn steadied(&self) -> Self {
+        Self { captions: self.captions.steadied(), flip: false, random_crop: false, vary_colour: false, ..*self }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -120,8 +140,12 @@ impl Options {
                     ("train_data_dir", &mut self.train_data_dir),
                     ("reg_data_dir", &mut self.reg_data_dir),
                     ("in_json", &mut self.in_json),
+                    ("instance_data_dir", &mut self.instance_data_dir),
                 ] {
                     warnings.extend(path.take().map(|_| format!("{name} does nothing: {origin} lists the pictures.")));
+                }
+                if self.instance_prompt.is_some() || self.with_prior_preservation {
+                    problems.add(format!("instance_prompt and with_prior_preservation do not apply to {origin}. Remove them, and use class_tokens and is_reg there."));
                 }
                 self.dataset_config = Some(DatasetConfig::Inline(table));
                 let dataset = |(dataset, subsets): (Level, Vec<Level>)| {
@@ -146,13 +170,25 @@ impl Options {
             (false, true) => LatentStore::Memory,
             (false, false) => LatentStore::Temporary,
         };
-        DataPlan { datasets, store, batches_per_step: self.gradient_accumulation_steps.0 }
+        let prior = datasets.first().and_then(|dataset| self.prior(dataset.resolution, problems, warnings));
+        DataPlan { datasets, store, batches_per_step: self.gradient_accumulation_steps.0, prior }
     }
 
     pub(super) fn with_absolute_data_paths(&self) -> Self {
         let mut options = self.clone();
-        let Self { train_data_dir, reg_data_dir, in_json, conditioning_data_dir, .. } = &mut options;
-        for path in [train_data_dir, reg_data_dir, in_json, conditioning_data_dir].into_iter().flatten() {
+        let Self {
+            train_data_dir,
+            reg_data_dir,
+            in_json,
+            conditioning_data_dir,
+            instance_data_dir,
+            class_data_dir,
+            ..
+        } = &mut options;
+        for path in [train_data_dir, reg_data_dir, in_json, conditioning_data_dir, instance_data_dir, class_data_dir]
+            .into_iter()
+            .flatten()
+        {
             *path = path::absolute(&*path).unwrap_or_else(|_| path.clone());
         }
         options
@@ -183,22 +219,27 @@ impl Options {
 
     /// The subsets of a run that has no dataset config.
     fn own_subsets(&self, problems: &mut Problems) -> Vec<SubsetPlan> {
-        let pictures = match (self.manifest(), &self.train_data_dir) {
-            (Some(manifest), _) => Some(self.subset(manifest, "in_json".into(), false)),
-            (None, Some(folder)) => Some(self.subset(Source::Tree(folder.clone()), "train_data_dir".into(), false)),
-            (None, None) => {
-                problems.add(
-                    "train_data_dir is not set. Set it in the config, or pass --train_data_dir or --dataset_config.",
-                );
-                None
+        let sources = [
+            (self.manifest(), "in_json"),
+            (self.train_data_dir.clone().filter(|_| self.in_json.is_none()).map(Source::Tree), "train_data_dir"),
+            (self.instance_data_dir.clone().map(Source::Tree), "instance_data_dir"),
+        ];
+        let mut sources = sources.into_iter().filter_map(|(source, origin)| Some((source?, origin)));
+        let pictures = sources.next().map(|(source, origin)| self.subset(source, origin.into(), false));
+        match (&pictures, sources.next()) {
+            (None, _) => problems
+                .add("train_data_dir is not set. Set it in the config, or pass --train_data_dir or --dataset_config."),
+            (Some(first), Some((_, second))) => {
+                problems.add(format!("{} and {second} both give the pictures. Remove one of them.", first.origin));
             }
-        };
+            _ => {}
+        }
         let regularisation = self.reg_data_dir.clone().map(|folder| SubsetPlan {
             repeats: 1,
             mask_folder: None,
             ..self.subset(Source::Tree(folder), "reg_data_dir".into(), true)
         });
-        pictures.into_iter().chain(regularisation).collect()
+        self.with_dreambooth(pictures).chain(regularisation).collect()
     }
 
     fn manifest(&self) -> Option<Source> {
@@ -206,12 +247,14 @@ impl Options {
         Some(Source::Manifest { folder: self.train_data_dir.clone().unwrap_or_else(|| file.with_file_name(".")), file })
     }
 
-    fn subset(&self, source: Source, origin: String, is_regularisation: bool) -> SubsetPlan {
+    pub(super) fn subset(&self, source: Source, origin: String, is_regularisation: bool) -> SubsetPlan {
         SubsetPlan {
             source,
             origin,
             repeats: self.dataset_repeats as usize,
             class_tokens: None,
+            reads_captions: true,
+            held_back: (if is_regularisation { 0.0 } else { self.validation_split.0 }, self.validation_seed),
             caption_extension: self
                 .caption_extension
                 .as_ref()

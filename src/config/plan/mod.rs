@@ -3,11 +3,13 @@
 mod blocks;
 mod captions;
 mod data;
+mod dreambooth;
 mod model;
 mod network;
 mod optimizer;
 mod output;
 mod schedule;
+mod watch;
 
 use std::path::{self, Path, PathBuf};
 
@@ -19,6 +21,7 @@ pub use network::*;
 pub use optimizer::*;
 pub use output::*;
 pub use schedule::*;
+pub use watch::*;
 
 use super::options::{Backend, Options, Precision, Recompute};
 use super::read::{FORMAT, FORMAT_KEY, Given};
@@ -34,6 +37,7 @@ pub struct Plan {
     pub step: StepPlan,
     pub length: Length,
     pub output: OutputPlan,
+    pub watch: WatchPlan,
     pub device: DeviceChoice,
     pub memory: MemoryPlan,
     pub warnings: Vec<String>,
@@ -92,6 +96,8 @@ impl Plan {
             ..options.step(&mut problems)
         };
         let schedule = options.schedule(step.optimizer.has_own_schedule(), &mut problems);
+        let size = data.datasets.first().map_or((0, 0), |dataset| dataset.resolution);
+        let watch = options.watch(size, &output, &mut problems);
         warnings.extend(problems.take_warnings());
         warnings.iter().for_each(|warning| progress.warn(warning));
         let (length, device, memory, resume) =
@@ -104,6 +110,7 @@ impl Plan {
             step,
             length,
             output,
+            watch,
             device,
             memory,
             warnings,
@@ -169,6 +176,7 @@ impl Options {
         let options = Self {
             pretrained_model_name_or_path: self.pretrained_model_name_or_path.as_deref().map(model),
             output_dir: self.output_dir.as_deref().map(absolute),
+            logging_dir: self.logging_dir.as_deref().map(absolute),
             vae: self.vae.as_deref().map(model),
             network_weights: self.network_weights.as_deref().map(absolute),
             ..self.with_absolute_data_paths()

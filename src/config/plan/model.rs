@@ -53,6 +53,15 @@ pub struct LossPlan {
     pub like_velocity: f32,
 }
 
+impl LossPlan {
+    /// The same loss with plain noise, at the one timestep that lies `share` of the way through those that train.
+    pub fn at(&self, share: f32) -> Self {
+        let (timestep, none) =
+            (self.timesteps.start + (share * self.timesteps.len() as f32) as usize, Strength(0.0, false));
+        Self { offset: none, multires: None, perturbation: none, timesteps: timestep..timestep + 1, ..self.clone() }
+    }
+}
+
 impl Options {
     pub fn model(&self, path: PathBuf, problems: &mut Problems) -> ModelPlan {
         let chunks = (self.max_token_length / CHUNK_TOKENS).clamp(1, 8);

@@ -84,6 +84,8 @@ pub struct NetworkPlan {
     pub max_norm: Option<f32>,
     /// An adapter to go on from, and whether it decides the modules and their ranks.
     pub start: Option<(PathBuf, bool)>,
+    /// If there are any, the denoiser's layers must also have one of these at the end of their paths.
+    pub layer_names: Vec<String>,
     denoiser_layers: &'static [Layer],
     encoder_layers: &'static [Layer],
     denoiser_rate: f64,
@@ -101,8 +103,16 @@ impl NetworkPlan {
         self.dynamic_unit.unwrap_or(self.rank)
     }
 
-    pub fn adapts(&self, part: Part, layer: Layer) -> bool {
-        if matches!(part, Part::Denoiser) { self.denoiser_layers } else { self.encoder_layers }.contains(&layer)
+    pub fn ranks(&self) -> impl Iterator<Item = usize> {
+        (self.unit()..=self.rank).step_by(self.unit())
+    }
+
+    pub fn adapts(&self, part: Part, layer: Layer, path: &str) -> bool {
+        let is_named = self.layer_names.is_empty() || self.layer_names.iter().any(|name| names_layer(name, path));
+        match part {
+            Part::Denoiser => is_named && self.denoiser_layers.contains(&layer),
+            Part::TextEncoder(_) => self.encoder_layers.contains(&layer),
+        }
     }
 
     /// Zero for a part that gets no adapter.
@@ -132,6 +142,11 @@ impl NetworkPlan {
     pub fn main_rate(&self) -> f64 {
         [self.denoiser_rate].iter().chain(&self.encoder_rates).copied().find(|&rate| rate > 0.0).unwrap_or(0.0)
     }
+}
+
+/// As PEFT matches its target modules.
+pub fn names_layer(name: &str, path: &str) -> bool {
+    path.strip_suffix(name).is_some_and(|before| before.ends_with('.'))
 }
 
 impl Preset {
@@ -224,6 +239,15 @@ impl Options {
             (denoiser, transformers, conv_rank.flatten().map(|rank| with_alpha(rank.0, conv_alpha.unwrap_or(1.0))))
         };
 
+        let names = self.lora_layers.iter().flat_map(|names| names.split(',')).map(str::trim);
+        let layer_names: Vec<_> = names.filter(|name| !name.is_empty()).map(str::to_owned).collect();
+        let (denoiser_layers, encoder_layers, convolutions) = if layer_names.is_empty() {
+            (denoiser_layers, encoder_layers, convolutions)
+        } else {
+            let convolutions = convolutions.unwrap_or(with_alpha(rank, self.network_alpha));
+            (Preset::Full.layers().0, Preset::Attention.layers().1, Some(convolutions))
+        };
+
         let [neuron, rank_dropout, module_dropout] =
             ["dropout", "rank_dropout", "module_dropout"].map(|name| arguments.take(name).unwrap_or(0.0));
         let dropout = Dropout {
@@ -252,6 +276,7 @@ impl Options {
             dropout,
             max_norm: (self.scale_weight_norms > 0.0).then_some(self.scale_weight_norms as f32),
             start: self.network_weights.clone().map(|path| (path, self.dim_from_weights)),
+            layer_names,
             denoiser_layers,
             encoder_layers,
             denoiser_rate: if self.network_train_text_encoder_only {

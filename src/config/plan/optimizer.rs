@@ -93,6 +93,8 @@ pub struct OptimizerPlan {
     pub method: Method,
     pub weight_decay: f64,
     pub max_grad_norm: Option<f64>,
+    /// The most of the moving average that a step keeps, if there is one.
+    pub average_decay: Option<f64>,
 }
 
 impl OptimizerPlan {
@@ -211,7 +213,13 @@ impl Options {
         if kind == OptimizerKind::Prodigy && self.unet_lr.unwrap_or(self.learning_rate) <= 0.1 {
             problems.warn("Prodigy finds its own rate, and multiplies it by learning_rate, which should be about 1.");
         }
+        let asked = self.ema_decay.map(|decay| decay.0).filter(|&decay| decay > 0.0);
+        let average_decay = asked.or(self.use_ema.then_some(0.9999));
+        if average_decay.is_some() && matches!(method, Method::ScheduleFree(_)) {
+            problems.add(format!("{kind} already saves an average. Remove use_ema and ema_decay."));
+        }
         OptimizerPlan {
+            average_decay,
             kind,
             method,
             weight_decay,

@@ -51,8 +51,12 @@ impl Options {
             adapters_kept: adapters,
             states_kept: states.or(adapters),
         };
+        let every_steps = count(self.save_every_n_steps.or(self.checkpointing_steps));
         // kohya counts these two in steps, and the epochs' in saves.
-        let within = |steps: Option<Count>| Some(count(steps)? / count(self.save_every_n_steps)? + 1);
+        let within = |steps: Option<Count>| Some(count(steps)? / every_steps? + 1);
+        if count(self.checkpointing_steps).is_some_and(|steps| Some(steps) != every_steps) {
+            problems.add("checkpointing_steps and save_every_n_steps differ. Remove one of them.");
+        }
         let given = [
             ("ss_training_comment", &self.training_comment),
             ("modelspec.title", &self.metadata_title),
@@ -78,12 +82,12 @@ impl Options {
                 count(self.save_last_n_epochs_state),
             ),
             by_steps: series(
-                count(self.save_every_n_steps),
-                within(self.save_last_n_steps),
+                every_steps,
+                count(self.checkpoints_total_limit).or(within(self.save_last_n_steps)),
                 within(self.save_last_n_steps_state),
             ),
             saves_in_run: count(self.save_n_epoch_ratio),
-            state_with_each_save: self.save_state,
+            state_with_each_save: self.save_state || self.checkpointing_steps.is_some(),
             state_at_end: self.save_state || self.save_state_on_train_end,
             state_interval: Duration::from_secs_f64(self.save_state_every_minutes.min(1e9) * 60.0),
             metadata: (!self.no_metadata)

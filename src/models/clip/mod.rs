@@ -129,12 +129,11 @@ impl Clip {
         self.projection.as_ref().map_or(self.width(), Linear::outputs)
     }
 
-    pub fn encode(&self, step: &Step, prompts: &[&str], reading: Reading) -> Result<Encoded> {
+    /// Each of `prompts` is the ids of its words.
+    pub fn encode(&self, step: &Step, prompts: &[Vec<u32>], reading: Reading) -> Encoded {
         let ClipConfig { tokenizer, padding, .. } = &self.config;
-        let ids = prompts
-            .iter()
-            .map(|prompt| tokenizer.frame(prompt, LENGTH, reading.chunks, *padding))
-            .collect::<Result<Vec<_>>>()?;
+        let ids =
+            prompts.iter().map(|prompt| tokenizer.frame(prompt, LENGTH, reading.chunks, *padding)).collect::<Vec<_>>();
         let end = |(sample, ids): (usize, &Vec<u32>)| {
             sample * reading.chunks * LENGTH + ids.iter().take_while(|&&id| id != tokenizer.end).count()
         };
@@ -154,7 +153,7 @@ impl Clip {
         let hidden = self.layers[..self.layers.len().saturating_sub(reading.skipped_layers)]
             .iter()
             .fold(embedded.into(), |x, layer| self.layer(step, layer, &x));
-        Ok(Encoded { hidden, reading, ends })
+        Encoded { hidden, reading, ends }
     }
 
     /// For text encoded without its last layer: runs that layer, and gives one row for each prompt.

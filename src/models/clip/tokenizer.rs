@@ -84,8 +84,7 @@ impl Tokenizer {
     }
 
     /// `chunks` times `length` ids. Each chunk holds the start mark, the next words that fit, the end mark, and `padding`.
-    pub fn frame(&self, text: &str, length: usize, chunks: usize, padding: u32) -> Result<Vec<u32>> {
-        let words = self.words(text)?;
+    pub fn frame(&self, words: &[u32], length: usize, chunks: usize, padding: u32) -> Vec<u32> {
         let framed = words.chunks(length - 2).chain(std::iter::repeat(&[][..])).take(chunks).flat_map(|words| {
             [self.start]
                 .into_iter()
@@ -94,6 +93,6 @@ impl Tokenizer {
                 .chain(std::iter::repeat(padding))
                 .take(length)
         });
-        Ok(framed.collect())
+        framed.collect()
     }
 }

@@ -4,7 +4,6 @@ use super::clip::{Clip, Reading};
 use super::stable_diffusion::{EncoderSpec, Spec};
 use super::unet::{HeadSize, Text};
 use crate::config::Block;
-use crate::error::Result;
 use crate::nn::Step;
 use crate::ops::{Activation, join_columns};
 use crate::weights::{Weights, unpack};
@@ -43,11 +42,11 @@ pub fn random_weights() -> Weights {
 }
 
 /// Both encoders are read before their last layer, whatever `clip_skip` says.
-fn read_text(step: &Step, encoders: &[Clip], prompts: &[&str], reading: Reading) -> Result<Text> {
+fn read_text(step: &Step, encoders: &[Clip], texts: &[Vec<u32>], reading: Reading) -> Text {
     let reading = Reading { skipped_layers: 1, ..reading };
-    let (first, second) = (encoders[0].encode(step, prompts, reading)?, encoders[1].encode(step, prompts, reading)?);
+    let (first, second) = (encoders[0].encode(step, texts, reading), encoders[1].encode(step, texts, reading));
     let pooled = Some(encoders[1].pool(step, &second));
-    Ok(Text { pooled, context: first.join_chunks(step, join_columns(step.tape, &first.hidden, &second.hidden)) })
+    Text { pooled, context: first.join_chunks(step, join_columns(step.tape, &first.hidden, &second.hidden)) }
 }
 
 fn block(stage: usize, index: usize) -> Block {

@@ -2,6 +2,7 @@
 //! A `Spec` holds what differs.
 
 mod control;
+mod descent;
 mod folder;
 pub(super) mod model;
 mod noise_schedule;
@@ -9,13 +10,14 @@ mod noising;
 mod other_vae;
 mod single_file;
 mod targets;
+mod text;
 
 use sha2::{Digest, Sha256};
 
 use super::clip::{self, Clip, ClipConfig, Reading};
 use super::unet::{self, HeadSize, Text, UnetConfig};
 use super::vae::{self, VaeConfig};
-use super::{Facts, Family, ImageDecoder, ImageEncoder, Model, sd15, sdxl};
+use super::{Facts, Family, ImageDecoder, ImageEncoder, Model, Wording, sd15, sdxl};
 use crate::adapters::Target;
 use crate::config::{Block, ModelPlan};
 use crate::error::{Error, Result};
@@ -30,6 +32,9 @@ const LATENT_CHANNELS: usize = 4;
 const SPECS: [&Spec; 2] = [&sdxl::SPEC, &sd15::SPEC];
 /// The text encoders' names in a diffusers folder.
 const ENCODERS: [&str; 2] = ["text_encoder", "text_encoder_2"];
+
+/// Runs the encoders on the ids of each text's words.
+type ReadText = fn(&Step, &[Clip], &[Vec<u32>], Reading) -> Text;
 
 pub struct EncoderSpec {
     /// Of its tensors, in a single file.
@@ -57,7 +62,7 @@ pub struct Spec {
     pub zeros_for_no_prompt: bool,
     /// Adapters use a single file's names for the U-Net's layers, and not diffusers'.
     pub exports_single_file_names: bool,
-    pub read_text: fn(&Step, &[Clip], &[&str], Reading) -> Result<Text>,
+    pub read_text: ReadText,
     /// kohya's block, from a single file's stage and block number.
     pub block: fn(usize, usize) -> Block,
 }
@@ -105,6 +110,9 @@ impl StableDiffusion {
         let vae_levels = weights.count("vae.encoder.down_blocks");
         if !(1..=8).contains(&vae_levels) || vae_levels != weights.count("vae.decoder.up_blocks") {
             return Err(weights.problem("has no whole VAE"));
+        }
+        if parts.encoders.iter().any(|encoder| encoder.tokenizer.end != parts.encoders[0].tokenizer.end) {
+            return Err(unsupported(&weights.origin, "text encoders with different vocabularies"));
         }
         let reading = Reading { chunks: 1 + plan.more_chunks, skipped_layers: plan.skipped_layers };
         Ok(Self {
@@ -190,8 +198,8 @@ impl Family for StableDiffusion {
         Ok(Box::new(vae::Decoder::new(&loader.builder(&self.parts.weights, "vae", Role::Wide), self.parts.vae)?))
     }
 
-    fn model(&self, loader: &Loader, only_prompts: Option<&[&str]>) -> Result<Box<dyn Model>> {
-        Ok(Box::new(model::Denoiser::new(self, loader, only_prompts)?))
+    fn model(&self, loader: &Loader, only_texts: Option<&[Wording]>) -> Result<Box<dyn Model>> {
+        Ok(Box::new(model::Denoiser::new(self, loader, only_texts)?))
     }
 
     fn target(&self, site: Site) -> Option<Target> {

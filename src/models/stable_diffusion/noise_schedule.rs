@@ -3,7 +3,6 @@
 use serde::Deserialize;
 
 use crate::config::ModelPlan;
-use crate::models::{Descent, NoiseLevel};
 
 const VELOCITY: &str = "v_prediction";
 
@@ -12,18 +11,25 @@ const VELOCITY: &str = "v_prediction";
 #[serde(default)]
 pub struct ScheduleConfig {
     num_train_timesteps: usize,
-    beta_start: f64,
-    beta_end: f64,
+    pub beta_start: f64,
+    pub beta_end: f64,
     beta_schedule: String,
-    timestep_spacing: Spacing,
-    steps_offset: usize,
+    pub timestep_spacing: Spacing,
+    pub steps_offset: usize,
     prediction_type: String,
-    rescale_betas_zero_snr: bool,
+    pub rescale_betas_zero_snr: bool,
+    /// DDIM ends at no noise, and not at the first timestep's.
+    #[serde(default = "ddims_own_default")]
+    pub set_alpha_to_one: bool,
+}
+
+fn ddims_own_default() -> bool {
+    true
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "lowercase")]
-enum Spacing {
+pub enum Spacing {
     Leading,
     Trailing,
     Linspace,
@@ -40,6 +46,7 @@ impl Default for ScheduleConfig {
             steps_offset: 1,
             prediction_type: "epsilon".into(),
             rescale_betas_zero_snr: false,
+            set_alpha_to_one: false,
         }
     }
 }
@@ -78,8 +85,7 @@ pub struct NoiseSchedule {
     /// The same before any rescaling to zero terminal SNR. kohya weighs timesteps by this.
     usual_signal: Vec<f32>,
     pub predicts_velocity: bool,
-    spacing: Spacing,
-    offset: usize,
+    pub config: ScheduleConfig,
 }
 
 impl NoiseSchedule {
@@ -111,8 +117,7 @@ impl NoiseSchedule {
             signal: usual_signal.iter().map(rescale).collect(),
             usual_signal,
             predicts_velocity: config.prediction_type == VELOCITY,
-            spacing: config.timestep_spacing,
-            offset: config.steps_offset,
+            config: config.clone(),
         })
     }
 
@@ -129,24 +134,9 @@ impl NoiseSchedule {
         self.usual_signal[timestep] / (1.0 - self.usual_signal[timestep])
     }
 
-    pub fn descent(&self, steps: usize) -> Descent {
-        let count = self.timesteps();
-        let timestep = |step: usize| match self.spacing {
-            Spacing::Leading => (step * (count / steps) + self.offset) as f64,
-            Spacing::Trailing => ((step + 1) as f64 * count as f64 / steps as f64).round_ties_even() - 1.0,
-            Spacing::Linspace => (step * (count - 1)) as f64 / (steps - 1).max(1) as f64,
-        };
-        let sigma = |timestep: f64| {
-            // Pure noise would have an infinite level, so diffusers stops at this.
-            let signal = self.signal[(timestep as usize).min(count - 1)].max(2.0_f32.powi(-24));
-            ((1.0 - signal) / signal).sqrt()
-        };
-        let level = |timestep: f64| {
-            let (below, above) = (sigma(timestep), sigma(timestep + 1.0));
-            NoiseLevel { sigma: below + (above - below) * timestep.fract() as f32, timestep: timestep as f32 }
-        };
-        let levels: Vec<_> = (0..steps).rev().map(timestep).map(level).collect();
-        let highest = levels[0].sigma;
-        Descent { start: if self.spacing == Spacing::Leading { highest.hypot(1.0) } else { highest }, levels }
+    /// Pure noise would have an infinite level, so diffusers stops a little short of it.
+    pub fn sigma(&self, timestep: usize) -> f32 {
+        let signal = self.signal[timestep.min(self.timesteps() - 1)].max(2.0_f32.powi(-24));
+        ((1.0 - signal) / signal).sqrt()
     }
 }

@@ -1,0 +1,90 @@
+//! The flags of diffusers' training scripts: which option each stands for, and those scripts' defaults.
+
+use super::options::Options;
+use super::plan::OptimizerKind;
+use super::setting::Arity;
+
+#[derive(Clone, Copy)]
+pub enum Meaning {
+    Option(&'static str),
+    /// A switch that is on when this one is off.
+    Opposite(&'static str),
+    /// A `name=value` item of a list: the list, and the name.
+    Argument(&'static str, &'static str),
+    /// One of the two `betas` in `optimizer_args`.
+    Beta(usize),
+    /// `max_train_epochs`, unless `max_train_steps` is set.
+    SpareEpochs,
+}
+
+pub struct Alias {
+    pub name: &'static str,
+    pub arity: Arity,
+    pub meaning: Meaning,
+}
+
+const fn value(name: &'static str, meaning: Meaning) -> Alias {
+    Alias { name, arity: Arity::One, meaning }
+}
+
+const fn switch(name: &'static str, meaning: Meaning) -> Alias {
+    Alias { name, arity: Arity::Switch, meaning }
+}
+
+pub const ALIASES: &[Alias] = &[
+    value("pretrained_vae_model_name_or_path", Meaning::Option("vae")),
+    value("repeats", Meaning::Option("dataset_repeats")),
+    value("image_interpolation_mode", Meaning::Option("resize_interpolation")),
+    switch("random_flip", Meaning::Option("flip_aug")),
+    switch("center_crop", Meaning::Opposite("random_crop")),
+    value("rank", Meaning::Option("network_dim")),
+    value("lora_alpha", Meaning::Option("network_alpha")),
+    value("lora_dropout", Meaning::Option("network_dropout")),
+    switch("use_dora", Meaning::Argument("network_args", "dora_wd")),
+    switch("train_text_encoder", Meaning::Opposite("network_train_unet_only")),
+    value("optimizer", Meaning::Option("optimizer_type")),
+    value("adam_beta1", Meaning::Beta(0)),
+    value("adam_beta2", Meaning::Beta(1)),
+    value("adam_epsilon", Meaning::Argument("optimizer_args", "eps")),
+    value("adam_weight_decay", Meaning::Argument("optimizer_args", "weight_decay")),
+    value("prodigy_beta3", Meaning::Argument("optimizer_args", "beta3")),
+    value("prodigy_decouple", Meaning::Argument("optimizer_args", "decouple")),
+    value("prodigy_use_bias_correction", Meaning::Argument("optimizer_args", "use_bias_correction")),
+    value("prodigy_safeguard_warmup", Meaning::Argument("optimizer_args", "safeguard_warmup")),
+    value("lr_num_cycles", Meaning::Option("lr_scheduler_num_cycles")),
+    value("lr_power", Meaning::Option("lr_scheduler_power")),
+    value("snr_gamma", Meaning::Option("min_snr_gamma")),
+    value("num_train_epochs", Meaning::SpareEpochs),
+    value("resume_from_checkpoint", Meaning::Option("resume")),
+    value("validation_steps", Meaning::Option("sample_every_n_steps")),
+    value("validation_epochs", Meaning::Option("sample_every_n_epochs")),
+    value("report_to", Meaning::Option("log_with")),
+    value("tracker_project_name", Meaning::Option("log_tracker_name")),
+];
+
+/// A run that has one of these is written for diffusers.
+pub(super) const SIGNS: [&str; 3] = ["instance_data_dir", "dataset_name", "rank"];
+
+/// Gives diffusers' default to each option that was not `given`.
+pub(super) fn fill_in(options: &mut Options, given: impl Fn(&str) -> bool) {
+    if options.network_module.is_none() {
+        options.network_module = Some(super::options::NetworkModule::Lora);
+    }
+    if !given("network_alpha") {
+        options.network_alpha = 0.0;
+    }
+    if !given("learning_rate") {
+        options.learning_rate = 1e-4;
+    }
+    if !given("network_train_unet_only") {
+        options.network_train_unet_only = !options.network_train_text_encoder_only;
+    }
+    // Prodigy finds one rate for all parts.
+    if !given("text_encoder_lr") && options.optimizer_type.0 != OptimizerKind::Prodigy && options.unet_lr.is_none() {
+        options.text_encoder_lr = vec![5e-6];
+    }
+    let names_layers = |item: &String| ["preset", "conv_dim"].iter().any(|name| item.trim().starts_with(name));
+    if !options.network_args.iter().any(names_layers) {
+        options.lora_layers.get_or_insert_with(|| "to_q,to_k,to_v,to_out.0".into());
+    }
+}

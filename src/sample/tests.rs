@@ -1,0 +1,75 @@
+//! Samplers follow diffusers' schedulers, and the schedules are ComfyUI's.
+
+use std::fs;
+use std::path::Path;
+
+use serde_json::{Map, Value};
+
+use super::{Request, denoise};
+use crate::config::SamplePrompt;
+use crate::device::Device;
+use crate::models::{Checkpoint, Image};
+use crate::nn::{Adapters, Loader};
+use crate::precision::Policy;
+use crate::progress::Silent;
+use crate::testing::{assert_close, fixture, fixture_path, options};
+use crate::weights::read_json;
+
+fn request(toml: &str) -> Request {
+    let usual = options(toml).usual_prompt((72, 56), &mut Default::default());
+    Request::new(&SamplePrompt { text: "a photo of a cat".into(), steps: 7, ..usual }, 7)
+}
+
+fn copy_folder(from: &Path, to: &Path) {
+    fs::create_dir_all(to).unwrap();
+    for entry in fs::read_dir(from).unwrap().map(Result::unwrap) {
+        let (from, to) = (entry.path(), to.join(entry.file_name()));
+        if from.is_dir() { copy_folder(&from, &to) } else { _ = fs::copy(from, to).unwrap() }
+    }
+}
+
+#[test]
+fn each_sampler_follows_diffusers_scheduler() {
+    let (file, folder) = (fixture("samplers.safetensors"), tempfile::tempdir().unwrap());
+    let changes: Vec<Map<String, Value>> = serde_json::from_str(&file.metadata["configs"]).unwrap();
+    for (index, changes) in changes.into_iter().enumerate() {
+        let model = folder.path().join(index.to_string());
+        copy_folder(&fixture_path("sdxl"), &model);
+        let path = model.join("scheduler/scheduler_config.json");
+        let config: Map<_, _> = read_json::<Map<_, _>>(&path).unwrap().into_iter().chain(changes).collect();
+        fs::write(path, Value::from(config).to_string()).unwrap();
+
+        let family = Checkpoint::open(&model.into(), &Silent).unwrap().family;
+        let model = family.model(&Loader::new(&Device::cpu(), Policy::FULL), None).unwrap();
+        for sampler in ["euler", "euler_a", "ddim", "dpmpp_2m"] {
+            let (name, request) = (format!("{sampler}.{index}"), request(&format!("sample_sampler = '{sampler}'")));
+            let latents = denoise(&*model, &Adapters::default(), family.facts(), &request, &Silent).unwrap();
+            let expected = Image::from_planes(latents.size, &file.get(&name).unwrap().to_vec());
+            // From a sigma of 4096, the first step cancels three of fp32's digits.
+            assert_close(&name, &latents.values, &expected.values, if index == 1 { 1e-3 } else { 1e-5 });
+        }
+    }
+}
+
+#[test]
+fn each_schedule_has_comfyuis_noise_levels() {
+    let file = fixture("samplers.safetensors");
+    assert_eq!(file.under("levels.").count(), 18);
+    for (name, expected) in file.under("levels.") {
+        let [_, schedule, steps, zero_snr] = name.split('.').collect::<Vec<_>>()[..] else { panic!("{name}") };
+        let toml = format!("sample_schedule = '{schedule}'\nzero_terminal_snr = {zero_snr}");
+        let plan = options(&toml).model(fixture_path("sdxl.safetensors"), &mut Default::default());
+        let loader = Loader::new(&Device::cpu().rehearsal(), Policy::FULL);
+        let model = Checkpoint::open(&plan, &Silent).unwrap().family.model(&loader, None).unwrap();
+        let (request, expected) = (request(&toml), expected.to_vec());
+        let strides = model.descent(steps.parse().unwrap(), request.sampler, request.schedule).strides;
+        let (sigmas, timesteps) = expected.split_at(expected.len() / 2);
+        assert_eq!(strides.len(), sigmas.len());
+        for ((stride, sigma), &timestep) in strides.iter().zip(sigmas).zip(timesteps) {
+            assert!((stride.from.sigma / sigma - 1.0).abs() < 1e-4, "{name}: {stride:?} is not at {sigma}");
+            // Halfway between two timesteps, rounding decides.
+            let is_tie = schedule == "normal" && steps == "7" && (stride.from.timestep - timestep).abs() == 1.0;
+            assert!(stride.from.timestep == timestep || is_tie, "{name}: {stride:?} is not at {timestep}");
+        }
+    }
+}

@@ -1,0 +1,40 @@
+//! What a finished run leaves, as `train --json` gives it.
+
+use serde::Serialize;
+
+use crate::config::Events;
+use crate::report::Best;
+
+#[derive(Default, Serialize)]
+pub struct Outcome {
+    pub adapter: String,
+    pub steps: usize,
+    pub skipped_steps: usize,
+    /// A running mean over about the last twenty steps.
+    pub loss: f64,
+    pub best: Option<BestAdapter>,
+    /// In the order in which they were drawn.
+    pub samples: Vec<String>,
+    /// The page, unless it could not be written.
+    pub report: Option<String>,
+    pub wandb_command: Option<String>,
+}
+
+#[derive(Serialize)]
+pub struct BestAdapter {
+    pub adapter: String,
+    pub step: usize,
+    pub validation_loss: f64,
+}
+
+impl From<&Best> for BestAdapter {
+    fn from(best: &Best) -> Self {
+        Self { adapter: best.file.display().to_string(), step: best.step, validation_loss: best.loss }
+    }
+}
+
+/// What uploads `events`, if they are meant for Weights & Biases.
+pub fn wandb_command(events: &Events) -> Option<String> {
+    let (project, folder) = (events.wandb_project.as_deref()?, events.folder.to_string_lossy());
+    shlex::try_join(["wandb", "sync", "--project", project, &folder]).ok()
+}

@@ -1,0 +1,108 @@
+//! A checked run, as `--dry_run`, the terminal and the report describe it.
+
+use indicatif::{BinaryBytes, HumanCount};
+use serde::Serialize;
+
+use super::Run;
+use crate::device::{DType, Description};
+use crate::models::Size;
+use crate::precision::Role;
+
+#[derive(Serialize)]
+pub struct Bucket {
+    pub width: usize,
+    pub height: usize,
+    pub images: usize,
+}
+
+#[derive(Serialize)]
+pub struct Summary<'a> {
+    pub device: &'a Description,
+    pub family: &'static str,
+    pub compute_dtype: DType,
+    /// In an epoch, with their repeats.
+    pub images: usize,
+    pub image_files: usize,
+    pub validation_images: usize,
+    pub class_images_to_draw: usize,
+    pub sample_prompts: usize,
+    pub buckets: Vec<Bucket>,
+    pub epochs: usize,
+    pub steps: usize,
+    /// By the run that this one resumes.
+    pub steps_done: usize,
+    pub seed: u64,
+    pub modules: usize,
+    pub trainable_parameters: usize,
+    pub peak_bytes: u64,
+    pub memory_budget_bytes: u64,
+    pub segments: usize,
+    pub recomputed_segments: usize,
+    pub vae_bands: usize,
+    pub warnings: &'a [String],
+}
+
+impl Run {
+    pub fn summary(&self) -> Summary<'_> {
+        let buckets = self.dataset.buckets().into_iter();
+        Summary {
+            device: self.device.description(),
+            family: self.checkpoint.family.facts().name,
+            compute_dtype: self.policy.activations(Role::Ordinary),
+            images: self.dataset.with_repeats(),
+            image_files: self.dataset.pictures.len(),
+            validation_images: self.dataset.held_back().count(),
+            class_images_to_draw: self.dataset.missing_class_pictures,
+            sample_prompts: self.previews.len(),
+            buckets: buckets
+                .map(|(Size { width, height }, pictures)| Bucket { width, height, images: pictures.len() })
+                .collect(),
+            epochs: self.order.epochs(),
+            steps: self.order.steps,
+            steps_done: self.steps_done(),
+            seed: self.plan.step.seed,
+            modules: self.memory.modules,
+            trainable_parameters: self.memory.trainable_values,
+            peak_bytes: self.peak_bytes,
+            memory_budget_bytes: self.device.budget(self.plan.memory.limit).bytes,
+            segments: self.memory.segments,
+            recomputed_segments: self.memory.recomputed,
+            vae_bands: self.bands,
+            warnings: &self.warnings,
+        }
+    }
+}
+
+impl Summary<'_> {
+    /// Each topic with its line.
+    pub fn facts(&self) -> Vec<(&'static str, String)> {
+        let any = |count: usize, text: String| if count > 0 { text } else { String::new() };
+        let Self { image_files, images, validation_images, class_images_to_draw, steps, steps_done, .. } = *self;
+        let buckets =
+            self.buckets.iter().map(|bucket| format!("{}x{} ({})", bucket.width, bucket.height, bucket.images));
+        let pictures = format!(
+            "{image_files} files, {images} with repeats, in {}{}{}",
+            buckets.collect::<Vec<_>>().join(", "),
+            any(validation_images, format!("; {validation_images} held back for validation")),
+            any(class_images_to_draw, format!("; {class_images_to_draw} class pictures to draw")),
+        );
+        let resumed = any(steps_done, format!(", resuming after step {steps_done}"));
+        let memory = format!(
+            "{} of {}, recomputing {} of {} segments, VAE in {} band(s)",
+            BinaryBytes(self.peak_bytes),
+            BinaryBytes(self.memory_budget_bytes),
+            self.recomputed_segments,
+            self.segments,
+            self.vae_bands
+        );
+        let values = HumanCount(self.trainable_parameters as u64);
+        vec![
+            ("Device", self.device.to_string()),
+            ("Model", format!("{} in {}", self.family, self.compute_dtype)),
+            ("Adapter", format!("{} modules, {values} trainable values in fp32", self.modules)),
+            ("Pictures", pictures),
+            ("Length", format!("{steps} steps over {} epochs, seed {}{resumed}", self.epochs, self.seed)),
+            ("Memory", memory),
+        ]
+    }
+}

@@ -1,0 +1,152 @@
+//! What a run does between its steps: it validates, reports, saves and draws. None of it changes what trains.
+
+use indicatif::BinaryBytes;
+
+use super::{Outcome, Run, Saver, Trainer, outcome, previews, validation};
+use crate::data::{Latents, StepBatches};
+use crate::error::{Error, Result};
+use crate::nn::Loader;
+use crate::progress::{Aside, Progress};
+use crate::report::{About, Best, Ending, Metrics, Prompt, Report, Validation};
+
+pub struct Watcher<'a> {
+    run: &'a Run,
+    latents: &'a Latents,
+    progress: &'a dyn Progress,
+    saver: Saver<'a>,
+    report: Report,
+    outcome: Outcome,
+}
+
+impl<'a> Watcher<'a> {
+    pub fn start(run: &'a Run, latents: &'a Latents, progress: &'a dyn Progress) -> Result<Self> {
+        let (saver, report) = (Saver::new(run), Report::start(about(run))?);
+        progress.note(&format!("Follow the run in {}", report.page().display()));
+        let wandb_command = run.plan.watch.events.as_ref().and_then(outcome::wandb_command);
+        let outcome = Outcome { steps: run.order.steps, wandb_command, ..Outcome::default() };
+        let mut watcher = Self { run, latents, progress, saver, report, outcome };
+        watcher.saver.earlier_best().into_iter().for_each(|best| watcher.name_best(best));
+        Ok(watcher)
+    }
+
+    pub fn before_training(&mut self, trainer: &Trainer) -> Result<()> {
+        let (run, done) = (self.run, self.run.steps_done());
+        self.progress.should_stop();
+        self.progress.begin("Training", Some(run.order.steps.saturating_sub(done)));
+        if run.plan.watch.samples_at_first && done == 0 { self.draw(0, trainer) } else { Ok(()) }
+    }
+
+    /// It fails with `Interrupted` once the user has asked to stop.
+    pub fn after_step(&mut self, step: &StepBatches, mut metrics: Metrics, trainer: &mut Trainer) -> Result<()> {
+        let (run, is_last) = (self.run, step.number == self.run.order.steps);
+        let [validates, draws] = [run.plan.watch.validations, run.plan.watch.samples]
+            .map(|cadence| is_last || cadence.is_due(step.number, step.ends_epoch.then_some(step.epoch)));
+        if validates && run.dataset.held_back().next().is_some() {
+            metrics.validation = self.validate(step.number, trainer)?;
+        }
+        self.report.add_step(&metrics)?;
+        self.saver.after_step(step, trainer, self.progress)?;
+        if is_last {
+            self.finish(trainer)?;
+        }
+        if draws {
+            self.draw(step.number, trainer)?;
+        }
+
+        let Outcome { loss, skipped_steps, .. } = &mut self.outcome;
+        *loss += (metrics.loss - *loss) / (step.number - run.steps_done()).min(20) as f64;
+        *skipped_steps += usize::from(metrics.skipped);
+        let (seconds, memory) = (metrics.seconds, BinaryBytes(metrics.peak_bytes));
+        self.progress.advance(&format!("loss {loss:.4}, {seconds:.2} s/step, {memory}"));
+        if self.progress.should_stop() && !is_last {
+            return Err(self.saver.interrupt(step.number, trainer)?);
+        }
+        Ok(())
+    }
+
+    /// `result` is that of the loop.
+    pub fn end(mut self, result: Result<()>, trainer: &mut Trainer) -> Result<Outcome> {
+        let had_no_steps = self.run.steps_done() >= self.run.order.steps;
+        let result = result.and_then(|()| if had_no_steps { self.finish(trainer) } else { Ok(()) });
+        let result = result.map_err(|error| self.saver.with_last_good_files(error));
+        let written = self.report.end(match &result {
+            Ok(()) => Ending::Finished,
+            Err(Error::Interrupted(_)) => Ending::Interrupted,
+            Err(error) => Ending::Failed(error.to_string()),
+        });
+        written.unwrap_or_else(|error| self.progress.warn(&error.to_string()));
+        let report = Some(self.report.page()).filter(|page| page.is_file()).map(|page| page.display().to_string());
+        result.map(|()| Outcome { report, ..self.outcome })
+    }
+
+    fn finish(&mut self, trainer: &mut Trainer) -> Result<()> {
+        self.saver.finish(trainer).map(|adapter| self.outcome.adapter = adapter.display().to_string())
+    }
+
+    fn name_best(&mut self, best: Best) {
+        self.outcome.best = Some((&best).into());
+        self.report.set_best(best);
+    }
+
+    fn validate(&mut self, step: usize, trainer: &Trainer) -> Result<Option<Validation>> {
+        let (run, aside) = (self.run, Aside::new(self.progress));
+        let validate = || validation::validate(run, trainer, self.latents, &aside);
+        let validation = trainer.as_saved(run.plan.output.precision.into(), validate)??;
+        let loss = validation.loss;
+        if !loss.is_finite() {
+            self.warn(&format!("The validation loss at step {step} is not finite, and is left out."));
+            return Ok(None);
+        }
+        if self.outcome.best.as_ref().is_none_or(|best| loss < best.validation_loss) {
+            let best = self.saver.save_best(trainer, step, loss)?;
+            self.name_best(best);
+        }
+        Ok(Some(validation))
+    }
+
+    /// A sample that fails is only a warning.
+    fn draw(&mut self, step: usize, trainer: &Trainer) -> Result<()> {
+        let (run, progress, aside) = (self.run, self.progress, Aside::new(self.progress));
+        if run.previews.is_empty() {
+            return Ok(());
+        }
+        let loader = Loader::new(&run.device, run.policy).in_bands(run.preview_bands);
+        aside.begin("drawing samples", Some(run.previews.iter().map(|request| request.steps).sum()));
+        trainer.as_saved(run.plan.output.precision.into(), || {
+            for (index, request) in run.previews.iter().enumerate().take_while(|_| !progress.should_stop()) {
+                let drawn = previews::draw(trainer, &*run.checkpoint.family, &loader, request, &aside);
+                match drawn.and_then(|picture| self.report.add_sample(step, index, &picture)) {
+                    Ok(file) => self.outcome.samples.push(file.display().to_string()),
+                    Err(error) => {
+                        self.warn(&format!("Sample {index} of step {step} failed, and training goes on: {error}"))
+                    }
+                }
+                run.device.recover();
+            }
+        })
+    }
+
+    fn warn(&mut self, text: &str) {
+        self.progress.warn(text);
+        self.report.warn(text);
+    }
+}
+
+fn about(run: &Run) -> About {
+    let (summary, plan) = (run.summary(), &run.plan);
+    let prompts = run.previews.iter();
+    About {
+        folder: plan.output.folder.clone(),
+        name: plan.output.name.clone(),
+        steps: summary.steps,
+        steps_done: summary.steps_done,
+        facts: summary.facts(),
+        buckets: summary.buckets.iter().map(|bucket| (bucket.width, bucket.height, bucket.images)).collect(),
+        prompts: prompts
+            .map(|request| Prompt { text: request.prompt.clone(), seed: request.seed, control: None })
+            .collect(),
+        config: plan.resolved(),
+        warnings: summary.warnings.to_vec(),
+        events: plan.watch.events.as_ref().map(|events| events.folder.clone()),
+    }
+}
