@@ -5,7 +5,7 @@ use std::path::Path;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-#[derive(Debug, thiserror::Error)]
+#[derive(Debug, thiserror::Error, serde::Serialize, serde::Deserialize)]
 pub enum Error {
     /// Problems that the user can mend. Each names the file or option, and the fix.
     #[error("{}", .0.join("\n"))]

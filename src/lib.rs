@@ -19,6 +19,7 @@ mod optim;
 mod precision;
 mod progress;
 mod random;
+mod replicas;
 mod report;
 mod sample;
 #[cfg(test)]

@@ -3,8 +3,9 @@ use std::process::ExitCode;
 use std::sync::OnceLock;
 
 fn main() -> ExitCode {
-    // With this thread in the pool, a small CPU kernel runs without waking another.
-    let _ = rayon::ThreadPoolBuilder::new().use_current_thread().build_global();
+    // With this thread in a pool, a small CPU kernel runs without waking another. Other threads do not
+    // use that pool, since this one lends no hand while it waits for them.
+    let _pool = rayon::ThreadPoolBuilder::new().use_current_thread().build();
 
     // The GPU runtime panics at some drivers, and those panics are caught and explained. So a
     // panic is shown only if nothing catches it.

@@ -7,7 +7,7 @@ use rand::Rng;
 use super::design::Design;
 use crate::config::Dropout;
 use crate::device::{DType, Device, Tensor};
-use crate::nn::{Adapter, Changes, Choices};
+use crate::nn::{Adapter, Changes, Choices, Dropping};
 use crate::ops::{self, Axis, LowRank, Place, Tape, Var};
 use crate::precision::{Parameter, Parameters};
 use crate::random::{Key, Purpose};
@@ -26,10 +26,20 @@ pub fn components(own: usize, (used, whole): (usize, usize)) -> usize {
 }
 
 /// Draws what module `number` multiplies each of `count` things by, so that their mean stays 1. `None` keeps all.
+///
+/// The things are divided among the samples. Those of the samples on earlier replicas are passed over.
 pub fn draw_kept(number: usize, choices: Choices, purpose: Purpose, chance: f64, count: usize) -> Option<Vec<f32>> {
-    let mut generator = choices.dropout.filter(|_| chance > 0.0)?.0.generator(purpose);
+    let Dropping { key, before, samples } = choices.dropout.filter(|_| chance > 0.0)?;
+    let mut generator = key.generator(purpose);
     generator.set_stream(number as u64);
+    // A draw takes two words.
+    generator.set_word_pos(2 * (count / samples * before) as u128);
     Some((0..count).map(|_| if generator.random_bool(chance) { 0.0 } else { (1.0 - chance).recip() as f32 }).collect())
+}
+
+/// For things that the whole batch shares.
+fn as_one_sample(choices: Choices) -> Choices {
+    Choices { dropout: choices.dropout.map(|own| Dropping { before: 0, samples: 1, ..own }), ..choices }
 }
 
 impl Module {
@@ -71,12 +81,13 @@ impl Module {
     }
 
     fn is_dropped(&self, choices: Choices) -> bool {
-        self.draw_kept(choices, Purpose::ModuleDropout, self.dropout.module, 1).is_some_and(|kept| kept == [0.0])
+        self.draw_kept(as_one_sample(choices), Purpose::ModuleDropout, self.dropout.module, 1)
+            .is_some_and(|kept| kept == [0.0])
     }
 
     /// For each row and component: neuron dropout draws for each, and rank dropout for each sample.
     fn mask(&self, choices: Choices, near: &Tensor, components: usize) -> Option<Tensor> {
-        let (rows, width, samples) = (near.rows(), components.next_multiple_of(4), choices.dropout?.1);
+        let (rows, width, samples) = (near.rows(), components.next_multiple_of(4), choices.dropout?.samples);
         let by_neuron = self.draw_kept(choices, Purpose::NeuronDropout, self.dropout.neuron, rows * width);
         let by_rank = self.draw_kept(choices, Purpose::RankDropout, self.dropout.rank, samples * width);
         let mut mask = by_neuron.or_else(|| by_rank.as_ref().map(|_| vec![1.0; rows * width]))?;
@@ -100,7 +111,7 @@ impl Adapter for Module {
         }
         let (mut change, rows, columns) = (self.change(tape), weight.value.rows(), weight.value.columns());
         // Without components to drop, rank dropout drops outputs, as in kohya and LyCORIS.
-        if let Some(kept) = self.draw_kept(choices, Purpose::RankDropout, self.dropout.rank, rows) {
+        if let Some(kept) = self.draw_kept(as_one_sample(choices), Purpose::RankDropout, self.dropout.rank, rows) {
             let by_row =
                 [Axis { size: columns, a: 1, b: 0, out: 1 }, Axis { size: rows, a: columns, b: 1, out: columns }];
             change = ops::contract(

@@ -6,11 +6,12 @@ use clap::{ArgMatches, Args, Command, value_parser};
 use indicatif::BinaryBytes;
 
 use super::{Console, compare, flags};
-use crate::device;
+use crate::config::Options;
 use crate::error::{Problems, Result};
 use crate::models::{Checkpoint, Size};
 use crate::progress::Progress;
-use crate::train::{Bench, Timing};
+use crate::replicas::{Replicas, launch};
+use crate::train::{Bench, Timing, open_device};
 
 const REFERENCE_RUN: &str = include_str!("../../configs/sdxl-dylora-12gb.toml");
 
@@ -51,24 +52,32 @@ pub fn run(matches: &ArgMatches, console: &Console) -> Result<()> {
     }
     let as_lora = if arguments.lora { "[plain]\nnetwork_module = 'networks.lora'\nnetwork_args = []" } else { "" };
     let options = flags::options(&format!("{REFERENCE_RUN}\n{as_lora}"), matches)?;
+    let lead = |replicas: &Replicas| time(&arguments, &options, replicas, console);
+    launch(options.devices().listed.len(), lead, |replicas| time(&arguments, &options, replicas, &Console::mute()))
+}
+
+fn time(arguments: &Arguments, options: &Options, replicas: &Replicas, console: &Console) -> Result<()> {
     let mut problems = Problems::default();
     let ((width, height), plan) = (options.resolution(&mut problems), options.step(&mut problems));
-    let checkpoint =
-        arguments.model.map_or_else(Checkpoint::random_sdxl, |model| Checkpoint::open(&model.into(), console))?;
+    let checkpoint = arguments
+        .model
+        .as_ref()
+        .map_or_else(Checkpoint::random_sdxl, |model| Checkpoint::open(&model.into(), console))?;
     problems.keep(checkpoint.family.facts().check_sides("--resolution", &[width, height]));
     problems.finish()?;
-    let device = device::open(options.device())?;
+    let device = open_device(&options.devices(), replicas)??;
     console.note(&format!("Device: {}", device.description()));
 
     let bench = Bench {
         checkpoint: &checkpoint,
         device: &device,
+        replicas,
         plan,
         memory: options.memory(),
         size: Size { width, height },
     };
     let timing = bench.run(arguments.steps.into(), arguments.ops, console)?;
-    console.result(&timing, &describe(&timing));
+    timing.iter().for_each(|timing| console.result(timing, &describe(timing)));
     Ok(())
 }
 
@@ -93,6 +102,16 @@ fn describe(timing: &Timing) -> String {
             BinaryBytes(timing.peak_bytes)
         ),
     ];
+    lines.extend(timing.together.as_ref().map(|all| {
+        format!(
+            "{} replicas: {:.3} s a step, {:.2} times the pictures; summing gradients takes {:.3} s, {:.1}% of it",
+            all.replicas,
+            all.seconds_per_step_together,
+            all.scaling,
+            all.reduce_seconds,
+            100.0 * all.reduce_share
+        )
+    }));
     if let Some(ops) = &timing.ops {
         let (total, mut ops) = (ops.values().map(|op| op.seconds).sum::<f64>(), ops.iter().collect::<Vec<_>>());
         ops.sort_by(|a, b| b.1.seconds.total_cmp(&a.1.seconds));

@@ -16,13 +16,19 @@ const LOG_INTERVAL: Duration = Duration::from_secs(10);
 
 pub struct Console {
     json: bool,
+    is_mute: bool,
     bar: RefCell<ProgressBar>,
     last_logged: Cell<Instant>,
 }
 
 impl Console {
     pub fn new(json: bool) -> Self {
-        Self { json, bar: RefCell::new(ProgressBar::hidden()), last_logged: Cell::new(Instant::now()) }
+        Self { json, is_mute: false, bar: RefCell::new(ProgressBar::hidden()), last_logged: Cell::new(Instant::now()) }
+    }
+
+    /// For a replica that does not lead. It only listens for Ctrl-C.
+    pub fn mute() -> Self {
+        Self { is_mute: true, ..Self::new(false) }
     }
 
     /// Prints a command's result: `value` under `--json`, and otherwise `text`.
@@ -30,7 +36,9 @@ impl Console {
         self.bar.borrow().finish_and_clear();
         let json = self.json.then(|| serde_json::to_string(value).unwrap_or_default());
         // A closed pipe is no reason to fail.
-        let _ = writeln!(io::stdout(), "{}", json.as_deref().unwrap_or(text.trim_end()));
+        if !self.is_mute {
+            let _ = writeln!(io::stdout(), "{}", json.as_deref().unwrap_or(text.trim_end()));
+        }
     }
 
     pub fn fail(&self, error: &Error) {
@@ -45,7 +53,9 @@ impl Console {
 
 impl Progress for Console {
     fn note(&self, text: &str) {
-        let _ = self.bar.borrow().suspend(|| writeln!(io::stderr(), "{text}"));
+        if !self.is_mute {
+            let _ = self.bar.borrow().suspend(|| writeln!(io::stderr(), "{text}"));
+        }
     }
 
     fn warn(&self, text: &str) {
@@ -53,6 +63,9 @@ impl Progress for Console {
     }
 
     fn begin(&self, phase: &str, total: Option<usize>) {
+        if self.is_mute {
+            return;
+        }
         self.bar.borrow().finish_and_clear();
         let (bar, template) = match total {
             Some(total) => (ProgressBar::new(total as u64), "{prefix} {wide_bar} {pos}/{len} {msg}, {eta} left"),

@@ -58,7 +58,7 @@ pub fn write_model(folder: &Path) -> Result<PathBuf> {
 
 pub fn run(matches: &ArgMatches, console: &Console) -> Result<()> {
     let Arguments { folder } = flags::arguments(matches)?;
-    let choice = flags::options("", matches)?.device();
+    let choice = flags::options("", matches)?.device()?;
     let device = match device::open(choice) {
         Err(_) if choice.backend == Backend::Auto && choice.index == 0 => {
             console.note("There is no usable GPU, so the demo runs on the CPU.");
@@ -84,7 +84,7 @@ pub fn run(matches: &ArgMatches, console: &Console) -> Result<()> {
     let lines = (0..).zip(PROMPTS).map(|(seed, prompt)| format!("{prompt} --d {seed} --s 20 --l 3"));
     given.add_flag("sample_prompts", lines.collect::<Vec<_>>().into());
     given.add_flag("backend", device.description().backend.to_string().into());
-    let outcome = train::train(&given, console)?;
+    let Some(outcome) = train::train(&given, console)? else { return Ok(()) };
 
     let path = folder.join("before-after.png");
     let row = |files: Option<&[String; PROMPTS.len()]>| {

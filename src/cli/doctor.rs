@@ -36,7 +36,7 @@ pub fn command() -> Command {
 
 pub fn run(matches: &ArgMatches, console: &Console) -> Result<()> {
     let options = flags::options(STEP, matches)?;
-    let device = device::open(options.device())?;
+    let device = device::open(options.device()?)?;
     let description = device.description();
     // First, so that a driver which brings the process down still leaves its name.
     console.note(&describe(description));

@@ -76,7 +76,7 @@ pub fn run(matches: &ArgMatches, console: &Console) -> Result<()> {
     let model = options.model(arguments.model.clone(), &mut problems);
     let usual = options.usual_prompt((0, 0), &mut problems);
     problems.take_warnings().iter().for_each(|warning| console.warn(warning));
-    let device = problems.keep(device::open(options.device()));
+    let device = problems.keep(options.device().and_then(device::open));
     let Some((device, checkpoint)) = device.zip(problems.keep(Checkpoint::open(&model, console))) else {
         return Err(problems.into_error());
     };

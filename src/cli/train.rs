@@ -6,8 +6,9 @@ use clap::{Arg, ArgMatches, Command, value_parser};
 
 use super::{Console, flags};
 use crate::config::{Arity, Given, Plan};
-use crate::error::Result;
+use crate::error::{Problems, Result};
 use crate::progress::Progress;
+use crate::replicas::{Replicas, launch};
 use crate::train::{Outcome, Run, Summary};
 
 /// The two ways to name a config.
@@ -46,25 +47,37 @@ pub fn given(matches: &ArgMatches) -> Result<Given> {
 pub fn run(matches: &ArgMatches, console: &Console) -> Result<()> {
     let given = given(matches)?;
     if matches.get_one("dry_run") == Some(&true) {
-        let run = check(&given, true, console)?;
-        console.result(&run.summary(), &describe(&run.summary()));
-    } else {
-        let outcome = train(&given, console)?;
-        console.result(&outcome, &conclude(&outcome));
+        return on_each_replica(&given, true, console, |run, console| {
+            console.result(&run.summary(), &describe(&run.summary()));
+            Ok(None)
+        })
+        .map(drop);
     }
+    train(&given, console)?.into_iter().for_each(|outcome| console.result(&outcome, &conclude(&outcome)));
     Ok(())
 }
 
-fn check(given: &Given, dry: bool, console: &Console) -> Result<Run> {
-    Run::check(Plan::new(given, console)?, dry, console)
+/// Checks the run and does `work` with it. Only the leader's console speaks, and only its process gets an outcome.
+fn on_each_replica(
+    given: &Given,
+    dry: bool,
+    console: &Console,
+    work: fn(Run, &Console) -> Result<Option<Outcome>>,
+) -> Result<Option<Outcome>> {
+    let replica = |replicas: &Replicas, console: &Console| {
+        work(Run::check(Plan::new(given, console)?, dry, replicas, console)?, console)
+    };
+    let (devices, mut outcome) = (given.options(&mut Problems::default()).0.devices().listed.len(), None);
+    let lead = |replicas: &Replicas| replica(replicas, console).map(|own| outcome = own);
+    launch(devices, lead, |replicas| replica(replicas, &Console::mute()).map(drop)).map(|()| outcome)
 }
 
-pub fn train(given: &Given, console: &Console) -> Result<Outcome> {
-    let run = check(given, false, console)?;
-    console.note(&describe(&run.summary()));
-    let outcome = run.train(console)?;
-    if outcome.skipped_steps > 0 {
-        let Outcome { skipped_steps, steps, .. } = outcome;
+pub fn train(given: &Given, console: &Console) -> Result<Option<Outcome>> {
+    let outcome = on_each_replica(given, false, console, |run, console| {
+        console.note(&describe(&run.summary()));
+        run.train(console)
+    })?;
+    if let Some(Outcome { skipped_steps: skipped_steps @ 1.., steps, .. }) = outcome {
         console.note(&format!("{skipped_steps} of {steps} steps overflowed fp16 and were skipped. A few are usual while the loss scale settles."));
     }
     Ok(outcome)

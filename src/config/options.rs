@@ -10,7 +10,7 @@ use super::plan::{
     KneeSchedule, LossType, OptimizerKind, OptimizerName, Sampler, SamplerName, Schedule, Scheduler, Stretch, Tracker,
 };
 use super::prompts::Prompts;
-use super::setting::{Arity, Bytes, Chance, Count, Resolution, Separator, Setting, Side, Signed, choices};
+use super::setting::{Arity, Bytes, Chance, Count, Indices, Resolution, Separator, Setting, Side, Signed, choices};
 
 choices!(Backend { Auto = "auto", Wgpu = "wgpu", Cuda = "cuda", Rocm = "rocm", Cpu = "cpu", });
 choices!(Interpolation { Lanczos = "lanczos", Nearest = "nearest", Bilinear = "bilinear" | "linear", Bicubic = "bicubic" | "cubic", Area = "area" | "box", });
@@ -308,7 +308,7 @@ options! {
         max_train_epochs: Option<Count<1_000_000>> = None;
         /// Optimizer steps. Unset, 1600.
         max_train_steps: Option<Count> = None;
-        /// Pictures in a batch.
+        /// Pictures in a batch, on each device.
         train_batch_size: Count<4096> = Count(1);
         /// Batches in an optimizer step.
         gradient_accumulation_steps: Count<65536> = Count(1);
@@ -418,9 +418,9 @@ options! {
     "Device" {
         /// wgpu is Vulkan, or Metal on a Mac. auto takes the best real GPU.
         backend: Backend = Backend::Auto;
-        /// The device's number in `lorakiln devices`.
-        device: u64 = 0;
-        /// The memory to plan for. Unset, what the device has free.
+        /// The device's number in `lorakiln devices`. To train on several, list them: 0,1. Unset, 0.
+        device: Indices = Indices(Vec::new());
+        /// The memory to plan for, for each replica. Unset, what the device has free.
         max_memory: Option<Bytes> = None;
         /// Which segments of the model to compute twice, to save memory. It never changes a result.
         recompute: Recompute = Recompute::Auto;

@@ -276,6 +276,26 @@ impl Setting for Resolution {
     }
 }
 
+/// The numbers of devices, as a list or with commas between them.
+#[derive(Clone, Debug)]
+pub struct Indices(pub Vec<usize>);
+
+impl Setting for Indices {
+    fn expected() -> String {
+        "a device's number, or up to 64 of them, as in 0,1".into()
+    }
+
+    fn read(value: &Value) -> Option<Self> {
+        let list = value.as_str().map(|text| Value::Array(text.split(',').map(Value::from).collect()));
+        let indices = Vec::<u64>::read(list.as_ref().unwrap_or(value)).filter(|indices| indices.len() <= 64)?;
+        Some(Self(indices.into_iter().map(|index| index as usize).collect()))
+    }
+
+    fn write(&self) -> Option<Value> {
+        self.0.iter().map(|&index| index as u64).collect::<Vec<_>>().write()
+    }
+}
+
 #[derive(Clone, Copy, Debug)]
 pub struct Bytes(pub u64);
 

@@ -5,6 +5,7 @@ use rand::seq::SliceRandom;
 use super::{Dataset, Group};
 use crate::config::{DataPlan, Length};
 use crate::random::{Key, Purpose};
+use crate::replicas::Place;
 
 pub struct Order {
     groups: Vec<Group>,
@@ -37,11 +38,35 @@ pub struct Moment {
     pub steps: usize,
 }
 
+/// A `Batch`, before its pictures are read.
+pub(super) struct Part {
+    pub pictures: Vec<(usize, Moment)>,
+    pub key: Key,
+    pub before: usize,
+    pub weight: f32,
+}
+
 impl StepBatches {
     /// The `place`-th picture of a validation, `times` times: alone in its batch, and each time with other noise.
     pub fn of_validation(place: usize, picture: usize, times: usize) -> Self {
         let batches = vec![vec![picture]; times];
         Self { number: place + 1, epoch: 1, ends_epoch: false, batches, seed: 0, steps: 1 }
+    }
+
+    /// What the replica at `place` takes of each batch. A short batch may leave it nothing.
+    pub(super) fn parts(&self, Place { rank, count }: Place) -> Vec<Part> {
+        let (mut pictures, total) = (self.pictures(), self.pictures().count());
+        let parts = self.batches.iter().filter_map(|batch| {
+            let (whole, each) = (Vec::from_iter(pictures.by_ref().take(batch.len())), batch.len().div_ceil(count));
+            let own = whole.chunks(each).nth(rank)?.to_vec();
+            Some(Part {
+                key: whole[0].1.key,
+                before: rank * each,
+                weight: own.len() as f32 / total as f32,
+                pictures: own,
+            })
+        });
+        parts.collect()
     }
 
     /// The pictures of all its batches.

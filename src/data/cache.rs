@@ -8,7 +8,6 @@ use std::sync::Arc;
 
 use image::RgbaImage;
 use sha2::{Digest, Sha256};
-use tempfile::TempDir;
 
 use super::view::{self, View};
 use super::{Dataset, Picture};
@@ -19,6 +18,7 @@ use crate::models::{Facts, Family, Image, ImageEncoder};
 use crate::nn::Loader;
 use crate::precision::Role;
 use crate::progress::Progress;
+use crate::replicas::{Bytes, Replicas};
 use crate::weights::{Export, Saved, Weights, write_atomically};
 
 /// Raise it when a picture would be prepared or encoded differently.
@@ -26,8 +26,27 @@ const VERSION: u32 = 2;
 const TENSOR: &str = "distribution";
 
 enum Entry {
-    Memory(Image),
+    Memory(Bytes),
     File(PathBuf),
+}
+
+/// What encodes the pictures, and where their latents go.
+pub struct Encoding<'a> {
+    pub family: &'a dyn Family,
+    pub loader: &'a Loader,
+    pub replicas: &'a Replicas,
+    pub store: LatentStore,
+    /// A temporary store goes in this folder.
+    pub scratch: &'a Path,
+}
+
+/// A folder that is removed when the run ends. Replicas that see the same disk have the same one.
+struct Temporary(PathBuf);
+
+impl Drop for Temporary {
+    fn drop(&mut self) {
+        let _ = std::fs::remove_dir_all(&self.0);
+    }
 }
 
 pub struct Cache {
@@ -35,66 +54,75 @@ pub struct Cache {
     pub facts: Facts,
     /// For each picture.
     entries: Vec<Vec<(View, Entry)>>,
-    /// Removed when the run ends.
-    _temporary: Option<TempDir>,
+    _temporary: Option<Temporary>,
 }
 
 impl Cache {
-    /// Encodes the views that `store` does not hold yet. The encoder is loaded only for those.
-    /// A temporary store goes in `scratch`.
+    /// Encodes the views that the store does not hold yet; the replicas take turns. The encoder is loaded only
+    /// for those, and is then handed back.
     pub fn fill(
         dataset: &Dataset,
-        store: LatentStore,
-        scratch: &Path,
-        family: &dyn Family,
-        loader: &Loader,
+        &Encoding { family, loader, replicas, store, scratch }: &Encoding,
         progress: &dyn Progress,
-    ) -> Result<Self> {
-        let temporary = (store == LatentStore::Temporary).then(|| TempDir::with_prefix_in(".latents-", scratch));
-        let temporary = temporary.transpose().map_err(|cause| Error::unwritable(scratch, cause))?;
-        let folder =
-            temporary.as_ref().map_or_else(|| cache_folder().join("latents"), |folder| folder.path().to_owned());
+    ) -> Result<(Self, Option<Box<dyn ImageEncoder>>)> {
+        let name = format!(".latents-{:08x}", replicas.leaders(&rand::random::<u32>())?);
+        let temporary = (store == LatentStore::Temporary).then(|| Temporary(scratch.join(name)));
+        let folder = temporary.as_ref().map_or_else(|| cache_folder().join("latents"), |folder| folder.0.clone());
         let encoder_hash =
             format!("{VERSION} {} {}", family.image_encoder_hash(), loader.policy.activations(Role::Wide));
-        let (facts, mut entries, mut encoder, mut reused) = (family.facts(), Vec::new(), None, 0);
+        let (facts, pictures, mut encoder) = (family.facts(), &dataset.pictures, None);
+        let path = |&(index, view): &(usize, View)| folder.join(file_name(&pictures[index], view, &encoder_hash));
+        let is_stored =
+            |job: &(usize, View)| store != LatentStore::Memory && read(&path(job), &pictures[job.0], facts).is_ok();
 
-        let views = dataset.pictures.iter().flat_map(Picture::usual_views).count();
-        progress.begin("Encoding pictures", Some(views));
-        for picture in dataset.pictures.iter() {
+        let views = (0..pictures.len()).flat_map(|index| pictures[index].usual_views().map(move |view| (index, view)));
+        let jobs: Vec<_> = views.collect();
+        let stored = replicas.gather_bytes(&jobs.iter().map(|job| u8::from(is_stored(job))).collect::<Vec<_>>())?;
+        let (mut entries, mut missing) = (Vec::from_iter(pictures.iter().map(|_| Vec::new())), Vec::new());
+        for (number, job) in jobs.iter().enumerate() {
+            match stored.iter().all(|by_one| by_one[number] == 1) {
+                true => entries[job.0].push((job.1, Entry::File(path(job)))),
+                false => missing.push(job),
+            }
+        }
+
+        progress.begin("Encoding pictures", Some(missing.len()));
+        for round in missing.chunks(replicas.place.count) {
             let mut own = Vec::new();
-            for view in picture.usual_views() {
-                let path = folder.join(file_name(picture, view, &encoder_hash));
-                let entry = if store != LatentStore::Memory && read(&path, picture, facts).is_ok() {
-                    reused += 1;
-                    Entry::File(path)
-                } else {
-                    let encoder = match &mut encoder {
-                        Some(encoder) => encoder,
-                        None => encoder.insert(family.image_encoder(loader)?),
-                    };
-                    let latents = encode(&**encoder, &picture.pixels(view)?, picture)?;
-                    if store == LatentStore::Memory {
-                        Entry::Memory(latents)
-                    } else {
-                        write(&path, latents).map(|()| Entry::File(path))?
-                    }
+            if let Some(job @ &&(index, view)) = round.get(replicas.place.rank) {
+                let encoder = match &mut encoder {
+                    Some(encoder) => encoder,
+                    None => encoder.insert(family.image_encoder(loader)?),
                 };
-                own.push((view, entry));
+                let latents = encode(&**encoder, &pictures[index].pixels(view)?, &pictures[index])?;
+                own.clone_from(&latents.values);
+                if store != LatentStore::Memory {
+                    write(&path(job), latents)?;
+                }
+            }
+            for (job @ &&(index, view), bytes) in round.iter().zip(replicas.gather_bytes(bytemuck::cast_slice(&own))?) {
+                if store != LatentStore::Memory && !is_stored(job) {
+                    write(&path(job), shaped(bytemuck::pod_collect_to_vec(&bytes), &pictures[index], facts))?;
+                }
+                let entry = if store == LatentStore::Memory { Entry::Memory(bytes) } else { Entry::File(path(job)) };
+                entries[index].push((view, entry));
                 progress.advance("");
             }
-            entries.push(own);
         }
         if store == LatentStore::Disk {
+            let (reused, views) = (jobs.len() - missing.len(), jobs.len());
             progress.note(&format!("Latents: {reused} of {views} were already in {}", folder.display()));
         }
-        Ok(Self { pictures: dataset.pictures.clone(), facts, entries, _temporary: temporary })
+        Ok((Self { pictures: pictures.clone(), facts, entries, _temporary: temporary }, encoder))
     }
 
     /// `None` unless `view` is one of that picture's usual ones.
     pub fn get(&self, index: usize, view: View) -> Result<Option<Image>> {
         match self.entries[index].iter().find(|(cached, _)| *cached == view) {
             None => Ok(None),
-            Some((_, Entry::Memory(latents))) => Ok(Some(latents.clone())),
+            Some((_, Entry::Memory(bytes))) => {
+                Ok(Some(shaped(bytemuck::pod_collect_to_vec(bytes), &self.pictures[index], self.facts)))
+            }
             Some((_, Entry::File(path))) => read(path, &self.pictures[index], self.facts).map(Some).map_err(|_| {
                 Error::Run(format!("The cached latents {} changed or vanished during the run.", path.display()))
             }),
@@ -125,12 +153,16 @@ fn write(path: &Path, Image { size, channels, values }: Image) -> Result<()> {
     write_atomically(path, &Export::new(vec![saved], DType::F32)?.to_bytes(HashMap::new())?)
 }
 
+fn shaped(values: Vec<f32>, picture: &Picture, facts: Facts) -> Image {
+    Image { size: picture.fit.framing.target.shrunk(facts.latent_side), channels: 2 * facts.latent_channels, values }
+}
+
 fn read(path: &Path, picture: &Picture, facts: Facts) -> Result<Image> {
-    let (size, channels) = (picture.fit.framing.target.shrunk(facts.latent_side), 2 * facts.latent_channels);
     let file = Weights::open(path)?;
     let stored = file.get(TENSOR)?;
-    if stored.shape != [size.height, size.width, channels] {
+    let latents = shaped(stored.to_vec(), picture, facts);
+    if stored.shape != [latents.size.height, latents.size.width, latents.channels] {
         return Err(file.problem("holds latents of another size"));
     }
-    Ok(Image { size, channels, values: stored.to_vec() })
+    Ok(latents)
 }

@@ -51,7 +51,7 @@ impl Dataset {
         let dataset = Self {
             pictures: checked.into_iter().filter_map(|picture| problems.keep(picture)?).collect(),
             warnings,
-            batch_sizes: plan.datasets.iter().map(|dataset| dataset.batch_size).collect(),
+            batch_sizes: plan.datasets.iter().map(|dataset| dataset.batch_size * plan.replicas).collect(),
             missing_class_pictures: plan.prior.as_ref().map_or(0, |prior| prior.count - class_pictures),
             has_prior: plan.prior.is_some(),
         };

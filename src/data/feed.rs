@@ -1,21 +1,19 @@
 //! Makes each step's examples. Files are read on other threads, one step ahead; the device is used only on this one.
 
-use std::path::Path;
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
 use image::RgbaImage;
 use rayon::prelude::*;
 
-use super::batches::Moment;
-use super::cache::{self, Cache};
+use super::batches::{Moment, Part};
+use super::cache::{self, Cache, Encoding};
 use super::{Dataset, StepBatches, tags, view};
-use crate::config::LatentStore;
 use crate::error::{Error, Result};
-use crate::models::{Example, Family, Framing, Image, ImageEncoder};
-use crate::nn::Loader;
+use crate::models::{Batch, Example, Framing, Image, ImageEncoder};
 use crate::progress::Progress;
 use crate::random::Key;
+use crate::replicas::Place;
 
 pub struct Latents {
     cache: Arc<Cache>,
@@ -42,36 +40,38 @@ struct Loaded {
 struct Loading(Option<JoinHandle<Result<Vec<Loaded>>>>);
 
 impl Latents {
-    /// Encodes all that can be encoded before training. A temporary store goes in `scratch`.
-    pub fn prepare(
-        dataset: &Dataset,
-        store: LatentStore,
-        scratch: &Path,
-        family: &dyn Family,
-        loader: &Loader,
-        progress: &dyn Progress,
-    ) -> Result<Self> {
-        let cache = Arc::new(Cache::fill(dataset, store, scratch, family, loader, progress)?);
-        let encoder = dataset.largest_encoded_in_training().map(|_| family.image_encoder(loader)).transpose()?;
-        Ok(Self { cache, encoder })
+    /// Encodes all that can be encoded before training.
+    pub fn prepare(dataset: &Dataset, encoding: &Encoding, progress: &dyn Progress) -> Result<Self> {
+        let (cache, loaded) = Cache::fill(dataset, encoding, progress)?;
+        let encoder = || loaded.map_or_else(|| encoding.family.image_encoder(encoding.loader), Ok);
+        Ok(Self {
+            cache: Arc::new(cache),
+            encoder: dataset.largest_encoded_in_training().map(|_| encoder()).transpose()?,
+        })
     }
 
-    /// Each of `steps` with its batches. While the caller works on one, the next is loaded.
+    /// Each of `steps` with the batches of the replica at `place`. While the caller works on one, the next is loaded.
     pub fn feed(
         &self,
         steps: impl Iterator<Item = StepBatches>,
-    ) -> impl Iterator<Item = Result<(StepBatches, Vec<Vec<Example>>)>> {
-        let mut steps = steps.map(|step| (Loading::start(self.cache.clone(), &step), step));
+        place: Place,
+    ) -> impl Iterator<Item = Result<(StepBatches, Vec<Batch>)>> {
+        let mut steps = steps.map(move |step| {
+            let parts = step.parts(place);
+            (Loading::start(self.cache.clone(), &parts), parts, step)
+        });
         let mut next = steps.next();
         std::iter::from_fn(move || {
-            let (loading, step) = next.take()?;
+            let (loading, parts, step) = next.take()?;
             let loaded = loading.finish();
             next = steps.next();
             Some(loaded.and_then(|loaded| {
                 let mut examples = loaded.into_iter().map(|loaded| self.example(loaded));
-                let batches = step.batches.iter().map(|batch| examples.by_ref().take(batch.len()).collect());
-                let batches = batches.collect::<Result<_>>()?;
-                Ok((step, batches))
+                let batches = parts.into_iter().map(|Part { pictures, key, before, weight }| {
+                    let examples = examples.by_ref().take(pictures.len()).collect::<Result<_>>()?;
+                    Ok(Batch { examples, key, before, weight })
+                });
+                Ok((step, batches.collect::<Result<_>>()?))
             }))
         })
     }
@@ -106,13 +106,9 @@ fn load(cache: &Cache, index: usize, moment: Moment) -> Result<Loaded> {
 }
 
 impl Loading {
-    fn start(cache: Arc<Cache>, step: &StepBatches) -> Self {
-        let pictures: Vec<_> = step.pictures().collect();
-        // The training thread is one of the pool's, and lends no hand while it waits: alone there, it would wait for ever.
-        let together = if rayon::current_num_threads() > 1 { 1 } else { usize::MAX };
-        let load_all = move || {
-            pictures.into_par_iter().with_min_len(together).map(|(index, moment)| load(&cache, index, moment)).collect()
-        };
+    fn start(cache: Arc<Cache>, parts: &[Part]) -> Self {
+        let pictures: Vec<_> = parts.iter().flat_map(|part| part.pictures.clone()).collect();
+        let load_all = move || pictures.into_par_iter().map(|(index, moment)| load(&cache, index, moment)).collect();
         Self(thread::Builder::new().spawn(load_all).ok())
     }
 

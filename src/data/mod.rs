@@ -26,6 +26,7 @@ use std::sync::Arc;
 
 pub use batches::{Order, StepBatches};
 use buckets::Fit;
+pub use cache::Encoding;
 pub use feed::Latents;
 pub use preview::Preview;
 use serde_json::json;
@@ -57,8 +58,8 @@ pub struct Picture {
 pub struct Dataset {
     pub pictures: Arc<[Picture]>,
     pub warnings: Vec<String>,
-    /// For each dataset of the plan.
-    batch_sizes: Vec<usize>,
+    /// For each dataset of the plan, over all replicas.
+    pub batch_sizes: Vec<usize>,
     /// Under prior preservation, how many class pictures have yet to be drawn.
     pub missing_class_pictures: usize,
     /// Whether regularisation pictures come beside each batch, instead of among the others.
@@ -115,7 +116,7 @@ impl Dataset {
 
     /// A hash of all that the steps will see, and of no path.
     pub fn fingerprint(&self) -> String {
-        let mut hasher = Sha256::new_with_prefix(json!(self.batch_sizes).to_string());
+        let mut hasher = Sha256::new();
         for alike in self.pictures.chunk_by(|a, b| Arc::ptr_eq(&a.handling, &b.handling)) {
             hasher.update(json!([alike[0].dataset, *alike[0].handling]).to_string());
             for Picture { caption, repeats, fit, hash, mask, .. } in alike {

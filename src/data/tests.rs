@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use super::batches::Moment;
 use super::buckets::Bucketer;
-use super::{Dataset, Latents, Order, caption, manifest, tags};
+use super::{Dataset, Encoding, Latents, Order, caption, manifest, tags};
 use crate::config::{CaptionPlan, Given, PreviewPlan};
 use crate::device::Device;
 use crate::error::Problems;
@@ -20,6 +20,7 @@ use crate::nn::Loader;
 use crate::precision::Policy;
 use crate::progress::Silent;
 use crate::random::Key;
+use crate::replicas::Replicas;
 use crate::weights::Weights;
 
 const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/parity/fixtures");
@@ -101,9 +102,15 @@ fn examples(options: &Value, skipped: usize) -> Vec<Example> {
     let dataset = Dataset::check(&data, &Silent).unwrap();
     let checkpoint = Checkpoint::open(&Path::new(FIXTURES).join("sdxl.safetensors").into(), &Silent).unwrap();
     let loader = Loader::new(&Device::cpu(), Policy::FULL);
-    let latents = Latents::prepare(&dataset, data.store, Path::new(""), &*checkpoint.family, &loader, &Silent).unwrap();
+    let (family, replicas) = (&*checkpoint.family, &Replicas::alone());
+    let encoding = Encoding { family, loader: &loader, replicas, store: data.store, scratch: Path::new("") };
+    let latents = Latents::prepare(&dataset, &encoding, &Silent).unwrap();
     let order = Order::new(&dataset, &data, length, seed);
-    latents.feed(order.iter().skip(skipped)).flat_map(|fed| fed.unwrap().1.concat()).collect()
+    latents
+        .feed(order.iter().skip(skipped), replicas.place)
+        .flat_map(|fed| fed.unwrap().1)
+        .flat_map(|batch| batch.examples)
+        .collect()
 }
 
 #[test]

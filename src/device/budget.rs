@@ -29,11 +29,15 @@ impl Device {
         ))
     }
 
-    /// Without a `limit`, what is free, less a twentieth for what the allocator wastes.
+    pub fn share_among(&self, replicas: usize) {
+        self.0.sharers.set(replicas as u64);
+    }
+
+    /// Without a `limit`, this replica's share of what is free, less a twentieth for what the allocator wastes.
     pub fn budget(&self, limit: Option<u64>) -> Budget<'_> {
         Budget {
             device: self,
-            bytes: limit.unwrap_or(self.description().free_bytes / 20 * 19),
+            bytes: limit.unwrap_or(self.description().free_bytes / self.0.sharers.get() / 20 * 19),
             is_given: limit.is_some(),
         }
     }

@@ -29,7 +29,9 @@ pub fn open(choice: DeviceChoice) -> Result<Device> {
     let DeviceChoice { backend, index } = choice;
     match backend {
         Backend::Cpu if index == 0 => Ok(Device::cpu()),
-        Backend::Cpu => Err(Error::input(format!("--device {index} does not exist: the CPU is device 0."))),
+        Backend::Cpu => Err(Error::input(format!(
+            "--device {index} does not exist. The CPU is device 0, and --device 0,0 runs two replicas on it."
+        ))),
         Backend::Auto | Backend::Wgpu => open_wgpu(index, backend == Backend::Wgpu),
         Backend::Cuda => choose(cuda::cards()?, index, |card| &card.found)?.open(index),
         Backend::Rocm => choose(rocm::cards()?, index, |card| &card.found)?.open(index),

@@ -77,6 +77,8 @@ struct Shared {
     description: Description,
     meter: Meter,
     fast_kernels: Cell<FastKernels>,
+    /// The replicas that work on it.
+    sharers: Cell<u64>,
 }
 
 /// An open device. It and its tensors stay on the thread that opened it.
@@ -90,6 +92,7 @@ impl Device {
             description,
             meter: Meter::default(),
             fast_kernels: Cell::new(FastKernels::NONE),
+            sharers: Cell::new(1),
         }))
     }
 

@@ -188,8 +188,19 @@ impl Tensor {
         }
     }
 
+    /// Changes a whole fp32 tensor in the host's memory: where it lies, or in a copy that is written back.
+    pub fn edit(&self, change: impl FnOnce(&mut [f32]) -> Result<()>) -> Result<()> {
+        if let Memory::Host(_) = self.storage.memory {
+            let flat = self.flattened();
+            // SAFETY: no kernel is running, and tensors stay on this thread.
+            return change(bytemuck::cast_slice_mut(unsafe { flat.host().bytes_mut(0, 0, flat.columns) }));
+        }
+        let mut values = self.to_vec()?;
+        change(&mut values).map(|()| self.overwrite(|| values))
+    }
+
     pub fn to_vec(&self) -> Result<Vec<f32>> {
-        Ok(self.device().read(&[self])?.concat())
+        Ok(self.device().read(&[self])?.swap_remove(0))
     }
 
     pub fn host(&self) -> HostView<'_> {

@@ -104,6 +104,25 @@ pub struct Example {
     pub loss_mask: Option<Vec<f32>>,
 }
 
+/// One replica's part of a batch.
+#[derive(Clone)]
+pub struct Batch {
+    pub examples: Vec<Example>,
+    /// That of the whole batch's first example.
+    pub key: Key,
+    /// The whole batch's examples that come before these.
+    pub before: usize,
+    /// Their share of all the examples of the step.
+    pub weight: f32,
+}
+
+impl Batch {
+    /// All of a step: `example`, `count` times.
+    pub fn of(example: Example, count: usize) -> Self {
+        Self { key: example.key, examples: vec![example; count], before: 0, weight: 1.0 }
+    }
+}
+
 /// How a picture came to have its training size.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Framing {

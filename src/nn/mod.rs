@@ -18,5 +18,5 @@ pub use guide::Guide;
 pub use linear::Linear;
 pub use norm::{GroupNorm, LayerNorm};
 pub use product::Site;
-pub use step::{Adapter, Adapters, Changes, Choices, Step};
+pub use step::{Adapter, Adapters, Changes, Choices, Dropping, Step};
 pub use trained::Trained;

@@ -66,8 +66,15 @@ impl Adapters {
 pub struct Choices {
     /// The rank that a DyLoRA uses, and the whole rank.
     pub rank: Option<(usize, usize)>,
-    /// What dropout draws from, and the samples in the batch.
-    pub dropout: Option<(Key, usize)>,
+    pub dropout: Option<Dropping>,
+}
+
+/// Dropout draws for a whole batch. These are the `samples` of it that are here, and how many come `before` them.
+#[derive(Clone, Copy)]
+pub struct Dropping {
+    pub key: Key,
+    pub before: usize,
+    pub samples: usize,
 }
 
 #[derive(Clone, Copy)]

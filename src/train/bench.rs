@@ -6,20 +6,23 @@ use std::time::Instant;
 use serde::Serialize;
 
 use super::Trainer;
-use super::memory::{Workload, stand_in};
+use super::memory::{Choice, Workload, stand_in};
+use super::team::Team;
 use crate::config::{Backend, MemoryPlan, StepPlan};
 use crate::device::{DType, Device, Engine, OpTotals};
 use crate::error::Result;
-use crate::models::{Checkpoint, Example, Size};
+use crate::models::{Batch, Checkpoint, Size};
 use crate::nn::Loader;
 use crate::ops::check::{calibrate, relative_error};
 use crate::precision::{Policy, Role};
 use crate::progress::{Progress, Silent};
 use crate::random::Key;
+use crate::replicas::Replicas;
 
 pub struct Bench<'a> {
     pub checkpoint: &'a Checkpoint,
     pub device: &'a Device,
+    pub replicas: &'a Replicas,
     pub plan: StepPlan,
     pub memory: MemoryPlan,
     pub size: Size,
@@ -47,27 +50,91 @@ pub struct Timing {
     pub read_backs_per_step: u64,
     pub largest_submission_flops: Option<u64>,
     pub skipped_steps: usize,
+    #[serde(flatten)]
+    pub together: Option<Together>,
     /// From one more step, in which each op is waited for.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ops: Option<BTreeMap<&'static str, OpTotals>>,
 }
 
-fn batches(checkpoint: &Checkpoint, size: Size, step: usize) -> [Vec<Example>; 1] {
-    [vec![stand_in(checkpoint.family.facts(), size, Key::new(0, step, 0))]]
+/// The same step on every replica at once. All other figures are those of the first, working alone.
+#[derive(Serialize)]
+pub struct Together {
+    pub replicas: usize,
+    /// The median.
+    pub seconds_per_step_together: f64,
+    /// How many times more pictures train in a second.
+    pub scaling: f64,
+    /// Summing the gradients, once every replica has its own: the median, and its share of a step.
+    pub reduce_seconds: f64,
+    pub reduce_share: f64,
+}
+
+fn median(seconds: &[f64]) -> f64 {
+    let mut sorted = seconds.to_vec();
+    sorted.sort_by(f64::total_cmp);
+    sorted[sorted.len() / 2].midpoint(sorted[(sorted.len() - 1) / 2])
+}
+
+fn batches(checkpoint: &Checkpoint, size: Size, step: usize) -> [Batch; 1] {
+    [Batch::of(stand_in(checkpoint.family.facts(), size, Key::new(0, step, 0)), 1)]
 }
 
 impl Bench<'_> {
-    /// Times `steps` steps, after one that warms up.
-    pub fn run(&self, steps: usize, by_op: bool, progress: &dyn Progress) -> Result<Timing> {
-        let Self { checkpoint, device, size, .. } = *self;
+    /// Times `steps` steps, after one that warms up. Only the leader has a timing.
+    pub fn run(&self, steps: usize, by_op: bool, progress: &dyn Progress) -> Result<Option<Timing>> {
+        let Self { checkpoint, device, replicas, size, .. } = *self;
+        let team = Team::form(device, replicas)?;
         let (policy, other_precision) = Policy::choose(self.plan.precision, device);
-        other_precision.into_iter().chain(calibrate(device, policy)?).for_each(|warning| progress.warn(&warning));
+        other_precision
+            .into_iter()
+            .chain(replicas.leader_first(|| calibrate(device, policy))?)
+            .for_each(|warning| progress.warn(&warning));
         let choice =
             Workload { checkpoint, device, plan: self.plan.clone(), size, batch_size: 1, encoded: None, state: None }
                 .choose(self.memory)?;
         progress.begin("Making random weights", None);
         let mut trainer = Trainer::new(checkpoint, &Loader::new(device, policy), &self.plan, &[], choice.recomputed)?;
 
+        replicas.wait()?;
+        let alone = replicas.leads().then(|| self.time(&mut trainer, (policy, &choice), steps, by_op, progress));
+        let timing = alone.transpose()?;
+        if replicas.place.count == 1 {
+            return Ok(timing);
+        }
+
+        progress.begin("Timing all replicas", Some(1 + steps));
+        // The leader has trained meanwhile, and all must skip the same steps.
+        trainer.loss_scale = replicas.leaders(&trainer.loss_scale)?;
+        trainer.team = team;
+        let step = |number: usize| {
+            let seconds = trainer.step(number, 1.0, &batches(checkpoint, size, number), progress)?.seconds;
+            progress.advance(&format!("{seconds:.2} s/step"));
+            Ok((seconds, trainer.summing_seconds))
+        };
+        let (whole, summing): (Vec<_>, Vec<_>) = (1..steps + 2).map(step).collect::<Result<_>>()?;
+        let ([together, summing], replicas) = ([median(&whole[1..]), median(&summing[1..])], replicas.place.count);
+        Ok(timing.map(|alone| Timing {
+            together: Some(Together {
+                replicas,
+                seconds_per_step_together: together,
+                scaling: replicas as f64 * alone.seconds_per_step / together,
+                reduce_seconds: summing,
+                reduce_share: summing / together,
+            }),
+            ..alone
+        }))
+    }
+
+    fn time(
+        &self,
+        trainer: &mut Trainer,
+        (policy, choice): (Policy, &Choice),
+        steps: usize,
+        by_op: bool,
+        progress: &dyn Progress,
+    ) -> Result<Timing> {
+        let Self { checkpoint, device, size, .. } = *self;
         progress.begin("Timing", Some(1 + steps + usize::from(by_op)));
         let (meter, mut peak_bytes, mut skipped_steps) = (device.meter(), 0, 0);
         let mut step = |number: usize| {
@@ -90,9 +157,7 @@ impl Bench<'_> {
             step(steps + 2)?;
         }
 
-        let mut sorted = seconds.clone();
-        sorted.sort_by(f64::total_cmp);
-        let seconds_per_step = sorted[steps / 2].midpoint(sorted[(steps - 1) / 2]);
+        let seconds_per_step = median(&seconds);
         let description = device.description();
         Ok(Timing {
             device: description.name.clone(),
@@ -116,6 +181,7 @@ impl Bench<'_> {
                 _ => None,
             },
             skipped_steps,
+            together: None,
             ops: meter.ops.take(),
         })
     }

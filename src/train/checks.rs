@@ -1,17 +1,21 @@
 //! Everything that can be known about a run before a weight is read.
 
+use std::collections::BTreeSet;
+
 use super::memory::{Choice, Workload};
 use super::previews;
-use super::state::{Identity, State};
+use super::state::{self, Identity, State};
+use super::team::{self, Team};
 use crate::adapters::{Target, check_layout};
 use crate::config::{Backend, DatasetPlan, LossPlan, Part, Plan, names_layer};
 use crate::data::{Dataset, Order};
-use crate::device::{self, Device};
+use crate::device::Device;
 use crate::error::{Error, Problems, Result};
 use crate::models::{Checkpoint, Facts, Family, Size};
 use crate::ops::check::calibrate;
-use crate::precision::Policy;
+use crate::precision::{Policy, Role};
 use crate::progress::Progress;
+use crate::replicas::Replicas;
 use crate::sample::Request;
 
 /// A run whose config, dataset, model header, device and memory have all been checked.
@@ -21,6 +25,7 @@ pub struct Run {
     pub(super) dataset: Dataset,
     pub(super) order: Order,
     pub(super) device: Device,
+    pub(super) team: Team,
     pub(super) policy: Policy,
     pub(super) memory: Choice,
     pub(super) bands: usize,
@@ -34,10 +39,18 @@ pub struct Run {
 
 impl Run {
     /// A `dry` run may be planned on a machine with no GPU.
-    pub fn check(mut plan: Plan, dry: bool, progress: &dyn Progress) -> Result<Self> {
+    pub fn check(mut plan: Plan, dry: bool, replicas: &Replicas, progress: &dyn Progress) -> Result<Self> {
+        let mut shared = plan.shared_options();
+        shared.extend(
+            [("dry_run", dry.to_string()), ("lorakiln's version", env!("CARGO_PKG_VERSION").into())]
+                .map(|(what, value)| (what.into(), value)),
+        );
+        team::agree(&shared, replicas)?;
+        (plan.data.replicas, plan.step.seed) = (replicas.place.count, replicas.leaders(&plan.step.seed)?);
+
         let (mut problems, mut warnings) = (Problems::default(), Vec::new());
-        let device = problems.keep(device::open(plan.device).or_else(|error| {
-            if !dry || plan.device.backend != Backend::Auto || plan.device.index > 0 {
+        let device = problems.keep(team::open_device(&plan.devices, replicas)?.or_else(|error| {
+            if !dry || plan.devices.backend != Backend::Auto || plan.devices.listed.iter().any(|&index| index > 0) {
                 return Err(error);
             }
             warnings.push(format!("{error} This plan is for the CPU."));
@@ -49,8 +62,9 @@ impl Run {
         }
         let state = found.flatten();
         state.iter().for_each(|state| plan.go_on_with_seed(state.seed()));
-        let dataset = problems.keep(Dataset::check(&plan.data, progress));
-        let checkpoint = problems.keep(Checkpoint::open(&plan.model, progress));
+        let (dataset, checkpoint) = replicas
+            .leader_first(|| Ok((Dataset::check(&plan.data, progress), Checkpoint::open(&plan.model, progress))))?;
+        let (dataset, checkpoint) = (problems.keep(dataset), problems.keep(checkpoint));
         let mut previews = Vec::new();
         if let Some(checkpoint) = &checkpoint {
             previews = previews::requests(&plan, checkpoint.family.facts(), &mut problems);
@@ -78,19 +92,19 @@ impl Run {
                 order.steps
             ));
         }
-        let (policy, other_precision) = Policy::choose(plan.step.precision, &device);
-        warnings.extend(other_precision);
-        if !dry {
-            warnings.extend(calibrate(&device, policy)?);
-        }
+        let (team, (policy, other_precision)) =
+            (Team::form(&device, replicas)?, Policy::choose(plan.step.precision, &device));
+        let of_kernels = replicas.leader_first(|| if dry { Ok(Vec::new()) } else { calibrate(&device, policy) })?;
+        let of_devices = replicas.gather(&Vec::from_iter(other_precision.into_iter().chain(of_kernels)))?;
+        warnings.extend(of_devices.into_iter().flatten().collect::<BTreeSet<_>>());
 
         warnings.iter().for_each(|warning| progress.warn(warning));
-        let warnings = [plan.warnings.clone(), warnings].concat();
+        let mut warnings = [plan.warnings.clone(), warnings].concat();
 
         let (mut batches, encoded) = (dataset.fullest_batches(), dataset.largest_encoded_in_training());
         if dataset.missing_class_pictures > 0 {
-            let DatasetPlan { resolution: (width, height), batch_size, .. } = plan.data.datasets[0];
-            batches.push((Size { width, height }, batch_size));
+            let DatasetPlan { resolution: (width, height), .. } = plan.data.datasets[0];
+            batches.push((Size { width, height }, dataset.batch_sizes[0]));
         }
         let heaviest = |weight: fn(&(Size, usize)) -> usize| {
             let (size, batch_size) =
@@ -100,7 +114,7 @@ impl Run {
                 device: &device,
                 plan: plan.step.clone(),
                 size,
-                batch_size,
+                batch_size: batch_size.div_ceil(plan.data.replicas),
                 encoded,
                 state: None,
             }
@@ -109,10 +123,14 @@ impl Run {
         let memory = step.choose(plan.memory)?;
         let (preview_bands, drawing) = step.drawing(&previews, plan.memory)?;
         let model_fingerprint = checkpoint.family.fingerprint();
+        let mut identity = identity(&plan, &model_fingerprint, &dataset, &memory);
         if let Some(state) = &state {
-            state.check(&identity(&plan, &model_fingerprint, &dataset, &memory))?;
+            warnings.extend(state.check(&identity)?.inspect(|warning| progress.warn(warning)));
             Workload { state: Some(state), ..step }.rehearse(memory.recomputed)?;
         }
+        identity.insert("the step to resume after".into(), state.as_ref().map_or(0, State::step).to_string());
+        identity.insert("the dtype that mixed_precision gives".into(), policy.activations(Role::Ordinary).to_string());
+        team::agree(&identity, replicas)?;
         let (bands, encoding) = heaviest(|(size, _)| size.area()).encoding(plan.memory)?;
         let peak_bytes = encoding.peak_bytes.max(memory.footprint.peak_bytes).max(drawing.peak_bytes);
         let run = Self {
@@ -121,6 +139,7 @@ impl Run {
             dataset,
             order,
             device,
+            team,
             policy,
             memory,
             bands,
@@ -222,18 +241,18 @@ fn settle_text_cache(plan: &mut Plan, dataset: &Dataset) -> Option<String> {
 }
 
 fn identity(plan: &Plan, model: &str, dataset: &Dataset, memory: &Choice) -> Identity {
-    let (network, batch_sizes) =
-        (&plan.step.network, plan.data.datasets.iter().map(|dataset| dataset.batch_size.to_string()));
+    let (network, batch_sizes) = (&plan.step.network, dataset.batch_sizes.iter().map(usize::to_string));
     let entries = [
         ("the model", model.to_owned()),
-        ("the dataset (its pictures, captions, repeats or buckets)", dataset.fingerprint()),
+        ("the dataset (its pictures, captions, repeats, buckets or split)", dataset.fingerprint()),
         ("the adapter's layers, shapes or scales", memory.fingerprints[0].clone()),
         ("the grouping of layers by their rates", memory.fingerprints[1].clone()),
         ("network_dim", network.rank.to_string()),
         ("the DyLoRA's unit", network.dynamic_unit.map_or("none".into(), |unit| unit.to_string())),
         ("optimizer_type", plan.step.optimizer.kind.to_string()),
-        ("the batch size", batch_sizes.collect::<Vec<_>>().join(",")),
-        ("gradient_accumulation_steps", plan.data.batches_per_step.to_string()),
+        (state::REPLICAS, plan.data.replicas.to_string()),
+        (state::BATCH, batch_sizes.collect::<Vec<_>>().join(",")),
+        (state::ACCUMULATION, plan.data.batches_per_step.to_string()),
         ("use_ema", plan.step.optimizer.average_decay.is_some().to_string()),
         ("seed", plan.step.seed.to_string()),
     ];

@@ -1,6 +1,6 @@
 //! Draws the class pictures that prior preservation lacks, with the base model.
 
-use super::Run;
+use super::{Run, team};
 use crate::config::PriorPlan;
 use crate::data::{Dataset, Order};
 use crate::error::Result;
@@ -27,9 +27,19 @@ impl Run {
         self.artist().bands(&request, &self.device, self.plan.memory.limit)
     }
 
-    /// Each file is named by its seed, so a run that was stopped goes on with the others.
+    /// The leader draws them, and then all read the dataset anew.
     pub(super) fn draw_class_pictures(&mut self, progress: &dyn Progress) -> Result<()> {
         let (Some(prior), bands) = (self.lacking_prior(), self.check_class_pictures()?) else { return Ok(()) };
+        self.team.replicas.leader_first(|| {
+            if self.team.replicas.leads() { self.draw_missing(prior, bands, progress) } else { Ok(()) }
+        })?;
+        self.dataset = self.team.replicas.leader_first(|| Dataset::check(&self.plan.data, progress))?;
+        self.order = Order::new(&self.dataset, &self.plan.data, self.plan.length, self.plan.step.seed);
+        team::agree(&self.identity(), &self.team.replicas)
+    }
+
+    /// Each file is named by its seed, so a run that was stopped goes on with the others.
+    fn draw_missing(&self, prior: &PriorPlan, bands: usize, progress: &dyn Progress) -> Result<()> {
         let path = |seed: u64| prior.folder.join(format!("class-{seed:05}.png"));
         let seeds: Vec<_> =
             (0..).filter(|&seed| !path(seed).exists()).take(self.dataset.missing_class_pictures).collect();
@@ -44,9 +54,6 @@ impl Run {
             let pictures = self.artist().draw(&requests, &self.device, bands, progress)?;
             some.iter().zip(pictures).try_for_each(|(&seed, picture)| save_png(&picture, &path(seed)))?;
         }
-        self.device.release_unused()?;
-        self.dataset = Dataset::check(&self.plan.data, progress)?;
-        self.order = Order::new(&self.dataset, &self.plan.data, self.plan.length, self.plan.step.seed);
-        Ok(())
+        self.device.release_unused()
     }
 }

@@ -7,7 +7,7 @@ use super::{Trainer, previews};
 use crate::config::{MemoryPlan, Method, Precision, Recompute, StepPlan};
 use crate::device::{Device, Footprint};
 use crate::error::Result;
-use crate::models::{Checkpoint, Example, Facts, Framing, Image, ImageEncoder, Size, Wording};
+use crate::models::{Batch, Checkpoint, Example, Facts, Framing, Image, ImageEncoder, Size, Wording};
 use crate::nn::Loader;
 use crate::precision::Policy;
 use crate::progress::Silent;
@@ -73,7 +73,7 @@ impl Workload<'_> {
     }
 
     pub fn rehearse(&self, recomputed: usize) -> Result<Choice> {
-        let batch = vec![stand_in(self.checkpoint.family.facts(), self.size, Key::new(0, 0, 0)); self.batch_size];
+        let batch = Batch::of(stand_in(self.checkpoint.family.facts(), self.size, Key::new(0, 0, 0)), self.batch_size);
         let (footprint, trainer) = self.device.rehearse(|device| {
             let (mut trainer, encoder) =
                 self.residents(device, &[Wording::Caption(STAND_IN_CAPTION.into())], recomputed)?;

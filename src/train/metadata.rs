@@ -88,6 +88,7 @@ pub fn of_run(run: &Run) -> HashMap<String, String> {
         "ss_resolution": format!("({width}, {height})"),
         "ss_enable_bucket": if data.datasets[0].buckets.is_some() { "True" } else { "False" },
         "ss_batch_size_per_device": data.datasets[0].batch_size,
+        "ss_total_batch_size": run.effective_batch(),
         "ss_gradient_accumulation_steps": data.batches_per_step,
         "ss_num_train_images": run.dataset.with_repeats() - run.dataset.regularisation_with_repeats(),
         "ss_num_reg_images": run.dataset.regularisation_with_repeats(),

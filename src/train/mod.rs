@@ -10,6 +10,7 @@ mod previews;
 mod saver;
 mod state;
 mod summary;
+mod team;
 #[cfg(test)]
 mod tests;
 mod trainer;
@@ -24,10 +25,11 @@ pub use outcome::Outcome;
 use saver::Saver;
 pub use state::KEY as STATE_KEY;
 pub use summary::Summary;
+pub use team::open_device;
 use trainer::Trainer;
 use watcher::Watcher;
 
-use crate::data::Latents;
+use crate::data::{Encoding, Latents};
 use crate::error::Result;
 use crate::models::Wording;
 use crate::nn::Loader;
@@ -35,44 +37,52 @@ use crate::optim::rate_factor;
 use crate::progress::Progress;
 
 impl Run {
-    pub fn train(mut self, progress: &dyn Progress) -> Result<Outcome> {
-        saver::write_config(&self.plan, progress)?;
+    /// Only the leader has an outcome.
+    pub fn train(mut self, progress: &dyn Progress) -> Result<Option<Outcome>> {
+        let leads = self.team.replicas.leads();
+        leads.then(|| saver::write_config(&self.plan, progress)).transpose()?;
         self.draw_class_pictures(progress)?;
-        let (plan, loader) = (&self.plan, Loader::new(&self.device, self.policy).in_bands(self.bands));
-        let latents = Latents::prepare(
-            &self.dataset,
-            plan.data.store,
-            &plan.output.folder,
-            &*self.checkpoint.family,
-            &loader,
-            progress,
-        )?;
+        let (plan, loader) = (&self.plan, &Loader::new(&self.device, self.policy).in_bands(self.bands));
+        let (family, replicas) = (&*self.checkpoint.family, &self.team.replicas);
+        let encoding = Encoding { family, loader, replicas, store: plan.data.store, scratch: &plan.output.folder };
+        let latents = Latents::prepare(&self.dataset, &encoding, progress)?;
         self.device.release_unused()?;
 
         progress.begin("Loading the model", None);
-        let mut trainer = Trainer::new(&self.checkpoint, &loader, &plan.step, &self.texts(), self.memory.recomputed)?;
+        let mut trainer = Trainer::new(&self.checkpoint, loader, &plan.step, &self.texts(), self.memory.recomputed)?;
         self.state.iter().try_for_each(|state| state.restore(&mut trainer))?;
-        let mut watcher = Watcher::start(&self, &latents, progress)?;
+        trainer.team = self.team.clone();
+        self.team.check_level(&trainer.network.parameters, "at the start")?;
+        let mut watcher = leads.then(|| Watcher::start(&self, &latents, progress)).transpose()?;
         let result = self.the_loop(&mut trainer, &latents, &mut watcher, progress);
-        watcher.end(result, &mut trainer)
+        match watcher {
+            Some(watcher) => watcher.end(result, &mut trainer).map(Some),
+            None => result.map(|()| None),
+        }
     }
 
     fn the_loop(
         &self,
         trainer: &mut Trainer,
         latents: &Latents,
-        watcher: &mut Watcher,
+        watcher: &mut Option<Watcher>,
         progress: &dyn Progress,
     ) -> Result<()> {
-        let (done, steps) = (self.steps_done(), self.order.steps);
-        watcher.before_training(trainer)?;
-        for fed in latents.feed(self.order.iter().skip(done)) {
+        let replicas = &self.team.replicas;
+        progress.should_stop();
+        watcher.iter_mut().try_for_each(|watcher| watcher.before_training(trainer))?;
+        for fed in latents.feed(self.order.iter().skip(self.steps_done()), replicas.place) {
             let (step, batches) = fed?;
-            let rate_factor = rate_factor(&self.plan.schedule, step.number - 1, steps);
+            let rate_factor = rate_factor(&self.plan.schedule, step.number - 1, self.order.steps);
             let metrics = trainer.step(step.number, rate_factor, &batches, progress)?;
-            watcher.after_step(&step, metrics, trainer)?;
+            if let Some(watcher) = watcher {
+                watcher.after_step(&step, metrics, trainer)?;
+            }
+            if replicas.any(progress.should_stop())? {
+                break;
+            }
         }
-        Ok(())
+        self.team.check_level(&trainer.network.parameters, "at the end")
     }
 
     /// Every caption and prompt that is known before the run.

@@ -92,7 +92,7 @@ impl<'a> Saver<'a> {
             )?;
         }
         if self.timer.elapsed() >= self.output.state_interval && !is_last {
-            self.save_state("", trainer, step.number)?;
+            progress.note(&format!("Saved {}", self.save_state("", trainer, step.number)?.display()));
             self.has_timed_state = true;
         }
         Ok(())
@@ -178,7 +178,7 @@ impl<'a> Saver<'a> {
         Ok(self.last_adapter.insert(path).clone())
     }
 
-    fn save_state(&mut self, ending: &str, trainer: &mut Trainer, step: usize) -> Result<PathBuf> {
+    pub fn save_state(&mut self, ending: &str, trainer: &mut Trainer, step: usize) -> Result<PathBuf> {
         let folder = self.output.file(&format!("{ending}-state"));
         state::save(&folder, trainer, step, &self.run.identity())?;
         self.timer = Instant::now();

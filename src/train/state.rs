@@ -17,6 +17,10 @@ pub const KEY: &str = "lorakiln.state";
 
 /// What must not change between a run and its resumption, by what to call it.
 pub type Identity = BTreeMap<String, String>;
+pub const REPLICAS: &str = "the number of replicas";
+/// Over all replicas.
+pub const BATCH: &str = "the batch size";
+pub const ACCUMULATION: &str = "gradient_accumulation_steps";
 
 #[derive(Serialize, Deserialize)]
 struct Header {
@@ -109,19 +113,29 @@ impl State {
         self.header.seed
     }
 
-    /// Says what has changed since the state was saved.
-    pub fn check(&self, now: &Identity) -> Result<()> {
-        let changed = self.header.identity.iter().filter_map(|(what, then)| {
-            let now = now.get(what).filter(|&now| now != then)?;
+    /// Says what has changed since the state was saved. With another number of replicas the batch may change too,
+    /// which is worth a warning.
+    pub fn check(&self, now: &Identity) -> Result<Option<String>> {
+        let then = &self.header.identity;
+        let differs = |what: &str| then.get(what).zip(now.get(what)).is_some_and(|(then, now)| then != now);
+        let is_respread = then.get(REPLICAS).map_or("1", String::as_str) != now[REPLICAS];
+        let may_change = |what: &str| is_respread && [REPLICAS, BATCH, ACCUMULATION].contains(&what);
+        let changed = then.iter().filter(|(what, _)| differs(what) && !may_change(what)).map(|(what, then)| {
             // A hash tells a user nothing.
-            let how = if then.len() < 64 { format!(" from {then} to {now}") } else { String::new() };
-            Some(format!(
+            let how = if then.len() < 64 { format!(" from {then} to {}", now[what]) } else { String::new() };
+            format!(
                 "Since {} was saved, {what} changed{how}. Change it back, or start a new run with network_weights.",
                 self.folder.display()
-            ))
+            )
         });
         let changed: Vec<_> = changed.collect();
-        if changed.is_empty() { Ok(()) } else { Err(Error::Input(changed)) }
+        let warning = (differs(BATCH) || differs(ACCUMULATION)).then(|| {
+            format!(
+                "The state has batches of {} over its replicas, and this run of {}. It goes on after step {}, in epochs of the new length.",
+                then[BATCH], now[BATCH], self.header.step
+            )
+        });
+        if changed.is_empty() { Ok(warning) } else { Err(Error::Input(changed)) }
     }
 
     pub fn restore(&self, trainer: &mut Trainer) -> Result<()> {

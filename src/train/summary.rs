@@ -18,6 +18,11 @@ pub struct Bucket {
 #[derive(Serialize)]
 pub struct Summary<'a> {
     pub device: &'a Description,
+    pub replicas: usize,
+    /// The device of each.
+    pub replica_devices: &'a [String],
+    /// The pictures in a full step, over all replicas.
+    pub effective_batch_size: usize,
     pub family: &'static str,
     pub compute_dtype: DType,
     /// In an epoch, with their repeats.
@@ -43,10 +48,18 @@ pub struct Summary<'a> {
 }
 
 impl Run {
+    /// For the first dataset.
+    pub(super) fn effective_batch(&self) -> usize {
+        self.dataset.batch_sizes[0] * self.plan.data.batches_per_step
+    }
+
     pub fn summary(&self) -> Summary<'_> {
         let buckets = self.dataset.buckets().into_iter();
         Summary {
             device: self.device.description(),
+            replicas: self.team.members.len(),
+            replica_devices: &self.team.members,
+            effective_batch_size: self.effective_batch(),
             family: self.checkpoint.family.facts().name,
             compute_dtype: self.policy.activations(Role::Ordinary),
             images: self.dataset.with_repeats(),
@@ -96,11 +109,20 @@ impl Summary<'_> {
             self.vae_bands
         );
         let values = HumanCount(self.trainable_parameters as u64);
+        let alike = self.replica_devices.chunk_by(|a, b| a == b);
+        let devices =
+            alike.map(|alike| format!("{}{}", any(alike.len() - 1, format!("{} replicas on ", alike.len())), alike[0]));
+        let batch = format!(
+            "{} pictures in a step{}",
+            self.effective_batch_size,
+            any(self.replicas - 1, format!(", over {} replicas", self.replicas))
+        );
         vec![
-            ("Device", self.device.to_string()),
+            ("Device", devices.collect::<Vec<_>>().join("; ")),
             ("Model", format!("{} in {}", self.family, self.compute_dtype)),
             ("Adapter", format!("{} modules, {values} trainable values in fp32", self.modules)),
             ("Pictures", pictures),
+            ("Batch", batch),
             ("Length", format!("{steps} steps over {} epochs, seed {}{resumed}", self.epochs, self.seed)),
             ("Memory", memory),
         ]

@@ -2,14 +2,17 @@
 
 use super::Trainer;
 use super::memory::stand_in;
+use super::team::Team;
 
 use crate::config::StepPlan;
 use crate::device::{DType, Device};
-use crate::models::{Checkpoint, Example, Size};
+use crate::error::Result;
+use crate::models::{Batch, Checkpoint, Example, Size};
 use crate::nn::Loader;
 use crate::precision::Policy;
 use crate::progress::Silent;
 use crate::random::Key;
+use crate::replicas::{Replicas, launch};
 use crate::testing::{assert_close, fixture_path, on_each_device, step_plan};
 use crate::weights::{Export, Saved, write_atomically};
 
@@ -26,8 +29,8 @@ fn checkpoint() -> Checkpoint {
     Checkpoint::open(&fixture_path("sdxl.safetensors").into(), &Silent).unwrap()
 }
 
-fn batches(checkpoint: &Checkpoint) -> [Vec<Example>; 1] {
-    [vec![stand_in(checkpoint.family.facts(), Size { width: 56, height: 40 }, Key::new(0, 0, 0))]]
+fn batches(checkpoint: &Checkpoint) -> [Batch; 1] {
+    [Batch::of(stand_in(checkpoint.family.facts(), Size { width: 56, height: 40 }, Key::new(0, 0, 0)), 1)]
 }
 
 /// A trainer that starts from the adapter in `path`, so that no factor is zero.
@@ -135,4 +138,57 @@ on_each_device! {
         assert_eq!(second.loss_scale, first.loss_scale / 2.0);
         assert!(before == (flat(trainer.export().unwrap()), trainer.optimizer.state_by_cohort()));
     }
+}
+
+/// Which of three steps are skipped. `weight` scales the last replica's loss in each.
+fn on_replicas(open: fn() -> Device, count: usize, toml: &str, weight: fn(usize) -> f32) -> Vec<bool> {
+    let mut skipped = Vec::new();
+    let work = |replicas: &Replicas| {
+        let (checkpoint, device, rank) = (checkpoint(), open(), replicas.place.rank);
+        let mut trainer = trainer(&checkpoint, &device, &step_plan(toml), &fixture_path("lora.safetensors"), 0);
+        trainer.team = Team::form(&device, replicas)?;
+        let step = |number: usize| {
+            let example =
+                stand_in(checkpoint.family.facts(), Size { width: 32, height: 32 }, Key::new(0, number, rank));
+            let loss_weight = if rank == count - 1 { weight(number) } else { 1.0 };
+            // In the last step, the last replica has no picture.
+            let batch = (number < 3 || rank < count - 1).then(|| Batch::of(Example { loss_weight, ..example }, 1));
+            let metrics = trainer.step(number, 1.0, batch.as_slice(), &Silent)?;
+            let bits: Vec<u32> = bytemuck::cast_vec(flat(trainer.export()?));
+            let all = replicas.gather(&(bits, metrics.skipped, metrics.rank, trainer.loss_scale.get()))?;
+            assert!(all.iter().all(|own| *own == all[0]), "after step {number}");
+            Ok(metrics.skipped)
+        };
+        (1..=3).map(step).collect::<Result<Vec<_>>>()
+    };
+    launch(count, |replicas| work(replicas).map(|own| skipped = own), |replicas| work(replicas).map(drop)).unwrap();
+    skipped
+}
+
+fn an_overflow_on_one_replica_skips_all(open: fn() -> Device, count: usize) {
+    let toml = format!("{DYLORA}mixed_precision = 'fp16'\ninitial_loss_scale = 64");
+    assert_eq!(on_replicas(open, count, &toml, |step| if step == 2 { 1e12 } else { 1.0 }), [false, true, false]);
+}
+
+#[test]
+fn replicas_hold_the_same_bits_after_every_step() {
+    an_overflow_on_one_replica_skips_all(Device::cpu, 3);
+}
+
+#[test]
+#[ignore = "needs Vulkan or Metal"]
+fn replicas_on_a_gpu_hold_the_same_bits_after_every_step() {
+    an_overflow_on_one_replica_skips_all(crate::testing::gpu, 2);
+}
+
+#[test]
+fn a_replica_that_panics_ends_the_others() {
+    let work = |replicas: &Replicas| {
+        (0..).try_for_each(|step| {
+            assert!(step < 5 || replicas.place.rank != 2, "as a driver might");
+            replicas.sum(&mut [1.0; 9])
+        })
+    };
+    let cause = launch(3, work, work).unwrap_err().to_string();
+    assert!(cause.contains("Replica 2") && cause.contains("crashed"), "{cause}");
 }

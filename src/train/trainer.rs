@@ -2,12 +2,13 @@
 
 use std::time::Instant;
 
+use super::team::Team;
 use crate::adapters::Network;
 use crate::config::{LossPlan, StepPlan};
 use crate::device::{DType, Device};
 use crate::error::{Error, Result};
-use crate::models::{Checkpoint, Example, Model, Wording};
-use crate::nn::{Choices, Loader, Step};
+use crate::models::{Batch, Checkpoint, Example, Model, Wording};
+use crate::nn::{Choices, Dropping, Loader, Step};
 use crate::ops::{SquareSum, Tape};
 use crate::optim::{self, Optimizer};
 use crate::precision::LossScale;
@@ -27,6 +28,9 @@ pub struct Trainer {
     recomputed: usize,
     /// How many it has, as of the last step.
     pub segments: usize,
+    pub team: Team,
+    /// The seconds in which the last gradients were summed.
+    pub summing_seconds: f64,
 }
 
 impl Trainer {
@@ -44,7 +48,18 @@ impl Trainer {
         let optimizer = Optimizer::new(&plan.optimizer, &network.parameters, network.cohorts());
         let loss_scale = LossScale::new(loader.policy, plan.initial_loss_scale);
         device.finish()?;
-        Ok(Self { plan: plan.clone(), device, model, network, optimizer, loss_scale, recomputed, segments: 0 })
+        Ok(Self {
+            plan: plan.clone(),
+            device,
+            model,
+            network,
+            optimizer,
+            loss_scale,
+            recomputed,
+            segments: 0,
+            team: Team::alone(),
+            summing_seconds: 0.0,
+        })
     }
 
     /// The adapter's tensors, as its file should hold them.
@@ -84,15 +99,16 @@ impl Trainer {
         &mut self,
         number: usize,
         rate_factor: f64,
-        batches: &[Vec<Example>],
+        batches: &[Batch],
         progress: &dyn Progress,
     ) -> Result<Metrics> {
         let start = Instant::now();
         self.device.meter().restart_peak();
         let (rank, loss_scale) = (self.network.draw_rank(Key::new(self.plan.seed, number, 0)), self.loss_scale.get());
 
+        self.team.level(&self.network.parameters)?;
         let (mut loss, mut grad_norm) = self.gradients(batches, rank)?;
-        if !loss.is_finite() && self.device.widen_sums() {
+        if !loss.is_finite() && self.team.replicas.any(self.device.widen_sums())? {
             progress.warn("A short fp16 sum overflowed. From here on all sums are fp32, which is slower.");
             (loss, grad_norm) = self.gradients(batches, rank)?;
         }
@@ -123,27 +139,30 @@ impl Trainer {
         })
     }
 
-    /// Leaves the scaled gradients in their chunks. Returns the mean loss and their unscaled norm.
-    pub fn gradients(&mut self, batches: &[Vec<Example>], rank: usize) -> Result<(f64, f64)> {
-        let (loss_scale, examples) = (self.loss_scale.get(), batches.iter().map(Vec::len).sum::<usize>());
+    /// Leaves the scaled gradients of all replicas in their chunks. Returns the mean loss and their unscaled norm,
+    /// which are the same for all, so that all decide alike.
+    pub fn gradients(&mut self, batches: &[Batch], rank: usize) -> Result<(f64, f64)> {
+        let loss_scale = self.loss_scale.get();
         optim::clear_gradients(&self.network.parameters);
         let mut losses = Vec::new();
-        for batch in batches {
+        for &Batch { ref examples, key, before, weight } in batches {
             let tape = Tape::recording(self.recomputed);
             let choices = Choices {
                 rank: Some((rank, self.plan.network.rank)),
-                dropout: batch.first().map(|first| (first.key, batch.len())),
+                dropout: Some(Dropping { key, before, samples: examples.len() }),
             };
             let loss = self.model.loss(
                 &Step { choices, ..Step::plain(&tape, &self.network.adapters) },
-                batch,
+                examples,
                 &self.plan.loss,
             )?;
             self.segments = tape.segments();
-            losses.push(loss.backward(tape, batch.len() as f32 / examples as f32, loss_scale));
+            losses.push(loss.backward(tape, weight, loss_scale));
         }
-        let [loss, squared_norm] =
-            SquareSum::totals([&losses, &optim::squared_norm(&self.network.parameters, loss_scale)])?;
-        Ok((loss, squared_norm.sqrt()))
+        self.summing_seconds = self.team.sum_gradients(&self.device, &self.network.parameters)?;
+        let own = SquareSum::totals([&losses, &optim::squared_norm(&self.network.parameters, loss_scale)])?;
+        // As bits, since JSON has no infinity.
+        let all = self.team.replicas.gather(&own.map(f64::to_bits))?;
+        Ok((all.iter().map(|&[loss, _]| f64::from_bits(loss)).sum(), f64::from_bits(all[0][1]).sqrt()))
     }
 }

@@ -6,6 +6,7 @@ use super::{Run, Trainer};
 use crate::data::{Latents, StepBatches};
 use crate::error::Result;
 use crate::progress::Progress;
+use crate::replicas::Place;
 use crate::report::Validation;
 
 /// How far through the timesteps each picture is judged.
@@ -19,10 +20,12 @@ pub fn validate(run: &Run, trainer: &Trainer, latents: &Latents, progress: &dyn 
 
     let mut by_rank: BTreeMap<_, _> = network.ranks().map(|rank| (rank, 0.0)).collect();
     progress.begin("validating", Some(count));
-    for fed in latents.feed(pictures.map(|(place, picture)| StepBatches::of_validation(place, picture, LEVELS.len()))) {
+    for fed in latents
+        .feed(pictures.map(|(place, picture)| StepBatches::of_validation(place, picture, LEVELS.len())), Place::ALONE)
+    {
         for (batch, plan) in fed?.1.iter().zip(&plans) {
             for (&rank, mean) in &mut by_rank {
-                *mean += trainer.loss(batch, plan, rank)? / (count * LEVELS.len()) as f64;
+                *mean += trainer.loss(&batch.examples, plan, rank)? / (count * LEVELS.len()) as f64;
             }
         }
         progress.advance("");

@@ -16,6 +16,7 @@ pub struct Watcher<'a> {
     saver: Saver<'a>,
     report: Report,
     outcome: Outcome,
+    steps_done: usize,
 }
 
 impl<'a> Watcher<'a> {
@@ -24,23 +25,22 @@ impl<'a> Watcher<'a> {
         progress.note(&format!("Follow the run in {}", report.page().display()));
         let wandb_command = run.plan.watch.events.as_ref().and_then(outcome::wandb_command);
         let outcome = Outcome { steps: run.order.steps, wandb_command, ..Outcome::default() };
-        let mut watcher = Self { run, latents, progress, saver, report, outcome };
+        let mut watcher = Self { run, latents, progress, saver, report, outcome, steps_done: run.steps_done() };
         watcher.saver.earlier_best().into_iter().for_each(|best| watcher.name_best(best));
         Ok(watcher)
     }
 
     pub fn before_training(&mut self, trainer: &Trainer) -> Result<()> {
         let (run, done) = (self.run, self.run.steps_done());
-        self.progress.should_stop();
         self.progress.begin("Training", Some(run.order.steps.saturating_sub(done)));
         if run.plan.watch.samples_at_first && done == 0 { self.draw(0, trainer) } else { Ok(()) }
     }
 
-    /// It fails with `Interrupted` once the user has asked to stop.
     pub fn after_step(&mut self, step: &StepBatches, mut metrics: Metrics, trainer: &mut Trainer) -> Result<()> {
         let (run, is_last) = (self.run, step.number == self.run.order.steps);
         let [validates, draws] = [run.plan.watch.validations, run.plan.watch.samples]
             .map(|cadence| is_last || cadence.is_due(step.number, step.ends_epoch.then_some(step.epoch)));
+        self.steps_done = step.number;
         if validates && run.dataset.held_back().next().is_some() {
             metrics.validation = self.validate(step.number, trainer)?;
         }
@@ -58,16 +58,22 @@ impl<'a> Watcher<'a> {
         *skipped_steps += usize::from(metrics.skipped);
         let (seconds, memory) = (metrics.seconds, BinaryBytes(metrics.peak_bytes));
         self.progress.advance(&format!("loss {loss:.4}, {seconds:.2} s/step, {memory}"));
-        if self.progress.should_stop() && !is_last {
-            return Err(self.saver.interrupt(step.number, trainer)?);
-        }
         Ok(())
     }
 
-    /// `result` is that of the loop.
+    /// `result` is that of the loop. One that ended early without a failure was stopped by the user.
     pub fn end(mut self, result: Result<()>, trainer: &mut Trainer) -> Result<Outcome> {
-        let had_no_steps = self.run.steps_done() >= self.run.order.steps;
-        let result = result.and_then(|()| if had_no_steps { self.finish(trainer) } else { Ok(()) });
+        let result = match result {
+            Ok(()) if self.steps_done < self.run.order.steps => {
+                self.saver.interrupt(self.steps_done, trainer).and_then(Err)
+            }
+            Ok(()) if self.steps_done == self.run.steps_done() => self.finish(trainer),
+            // This replica is sound, and has taken no part of the step that failed.
+            Err(error) if trainer.team.replicas.has_lost_one() => {
+                self.saver.save_state("", trainer, self.steps_done).and(Err(error))
+            }
+            other => other,
+        };
         let result = result.map_err(|error| self.saver.with_last_good_files(error));
         let written = self.report.end(match &result {
             Ok(()) => Ending::Finished,

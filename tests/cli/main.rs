@@ -13,6 +13,7 @@ mod measure;
 mod models;
 mod options;
 mod pictures;
+mod replicas;
 mod resume;
 mod sample;
 mod support;

@@ -18,6 +18,8 @@ pub struct DataPlan {
     pub datasets: Vec<DatasetPlan>,
     pub store: LatentStore,
     pub batches_per_step: usize,
+    /// A batch is this many times as large as each dataset says, and each replica takes its part.
+    pub replicas: usize,
     pub prior: Option<PriorPlan>,
 }
 
@@ -171,7 +173,7 @@ impl Options {
             (false, false) => LatentStore::Temporary,
         };
         let prior = datasets.first().and_then(|dataset| self.prior(dataset.resolution, problems, warnings));
-        DataPlan { datasets, store, batches_per_step: self.gradient_accumulation_steps.0, prior }
+        DataPlan { datasets, store, batches_per_step: self.gradient_accumulation_steps.0, replicas: 1, prior }
     }
 
     pub(super) fn with_absolute_data_paths(&self) -> Self {

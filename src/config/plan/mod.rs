@@ -11,6 +11,7 @@ mod output;
 mod schedule;
 mod watch;
 
+use std::collections::BTreeMap;
 use std::path::{self, Path, PathBuf};
 
 pub use blocks::Block;
@@ -26,7 +27,7 @@ pub use watch::*;
 use super::options::{Backend, Options, Precision, Recompute};
 use super::read::{FORMAT, FORMAT_KEY, Given};
 use super::setting::Count;
-use crate::error::{Problems, Result};
+use crate::error::{Error, Problems, Result};
 use crate::progress::Progress;
 
 pub struct Plan {
@@ -38,7 +39,7 @@ pub struct Plan {
     pub length: Length,
     pub output: OutputPlan,
     pub watch: WatchPlan,
-    pub device: DeviceChoice,
+    pub devices: Devices,
     pub memory: MemoryPlan,
     pub warnings: Vec<String>,
     options: Options,
@@ -67,6 +68,13 @@ pub enum Length {
 pub struct DeviceChoice {
     pub backend: Backend,
     pub index: usize,
+}
+
+#[derive(Clone)]
+pub struct Devices {
+    pub backend: Backend,
+    /// One for each replica on this machine. It is empty unless the user has chosen.
+    pub listed: Vec<usize>,
 }
 
 #[derive(Clone, Copy)]
@@ -100,8 +108,8 @@ impl Plan {
         let watch = options.watch(size, &output, &mut problems);
         warnings.extend(problems.take_warnings());
         warnings.iter().for_each(|warning| progress.warn(warning));
-        let (length, device, memory, resume) =
-            (options.length(), options.device(), options.memory(), options.resume.clone());
+        let (length, devices, memory, resume) =
+            (options.length(), options.devices(), options.memory(), options.resume.clone());
         problems.finish().map(|()| Self {
             model,
             schedule,
@@ -111,7 +119,7 @@ impl Plan {
             length,
             output,
             watch,
-            device,
+            devices,
             memory,
             warnings,
             options,
@@ -121,6 +129,13 @@ impl Plan {
     /// A resumed run keeps its seed, unless the options name one.
     pub fn go_on_with_seed(&mut self, seed: u64) {
         self.step.seed = self.options.seed.unwrap_or(seed);
+    }
+
+    /// The options that every replica must have alike, as text.
+    pub fn shared_options(&self) -> BTreeMap<String, String> {
+        let mut options = self.options.to_table();
+        options.retain(|name, _| !["backend", "device", "max_memory", "recompute"].contains(&name));
+        options.into_iter().map(|(name, value)| (name, value.to_string())).collect()
     }
 
     /// A config that repeats this run from its start, from any folder.
@@ -137,8 +152,16 @@ impl Options {
         }
     }
 
-    pub fn device(&self) -> DeviceChoice {
-        DeviceChoice { backend: self.backend, index: self.device as usize }
+    pub fn devices(&self) -> Devices {
+        Devices { backend: self.backend, listed: self.device.0.clone() }
+    }
+
+    /// For a command that works on one.
+    pub fn device(&self) -> Result<DeviceChoice> {
+        match self.device.0[..] {
+            [_, _, ..] => Err(Error::input("--device lists several devices, and this command uses one. Give one.")),
+            ref one => Ok(DeviceChoice { backend: self.backend, index: one.first().copied().unwrap_or(0) }),
+        }
     }
 
     pub fn memory(&self) -> MemoryPlan {
