@@ -11,6 +11,7 @@ use crate::config::Backend;
 
 /// Enough for every stored type, and small enough for the allocator to hand out untouched pages.
 const ALIGNMENT: usize = 16;
+const HEADROOM: usize = 64 << 20;
 
 pub(super) fn describe() -> Description {
     let parts = RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram());
@@ -47,7 +48,10 @@ impl HostBuffer {
     pub fn new(bytes: usize) -> Option<Self> {
         let layout = Layout::from_size_align(bytes.max(1), ALIGNMENT).ok()?;
         // SAFETY: the layout is not empty.
-        NonNull::new(unsafe { alloc::alloc_zeroed(layout) }).map(|start| Self { start, layout })
+        let buffer = NonNull::new(unsafe { alloc::alloc_zeroed(layout) }).map(|start| Self { start, layout })?;
+        // An ordinary allocation that fails aborts the program, so a large buffer must leave room for those.
+        let has_room = || std::hint::black_box(&mut Vec::<u8>::new()).try_reserve_exact(HEADROOM).is_ok();
+        (bytes < HEADROOM / 64 || has_room()).then_some(buffer)
     }
 
     pub fn bytes_mut(&mut self) -> &mut [u8] {

@@ -19,7 +19,7 @@ const RUN: &str =
     "--train_data_dir five --optimizer_type SGD --learning_rate 0.1 --max_grad_norm 0 --max_train_steps 4";
 const KINDS: [&str; 2] = [
     "--network_args module_dropout=0.3 rank_dropout=0.2 --network_dropout 0.2 --cache_latents false --flip_aug",
-    "--network_module networks.dylora --optimizer_type AdamW --learning_rate 1e-3",
+    "--network_module networks.dylora --optimizer_args momentum=0.9",
 ];
 
 /// The values that trained, and each step's loss and norm.
