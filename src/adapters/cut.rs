@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use nalgebra::DMatrix;
+use nalgebra::{DMatrix, SVD, SymmetricEigen};
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
@@ -84,17 +84,23 @@ impl Pair {
         Self { down: self.down.rows(0, rank).into(), up: self.up.columns(0, rank).into(), scale }
     }
 
-    /// The nearest change of `rank`, and the singular values of the whole one. With up = Q R and downᵀ = P S, those
-    /// are the values of the small R Sᵀ, so the change itself is never built.
+    /// The nearest change of `rank`, and the singular values of the whole one. With up = Q R and downᵀ = P S for
+    /// orthonormal Q and P, those are the values of the small R Sᵀ, so the change itself is never built.
     fn strongest(self, rank: usize) -> (Self, Vec<f64>) {
-        let ((q, r), (p, s)) = (self.up.qr().unpack(), self.down.transpose().qr().unpack());
-        let core = (r * s.transpose()).svd(true, true);
-        let (left, right) = core.u.zip(core.v_t).expect("both sides were asked for");
-        // A layer narrower than the rank has fewer values, and the rest are zero.
-        let roots = core.singular_values.map(f64::sqrt);
-        let roots = DMatrix::from_fn(roots.len(), rank, |row, column| if row == column { roots[row] } else { 0.0 });
-        let (up, down) = (q * (left * &roots), (p * (right.transpose() * roots)).transpose());
-        (Self { down, up, scale: self.scale }, core.singular_values.iter().map(|value| value * self.scale).collect())
+        let root = |gram: DMatrix<f64>| {
+            let SymmetricEigen { eigenvalues, eigenvectors } = gram.symmetric_eigen();
+            DMatrix::from_diagonal(&eigenvalues.map(|value| value.max(0.0).sqrt())) * eigenvectors.transpose()
+        };
+        let (r, s) = (root(self.up.transpose() * &self.up), root(&self.down * self.down.transpose()));
+        let SVD { u, v_t, singular_values: values } = (&r * s.transpose()).svd(true, true);
+        let (left, right) = u.zip(v_t).expect("both sides were asked for");
+        // Each side gets the root of each value. One that is only rounding, as in a narrow layer, becomes zero.
+        let shares =
+            values.rows(0, rank).map(|value| if value > 1e-7 * values[0] { value.sqrt().recip() } else { 0.0 });
+        let shares = DMatrix::from_diagonal(&shares);
+        let up = self.up * (&shares * right.rows(0, rank) * s).transpose();
+        let down = shares * left.columns(0, rank).transpose() * r * self.down;
+        (Self { down, up, scale: self.scale }, values.iter().map(|value| value * self.scale).collect())
     }
 
     /// Under the names of `module`. Its alpha stays as it is, and `up` takes what that leaves of the scale.
