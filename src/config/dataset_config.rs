@@ -25,7 +25,7 @@ const OF_A_SUBSET: &str = "train_data_dir in_json dataset_repeats conditioning_d
     flip_aug random_crop color_aug resize_interpolation caption_extension caption_column caption_prefix \
     caption_suffix shuffle_caption keep_tokens caption_separator keep_tokens_separator secondary_separator \
     enable_wildcard caption_dropout_rate caption_dropout_every_n_epochs caption_tag_dropout_rate token_warmup_min \
-    token_warmup_step validation_split validation_seed";
+    image_column conditioning_image_column token_warmup_step validation_split validation_seed";
 
 /// A resolved config holds the dataset config itself, since the paths in the file may be relative.
 #[derive(Clone, Debug)]

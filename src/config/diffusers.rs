@@ -35,6 +35,7 @@ pub const ALIASES: &[Alias] = &[
     value("pretrained_vae_model_name_or_path", Meaning::Option("vae")),
     value("repeats", Meaning::Option("dataset_repeats")),
     value("image_interpolation_mode", Meaning::Option("resize_interpolation")),
+    value("proportion_empty_prompts", Meaning::Option("caption_dropout_rate")),
     switch("random_flip", Meaning::Option("flip_aug")),
     switch("center_crop", Meaning::Opposite("random_crop")),
     value("rank", Meaning::Option("network_dim")),

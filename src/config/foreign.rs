@@ -70,14 +70,13 @@ pub const FOREIGN: &[Foreign] = &[
     Foreign {
         treatment: Treatment::Refuse { unless: None },
         arity: Arity::Many,
-        names: "dataset_class dataset_name ae \
+        names: "dataset_class ae \
             clip_l t5xxl initial_epoch initial_step base_weights face_crop_aug_range \
             skip_image_resolution lr_scheduler_type learning_rate_te learning_rate_te1 learning_rate_te2 \
-            block_lr loraplus_lr_ratio controlnet_model_name_or_path conditioning_image_column \
+            block_lr loraplus_lr_ratio controlnet_model_name_or_path \
             cond_emb_dim",
     },
     only("network_multiplier", "1"),
-    only("image_column", "image"),
     only("revision", "main"),
     only("quantize", "none"),
 ];

@@ -7,7 +7,8 @@ use toml::{Table, Value};
 
 use super::dataset_config::DatasetConfig;
 use super::plan::{
-    KneeSchedule, LossType, OptimizerKind, OptimizerName, Sampler, SamplerName, Schedule, Scheduler, Stretch, Tracker,
+    IMAGE_COLUMN, KneeSchedule, LossType, OptimizerKind, OptimizerName, Sampler, SamplerName, Schedule, Scheduler,
+    Stretch, Tracker,
 };
 use super::prompts::Prompts;
 use super::setting::{Arity, Bytes, Chance, Count, Indices, Resolution, Separator, Setting, Side, Signed, choices};
@@ -118,6 +119,16 @@ options! {
         dataset_config: Option<DatasetConfig> = None;
         /// A .json or .jsonl file that lists the pictures in `train_data_dir` with their captions.
         in_json: Option<PathBuf> = None;
+        /// A Hub dataset in Parquet, a folder of Parquet files or one of them, or a folder with metadata.jsonl.
+        dataset_name: Option<PathBuf> = None;
+        /// Which of that dataset's configs to take. Its train split is read.
+        dataset_config_name: Option<String> = None;
+        /// The column of the pictures, in Parquet or metadata.jsonl.
+        image_column: String = IMAGE_COLUMN.into();
+        /// The column of their control pictures.
+        conditioning_image_column: Option<String> = None;
+        /// Take only the first this many pictures.
+        max_train_samples: Option<Count> = None;
         /// How often an epoch shows each picture whose folder or subset does not say.
         dataset_repeats: u64 = 1;
         /// Regularisation pictures, laid out as `train_data_dir` is. They repeat until they match the others in number.
@@ -160,7 +171,7 @@ options! {
     "Captions" {
         /// The ending of caption files. Unset, .caption and then .txt are tried.
         caption_extension: Option<String> = None;
-        /// The key of the captions in metadata.jsonl or `in_json`. Unset, caption and then text are tried.
+        /// The column of the captions, in Parquet, metadata.jsonl or `in_json`. Unset, caption and then text are tried.
         caption_column: Option<String> = None;
         /// Put before every caption, with a space.
         caption_prefix: Option<String> = None;
@@ -198,7 +209,7 @@ options! {
         color_aug: bool = false;
         /// Weigh the loss by the red channel of the masks in `conditioning_data_dir`.
         masked_loss: bool = false;
-        /// A folder with a mask for each picture, under the picture's name.
+        /// A folder with each picture's control, or under `masked_loss` its mask, under the picture's name.
         conditioning_data_dir: Option<PathBuf> = None;
         /// Weigh the loss by each picture's opacity, instead of laying the picture on white.
         alpha_mask: bool = false;

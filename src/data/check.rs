@@ -1,7 +1,7 @@
-//! Decodes every picture and mask and reads every caption, so that all bad files are named before a run.
+//! Decodes every picture, mask and control and reads every caption, so that all bad files are named before a run.
 
 use std::collections::HashMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use rayon::prelude::*;
@@ -11,10 +11,9 @@ use super::held_back::hold_back;
 use super::listing::Listing;
 use super::picture::Inspected;
 use super::scan::{self, Found};
-use super::{Dataset, Picture, caption, record};
+use super::{Dataset, Picture, caption, partner, record};
 use crate::config::{DataPlan, Handling, PriorPlan};
 use crate::error::{Error, Problems, Result};
-use crate::models::Size;
 use crate::progress::Progress;
 
 /// Pictures in an epoch, with their repeats, whose order still fits in memory.
@@ -29,8 +28,9 @@ struct Candidate {
 impl Dataset {
     pub fn check(plan: &DataPlan, progress: &dyn Progress) -> Result<Self> {
         let (mut problems, mut warnings, mut candidates) = (Problems::default(), Vec::new(), Vec::new());
+        let mut room = plan.most_pictures;
         for index in 0..plan.datasets.len() {
-            candidates.extend(find(index, plan, &mut problems, &mut warnings));
+            candidates.extend(find(index, plan, &mut room, &mut problems, &mut warnings, progress));
         }
         let class_pictures = candidates.iter().filter(|found| found.handling.is_regularisation).count();
         if candidates.iter().all(|found| found.handling.is_regularisation || found.file.repeats == 0) {
@@ -43,7 +43,9 @@ impl Dataset {
         }
         warnings.extend(uncaptioned(&candidates));
 
-        let files = candidates.iter().flat_map(|Candidate { file, .. }| [Some(&*file.path), file.mask.as_deref()]);
+        let files = candidates
+            .iter()
+            .flat_map(|Candidate { file, .. }| [Some(&*file.path), file.mask.as_deref(), file.control.as_deref()]);
         let inspected = record::inspect_all(files.flatten(), &mut problems, progress);
         let bucketers: Vec<_> = plan.datasets.iter().map(Bucketer::new).collect();
         let checked: Vec<_> =
@@ -63,7 +65,15 @@ impl Dataset {
 }
 
 /// The pictures of one dataset. If there are none, `problems` or `warnings` say why.
-fn find(index: usize, plan: &DataPlan, problems: &mut Problems, warnings: &mut Vec<String>) -> Vec<Candidate> {
+/// `room` is how many more pictures `max_train_samples` allows.
+fn find(
+    index: usize,
+    plan: &DataPlan,
+    room: &mut usize,
+    problems: &mut Problems,
+    warnings: &mut Vec<String>,
+    progress: &dyn Progress,
+) -> Vec<Candidate> {
     let (mut own, mut regularisation, mut held) = (Vec::new(), Vec::new(), Vec::new());
     for subset in &plan.datasets[index].subsets {
         let mut handling = subset.handling.clone();
@@ -75,7 +85,12 @@ fn find(index: usize, plan: &DataPlan, problems: &mut Problems, warnings: &mut V
                 continue;
             }
         }
-        let (handling, mut files) = (Arc::new(handling), scan::scan(subset, problems, warnings));
+        let most = if handling.is_regularisation { usize::MAX } else { *room };
+        if most == 0 {
+            continue;
+        }
+        let (handling, mut files) = (Arc::new(handling), scan::scan(subset, most, problems, warnings, progress));
+        *room -= if handling.is_regularisation { 0 } else { files.len() };
         hold_back(&mut files, subset.held_back);
         for file in files {
             let (list, handling) = match file.repeats {
@@ -136,7 +151,7 @@ fn uncaptioned(candidates: &[Candidate]) -> Option<String> {
 }
 
 impl Candidate {
-    /// `None` if a file does not decode, which has been said already.
+    /// `None` if it does not decode. That has been said already, of its partners too.
     fn check(&self, bucketer: &Bucketer, inspected: &HashMap<&Path, Inspected>) -> Result<Option<Picture>> {
         let Self { file, dataset, handling } = self;
         let caption = caption::read(&file.caption, &handling.captions)?;
@@ -145,18 +160,11 @@ impl Candidate {
         let fit = bucketer.fit(size).ok_or_else(|| {
             Error::input(format!("{path} is {size}, too small for any bucket. Remove it, or lower bucket_reso_steps."))
         })?;
-        let mask = match file.mask.as_ref().map(|mask| (mask, inspected.get(&**mask))) {
-            None => None,
-            Some((_, None)) => return Ok(None),
-            Some((mask, Some(found))) if have_one_shape(size, found.size()) => Some((mask.clone(), found.hash)),
-            Some((mask, Some(found))) => {
-                return Err(Error::input(format!(
-                    "The mask {} is {}, but {path} is {size}. Give the mask its picture's shape.",
-                    mask.display(),
-                    found.size()
-                )));
-            }
+        let check = |role: &str, path: &Option<PathBuf>| {
+            let found = path.as_deref().and_then(|path| Some((path, inspected.get(path)?)));
+            found.map(|found| partner::check(role, found, (&file.path, own))).transpose()
         };
+        let (mask, control) = (check("mask", &file.mask)?, check("control", &file.control)?);
         Ok(Some(Picture {
             path: file.path.clone(),
             folder: file.folder.clone(),
@@ -167,11 +175,7 @@ impl Candidate {
             fit,
             hash: own.hash,
             mask,
+            control,
         }))
     }
-}
-
-/// Up to the rounding of a resized copy.
-fn have_one_shape(a: Size, b: Size) -> bool {
-    (a.width * b.height).abs_diff(b.width * a.height) <= a.width.max(a.height).max(b.width).max(b.height)
 }

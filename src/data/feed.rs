@@ -34,6 +34,7 @@ struct Loaded {
     framing: Framing,
     key: Key,
     loss_mask: Option<Vec<f32>>,
+    control: Option<Image>,
 }
 
 /// A step whose files are being read.
@@ -76,7 +77,7 @@ impl Latents {
         })
     }
 
-    fn example(&self, Loaded { index, content, caption, framing, key, loss_mask }: Loaded) -> Result<Example> {
+    fn example(&self, Loaded { index, content, caption, framing, key, loss_mask, control }: Loaded) -> Result<Example> {
         let picture = &self.cache.pictures[index];
         let distribution = match content {
             Content::Encoded(latents) => latents,
@@ -85,7 +86,15 @@ impl Latents {
                 cache::encode(encoder, &pixels, picture)?
             }
         };
-        Ok(Example { distribution, caption, framing, key, loss_weight: picture.handling.loss_weight, loss_mask })
+        Ok(Example {
+            control,
+            distribution,
+            caption,
+            framing,
+            key,
+            loss_weight: picture.handling.loss_weight,
+            loss_mask,
+        })
     }
 }
 
@@ -101,6 +110,7 @@ fn load(cache: &Cache, index: usize, moment: Moment) -> Result<Loaded> {
         caption: tags::vary(&picture.caption, &picture.handling.captions, moment),
         framing: picture.framing(view),
         key: moment.key,
+        control: picture.control(view)?.as_ref().map(view::levels),
         loss_mask: picture.mask(view)?.map(|mask| view::averaged(&mask, cache.facts.latent_side)),
     })
 }

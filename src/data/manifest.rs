@@ -1,84 +1,143 @@
 //! Files that list pictures with their captions: kohya's JSON and JSON Lines, and diffusers' metadata.jsonl.
 
+use std::collections::BTreeSet;
 use std::path::{MAIN_SEPARATOR_STR, Path, PathBuf};
 
 use serde_json::{Map, Value};
 
 use super::caption;
 use super::listing::has_ending;
-use crate::config::SubsetPlan;
+use crate::config::{Controls, IMAGE_COLUMN, Source, SubsetPlan};
 use crate::error::{Error, Problems, Result};
 use crate::text_file;
 
+/// Where diffusers' datasets keep their captions.
+pub const NAME: &str = "metadata.jsonl";
+/// Those that are tried when `caption_column` is not set.
+pub const CAPTION_COLUMNS: [&str; 2] = ["caption", "text"];
 const MOST_MEGABYTES: u64 = 128;
 const PICTURE_KEYS: [&str; 2] = ["file_name", "image_path"];
+/// After the name of a column, in the key of its files.
+const FILE_KEY_ENDING: &str = "_file_name";
 
 pub struct Entry {
     pub picture: PathBuf,
-    pub caption: Option<String>,
+    pub control: Option<PathBuf>,
+    pub caption: Option<caption::Source>,
+}
+
+/// `what` is wrong with `file` and the `column` that `option` names.
+pub fn unknown_column(file: &Path, what: &str, column: &str, option: &str, columns: Vec<&str>) -> Error {
+    let columns = columns.join(", ").replace(char::is_control, " ");
+    Error::input(format!("{} {what} column {column:?}. Set {option} to one of its columns: {columns}.", file.display()))
+}
+
+/// One picture's object, what messages call it, and the picture's name if that is its key.
+struct Row {
+    place: String,
+    fields: Value,
+    picture: Option<String>,
+}
+
+/// The column that a key stands for, as the `datasets` library names it.
+fn column_of(key: &str) -> &str {
+    if PICTURE_KEYS.contains(&key) { IMAGE_COLUMN } else { key.strip_suffix(FILE_KEY_ENDING).unwrap_or(key) }
 }
 
 pub fn read(path: &Path, plan: &SubsetPlan, problems: &mut Problems) -> Vec<Entry> {
     let Some(text) = problems.keep(text_file::read(path, "list of pictures", MOST_MEGABYTES)) else {
         return Vec::new();
     };
-    let file = path.display();
-    if has_ending(path, &["jsonl"]) {
-        let lines = (1..).zip(text.lines()).filter(|(_, line)| !line.trim().is_empty());
-        lines
-            .filter_map(|(number, text)| problems.keep(line(text, &format!("Line {number} of {file}"), plan)))
-            .collect()
+    let (file, is_lines) = (path.display(), has_ending(path, &["jsonl"]));
+    let rows: Vec<_> = if is_lines {
+        let row = |(number, line)| {
+            let place = format!("Line {number} of {file}");
+            Some(Row { fields: problems.keep(object(line, &place))?.into(), place, picture: None })
+        };
+        (1..).zip(text.lines()).filter(|(_, line)| !line.trim().is_empty()).filter_map(row).collect()
     } else {
-        let pictures = problems.keep(object(&text, &file.to_string())).unwrap_or_default();
-        let entries = pictures.iter().map(|(name, fields)| entry(name, fields, &format!("In {file}, {name:?}"), plan));
-        entries.filter_map(|entry| problems.keep(entry)).collect()
+        let pictures = problems.keep(object(&text, &file.to_string())).unwrap_or_default().into_iter();
+        pictures
+            .map(|(name, fields)| Row { place: format!("In {file}, {name:?}"), fields, picture: Some(name) })
+            .collect()
+    };
+
+    // A column that no row has is one problem, and not one for each row.
+    let keys: BTreeSet<_> = rows.iter().filter_map(|row| row.fields.as_object()).flat_map(Map::keys).collect();
+    let wanted = [
+        ("image_column", Some(&*plan.image_column).filter(|_| is_lines)),
+        ("conditioning_image_column", control_column(plan)),
+        ("caption_column", plan.caption_column.as_deref()),
+    ];
+    let mut is_whole = true;
+    for (option, column) in wanted.into_iter().filter_map(|(option, column)| Some((option, column?))) {
+        if !keys.is_empty() && !keys.iter().any(|key| *key == column || column_of(key) == column) {
+            let columns = keys.iter().map(|key| column_of(key)).collect::<BTreeSet<_>>().into_iter().collect();
+            problems.add(unknown_column(path, "has no", column, option, columns).to_string());
+            is_whole = false;
+        }
     }
+    rows.iter().filter(|_| is_whole).filter_map(|row| problems.keep(entry(row, plan))).collect()
+}
+
+fn control_column(plan: &SubsetPlan) -> Option<&str> {
+    if let Some(Controls::Column(name)) = &plan.controls { Some(name) } else { None }
 }
 
 fn object(text: &str, place: &str) -> Result<Map<String, Value>> {
     serde_json::from_str(text).map_err(|cause| Error::input(format!("{place} is not a JSON object: {cause}. Mend it.")))
 }
 
-fn line(text: &str, place: &str, plan: &SubsetPlan) -> Result<Entry> {
-    let fields = Value::Object(object(text, place)?);
-    let name = PICTURE_KEYS.iter().find_map(|key| fields[key].as_str());
-    let name = name.ok_or_else(|| Error::input(format!("{place} names no picture. Give it a \"file_name\".")))?;
-    entry(name, &fields, place, plan)
-}
-
-fn entry(name: &str, fields: &Value, place: &str, plan: &SubsetPlan) -> Result<Entry> {
+fn entry(Row { place, fields, picture }: &Row, plan: &SubsetPlan) -> Result<Entry> {
     if !fields.is_object() {
         return Err(Error::input(format!("{place} must be an object such as {{\"caption\": \"a cat\"}}.")));
     }
-    let separator = &plan.handling.captions.separator;
+    let path = |name: &str| PathBuf::from(name.trim().replace('\\', MAIN_SEPARATOR_STR));
+    let file = |role: &str, column: &str| {
+        let usual = PICTURE_KEYS.into_iter().filter(|_| column == IMAGE_COLUMN).map(str::to_owned);
+        let keys: Vec<_> = usual.chain([format!("{column}{FILE_KEY_ENDING}"), column.into()]).collect();
+        let name = keys.iter().find_map(|key| fields[key].as_str());
+        name.map(path).ok_or_else(|| Error::input(format!("{place} names no {role}. Give it a {:?}.", keys[0])))
+    };
+    Ok(Entry {
+        picture: picture.as_deref().map_or_else(|| file("picture", &plan.image_column), |name| Ok(path(name)))?,
+        control: control_column(plan).map(|column| file("control", column)).transpose()?,
+        caption: caption_in(fields, place, plan)?,
+    })
+}
+
+fn caption_in(fields: &Value, place: &str, plan: &SubsetPlan) -> Result<Option<caption::Source>> {
+    let usual = CAPTION_COLUMNS.into_iter().find(|key| !fields[key].is_null());
+    let column = plan.caption_column.as_deref().or(usual).unwrap_or(CAPTION_COLUMNS[0]);
+    if plan.caption_column.is_some() && fields.get(column).is_none() {
+        return Err(Error::input(format!("{place} has no {column:?}. Add it, or change caption_column.")));
+    }
     // A list holds tags, or captions to draw from.
-    let text = |key: &str, joint: &str| {
-        let parts = match &fields[key] {
+    let texts = |key: &str| {
+        let parts: Option<Vec<_>> = match &fields[key] {
             Value::Null => return Ok(None),
             Value::Array(items) => items.iter().map(Value::as_str).collect(),
             single => single.as_str().map(|text| vec![text]),
         };
-        match parts.map(|parts: Vec<_>| parts.join(joint)) {
+        match parts {
             None => Err(Error::input(format!("{place} has a {key} that is not text. Put it in quotes."))),
-            Some(text) if text.len() as u64 > caption::MOST_MEGABYTES << 20 => {
+            Some(parts) if parts.iter().map(|part| part.len() as u64).sum::<u64>() > caption::MOST_MEGABYTES << 20 => {
                 Err(Error::input(format!("{place} has a {key} of over {} MB. Shorten it.", caption::MOST_MEGABYTES)))
             }
-            text => Ok(text),
+            parts => Ok(parts),
         }
     };
-    let caption = match &plan.caption_column {
-        Some(column) if fields.get(column).is_none() => {
-            return Err(Error::input(format!("{place} has no {column:?}. Add it, or change caption_column.")));
-        }
-        Some(column) => text(column, "\n")?,
-        None => text("caption", "\n")?.or(text("text", "\n")?),
-    };
-    let tags = text("tags", separator)?.map(|tags| caption::lines(&tags).collect::<Vec<_>>().join(separator));
+    if matches!(plan.source, Source::Named { .. }) {
+        return caption::choices(texts(column)?.into_iter().flatten(), place);
+    }
+    let separator = &plan.handling.captions.separator;
+    let caption = texts(column)?.map(|texts| texts.join("\n"));
+    let tags = texts("tags")?.map(|tags| caption::lines(&tags.join(separator)).collect::<Vec<_>>().join(separator));
     let caption = match (caption, tags.filter(|tags| !tags.is_empty())) {
         (Some(caption), Some(tags)) if !caption.trim().is_empty() => {
             Some(caption::lines(&caption).map(|line| format!("{line}{separator}{tags}")).collect::<Vec<_>>().join("\n"))
         }
         (caption, tags) => tags.or(caption),
     };
-    Ok(Entry { picture: name.trim().replace('\\', MAIN_SEPARATOR_STR).into(), caption })
+    Ok(caption.map(caption::Source::Text))
 }

@@ -11,13 +11,18 @@ mod feed;
 mod held_back;
 mod listing;
 mod manifest;
+mod named;
+mod partner;
 mod picture;
 mod preview;
 mod record;
 mod scan;
+mod shard;
+mod split;
 mod tags;
 #[cfg(test)]
 mod tests;
+mod unpacked;
 mod view;
 
 use std::collections::BTreeMap;
@@ -28,6 +33,7 @@ pub use batches::{Order, StepBatches};
 use buckets::Fit;
 pub use cache::Encoding;
 pub use feed::Latents;
+use picture::Checked;
 pub use preview::Preview;
 use serde_json::json;
 use sha2::{Digest, Sha256};
@@ -42,7 +48,7 @@ pub struct Picture {
     pub path: PathBuf,
     /// The name of its folder.
     pub folder: String,
-    /// With its prefix and suffix. Under wildcards it may have several lines.
+    /// With its prefix and suffix. If it has several lines, each step draws one.
     pub caption: String,
     /// In an epoch. A picture that is held back for validation has none.
     pub repeats: usize,
@@ -51,7 +57,8 @@ pub struct Picture {
     handling: Arc<Handling>,
     fit: Fit,
     hash: Hash,
-    mask: Option<(PathBuf, Hash)>,
+    mask: Option<Checked>,
+    control: Option<Checked>,
 }
 
 /// The pictures of all of a run's datasets.
@@ -111,7 +118,8 @@ impl Dataset {
 
     /// Each picture's caption, unless an option varies captions from step to step.
     pub fn fixed_captions(&self) -> Option<Vec<&str>> {
-        self.pictures.iter().map(|picture| (!picture.handling.captions.varies()).then_some(&*picture.caption)).collect()
+        let varies = |picture: &Picture| picture.handling.captions.varies() || picture.caption.contains('\n');
+        self.pictures.iter().map(|picture| (!varies(picture)).then_some(&*picture.caption)).collect()
     }
 
     /// A hash of all that the steps will see, and of no path.
@@ -119,9 +127,10 @@ impl Dataset {
         let mut hasher = Sha256::new();
         for alike in self.pictures.chunk_by(|a, b| Arc::ptr_eq(&a.handling, &b.handling)) {
             hasher.update(json!([alike[0].dataset, *alike[0].handling]).to_string());
-            for Picture { caption, repeats, fit, hash, mask, .. } in alike {
+            for Picture { caption, repeats, fit, hash, mask, control, .. } in alike {
                 hasher.update(hash);
-                hasher.update(mask.as_ref().map_or([0; 32], |(_, hash)| *hash));
+                hasher.update(mask.as_ref().map_or([0; 32], |mask| mask.hash));
+                control.iter().for_each(|control| hasher.update(control.hash));
                 hasher.update(format!("{repeats} {} {} {} {caption}", fit.resized, fit.framing.target, caption.len()));
             }
         }

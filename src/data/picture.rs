@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Cursor, Read, Seek};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use image::metadata::Orientation;
 use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader, RgbaImage};
@@ -23,17 +23,46 @@ const PROGRESSIVE_FRAME: u8 = 0xc2;
 pub struct Inspected {
     /// Width and height, when it is upright.
     sides: (usize, usize),
+    /// What makes it upright, by its number in EXIF.
+    turn: u8,
     pub hash: Hash,
+}
+
+/// A picture's mask or control.
+pub struct Checked {
+    pub path: PathBuf,
+    pub hash: Hash,
+    turn: Option<Orientation>,
+}
+
+impl Checked {
+    pub fn open<T: Send>(&self, shrink: impl FnOnce(RgbaImage) -> Result<T> + Send) -> Result<T> {
+        open(&self.path, self.hash, self.turn, shrink)
+    }
 }
 
 impl Inspected {
     pub fn size(&self) -> Size {
         Size { width: self.sides.0, height: self.sides.1 }
     }
+
+    /// With the turn of `other`, unless it has one of its own.
+    pub fn turned_as(self, other: &Self) -> Self {
+        if self.turn == Orientation::NoTransforms.to_exif() { self.turned(other.turn) } else { self }
+    }
+
+    fn turned(self, turn: u8) -> Self {
+        use Orientation::{Rotate90, Rotate90FlipH, Rotate270, Rotate270FlipH};
+        let lies = matches!(Orientation::from_exif(turn), Some(Rotate90 | Rotate270 | Rotate90FlipH | Rotate270FlipH));
+        Self { sides: if lies { (self.sides.1, self.sides.0) } else { self.sides }, turn, ..self }
+    }
+
+    pub fn at(self, path: &Path) -> Checked {
+        Checked { path: path.to_owned(), hash: self.hash, turn: Orientation::from_exif(self.turn) }
+    }
 }
 
 pub fn inspect(path: &Path) -> Result<Inspected> {
-    use Orientation::{Rotate90, Rotate90FlipH, Rotate270, Rotate270FlipH};
     allowance::with(memory_to_decode(path, 0)?, || {
         let bytes = fs::read(path).map_err(|cause| Error::unreadable(path, cause))?;
         let (decoder, orientation) = start(path, &bytes)?;
@@ -41,16 +70,19 @@ pub fn inspect(path: &Path) -> Result<Inspected> {
         // Unlike the heap, a map goes back to the system at once.
         let mut pixels = MmapMut::map_anon(decoder.total_bytes() as usize).map_err(|cause| damaged(path, cause))?;
         decoder.read_image(&mut pixels).map_err(|cause| damaged(path, cause))?;
-        let lies = matches!(orientation, Rotate90 | Rotate270 | Rotate90FlipH | Rotate270FlipH);
-        Ok(Inspected {
-            sides: if lies { (height, width) } else { (width, height) },
-            hash: Sha256::digest(&bytes).into(),
-        })
+        Ok(Inspected { sides: (width, height), turn: 0, hash: Sha256::digest(&bytes).into() }
+            .turned(orientation.to_exif()))
     })
 }
 
 /// What `shrink` makes of the picture, which must still have the `hash` that it was checked with.
-pub fn open<T: Send>(path: &Path, hash: Hash, shrink: impl FnOnce(RgbaImage) -> Result<T> + Send) -> Result<T> {
+/// Without a `turn`, it takes its own.
+pub fn open<T: Send>(
+    path: &Path,
+    hash: Hash,
+    turn: Option<Orientation>,
+    shrink: impl FnOnce(RgbaImage) -> Result<T> + Send,
+) -> Result<T> {
     let changed =
         || Error::Run(format!("{} changed or vanished after it was checked. Start the run again.", path.display()));
     // Turning and converting each make a copy.
@@ -59,7 +91,7 @@ pub fn open<T: Send>(path: &Path, hash: Hash, shrink: impl FnOnce(RgbaImage) -> 
             fs::read(path).ok().filter(|bytes| Hash::from(Sha256::digest(bytes)) == hash).ok_or_else(changed)?;
         let (decoder, orientation) = start(path, &bytes)?;
         let mut pixels = DynamicImage::from_decoder(decoder).map_err(|cause| damaged(path, cause))?;
-        pixels.apply_orientation(orientation);
+        pixels.apply_orientation(turn.unwrap_or(orientation));
         shrink(pixels.into_rgba8())
     })
 }

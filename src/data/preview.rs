@@ -1,4 +1,4 @@
-//! Writes each picture, caption and mask as it first appears in a run, and a sheet of them all.
+//! Writes each picture, caption, mask and control as it first appears in a run, and a sheet of them all.
 
 use std::collections::{BTreeMap, HashSet};
 use std::fs;
@@ -15,6 +15,8 @@ use crate::error::{Error, Result};
 use crate::progress::Progress;
 
 const SHEET: &str = "contact-sheet.jpg";
+/// After a stem.
+const CONTROL: &str = ".control";
 const MASKS: &str = "masks";
 /// The side of a picture's place on the sheet.
 const CELL: u32 = 160;
@@ -33,6 +35,8 @@ pub struct Shown {
     pub repeats: usize,
     pub loss_weight: f32,
     pub caption: String,
+    /// The file that its control comes from.
+    pub control: Option<String>,
 }
 
 pub struct Preview {
@@ -58,8 +62,8 @@ impl Preview {
         progress.begin("Writing pictures", Some(jobs.len()));
         for some in jobs.chunks(AT_ONCE) {
             let written = some.par_iter().map(|(picture, moment, stem)| show(picture, *moment, stem, folder));
-            for (shown, thumbnail) in written.collect::<Result<Vec<_>>>()? {
-                thumbnails.extend(pictures.len().is_multiple_of(stride).then_some(thumbnail));
+            for (shown, own) in written.collect::<Result<Vec<_>>>()? {
+                thumbnails.extend(pictures.len().is_multiple_of(stride).then_some(own));
                 pictures.push(shown);
                 progress.advance("");
             }
@@ -72,9 +76,10 @@ impl Preview {
 
 /// Makes the folder, unless writing there would replace the user's own files.
 fn prepare_folder(dataset: &Dataset, folder: &Path) -> Result<()> {
-    let files =
-        dataset.pictures.iter().flat_map(|picture| [Some(&picture.path), picture.mask.as_ref().map(|mask| &mask.0)]);
-    let sources: HashSet<_> = files.flatten().map(|file| file.with_file_name(".")).collect();
+    let files = dataset.pictures.iter().flat_map(|picture| {
+        [&picture.mask, &picture.control].into_iter().flatten().map(|partner| &partner.path).chain([&picture.path])
+    });
+    let sources: HashSet<_> = files.map(|file| file.with_file_name(".")).collect();
     let sources: HashSet<_> = sources.iter().filter_map(|source| source.canonicalize().ok()).collect();
     let has_masks = dataset.pictures.iter().any(|picture| picture.mask.is_some() || picture.handling.alpha_mask);
     let targets: Vec<_> = [folder.to_owned()].into_iter().chain(has_masks.then(|| folder.join(MASKS))).collect();
@@ -90,14 +95,14 @@ fn prepare_folder(dataset: &Dataset, folder: &Path) -> Result<()> {
 fn free_stem(picture: &Path, taken: &mut HashSet<String>) -> String {
     let own = picture.file_stem().unwrap_or_default().to_string_lossy();
     let (mut stem, mut number) = (own.to_string(), 1);
-    while !taken.insert(stem.to_lowercase()) {
+    while stem.to_lowercase().ends_with(CONTROL) || !taken.insert(stem.to_lowercase()) {
         number += 1;
         stem = format!("{own}-{number}");
     }
     stem
 }
 
-fn show(picture: &Picture, moment: Moment, stem: &str, folder: &Path) -> Result<(Shown, RgbImage)> {
+fn show(picture: &Picture, moment: Moment, stem: &str, folder: &Path) -> Result<(Shown, Vec<RgbImage>)> {
     let (view, caption) = (picture.view(moment.key), tags::vary(&picture.caption, &picture.handling.captions, moment));
     let pixels: RgbImage = picture.pixels(view)?.convert();
     let [picture_path, caption_path, mask_path] =
@@ -106,6 +111,11 @@ fn show(picture: &Picture, moment: Moment, stem: &str, folder: &Path) -> Result<
     fs::write(&caption_path, &caption).map_err(|cause| Error::unwritable(&caption_path, cause))?;
     if let Some(mask) = picture.mask(view)? {
         mask.save(&mask_path).map_err(|cause| Error::unwritable(&mask_path, cause))?;
+    }
+    let control: Option<RgbImage> = picture.control(view)?.map(|control| control.convert());
+    if let Some(control) = &control {
+        let path = folder.join(format!("{stem}{CONTROL}.png"));
+        control.save(&path).map_err(|cause| Error::unwritable(&path, cause))?;
     }
 
     let shrink = |side: u32| (side * (CELL - 2 * MARGIN) / pixels.width().max(pixels.height())).clamp(1, side);
@@ -117,15 +127,19 @@ fn show(picture: &Picture, moment: Moment, stem: &str, folder: &Path) -> Result<
         repeats: picture.repeats,
         loss_weight: picture.handling.loss_weight,
         caption,
+        control: picture.control.as_ref().map(|control| control.path.display().to_string()),
     };
-    Ok((shown, imageops::thumbnail(&pixels, shrink(pixels.width()), shrink(pixels.height()))))
+    let thumbnail = |whole: &RgbImage| imageops::thumbnail(whole, shrink(whole.width()), shrink(whole.height()));
+    Ok((shown, [&pixels].into_iter().chain(&control).map(thumbnail).collect()))
 }
 
-fn contact_sheet(thumbnails: &[RgbImage]) -> RgbImage {
+/// A picture and its control stand side by side.
+fn contact_sheet(pictures: &[Vec<RgbImage>]) -> RgbImage {
+    let (thumbnails, together) = (pictures.concat(), pictures.first().map_or(1, Vec::len) as u32);
     let count = thumbnails.len() as u32;
-    let columns = f64::from(count).sqrt().ceil() as u32;
+    let columns = (f64::from(count).sqrt().ceil() as u32).next_multiple_of(together);
     let mut sheet = RgbImage::from_pixel(columns * CELL, count.div_ceil(columns) * CELL, Rgb([48; 3]));
-    for (index, thumbnail) in (0..).zip(thumbnails) {
+    for (index, thumbnail) in (0..).zip(&thumbnails) {
         let start = |cell: u32, side: u32| i64::from(cell * CELL + (CELL - side) / 2);
         let (left, top) = (start(index % columns, thumbnail.width()), start(index / columns, thumbnail.height()));
         imageops::replace(&mut sheet, thumbnail, left, top);

@@ -15,7 +15,7 @@ use crate::progress::Progress;
 use crate::weights::write_atomically;
 
 /// Raise it when a file would be judged differently.
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 /// Files for each core between two reports of progress.
 const AT_ONCE_PER_CORE: usize = 32;
 
@@ -73,7 +73,7 @@ fn read(folder: &Path) -> Option<Record> {
 }
 
 /// Text that changes whenever the file does. `None` for a file so new that it could change within the same tick.
-fn stamp(file: &Path) -> Option<String> {
+pub fn stamp(file: &Path) -> Option<String> {
     let metadata = fs::metadata(file).ok()?;
     let modified = metadata.modified().ok()?;
     let time = modified.duration_since(UNIX_EPOCH).ok()?;

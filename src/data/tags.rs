@@ -5,10 +5,12 @@ use rand::seq::{IndexedRandom, SliceRandom};
 
 use super::batches::Moment;
 use crate::config::CaptionPlan;
-use crate::random::{Key, Purpose};
+use crate::random::Purpose;
 
 /// `caption` is as `caption::read` gave it.
 pub fn vary(caption: &str, plan: &CaptionPlan, moment: Moment) -> String {
+    let (mut generator, lines) = (moment.key.generator(Purpose::Wildcard), Vec::from_iter(caption.split('\n')));
+    let caption = *lines.choose(&mut generator).unwrap_or(&"");
     if !plan.varies() {
         return caption.to_owned();
     }
@@ -17,7 +19,7 @@ pub fn vary(caption: &str, plan: &CaptionPlan, moment: Moment) -> String {
     {
         return String::new();
     }
-    let caption = if plan.wildcards { draw_wildcards(caption, moment.key) } else { caption.to_owned() };
+    let caption = if plan.wildcards { draw_wildcards(caption, generator) } else { caption.to_owned() };
     part_groups(if plan.splits_tags() { rearrange(&caption, plan, moment) } else { caption }, plan)
 }
 
@@ -29,11 +31,9 @@ pub fn part_groups(caption: String, plan: &CaptionPlan) -> String {
     }
 }
 
-/// One line, with one choice of each `{a|b}`. A doubled brace is a plain one.
-fn draw_wildcards(caption: &str, key: Key) -> String {
-    let mut generator = key.generator(Purpose::Wildcard);
-    let lines: Vec<_> = caption.split('\n').collect();
-    let mut characters = lines.choose(&mut generator).unwrap_or(&"").chars().peekable();
+/// With one choice of each `{a|b}`. A doubled brace is a plain one.
+fn draw_wildcards(line: &str, mut generator: impl Rng) -> String {
+    let mut characters = line.chars().peekable();
     // The choices of the wildcard that is open, if one is.
     let (mut drawn, mut choices) = (String::new(), Vec::<String>::new());
     while let Some(character) = characters.next() {

@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 
 use super::batches::Moment;
 use super::buckets::Bucketer;
+use super::shard::Shard;
 use super::{Dataset, Encoding, Latents, Order, caption, manifest, tags};
 use crate::config::{CaptionPlan, Given, PreviewPlan};
 use crate::device::Device;
@@ -145,6 +146,26 @@ fn masks_follow_their_pictures_and_skipping_changes_nothing() {
     assert_eq!(last, [(999_999_999, 333_333_333, true), (1_000_000_000, 333_333_334, false)]);
 }
 
+#[test]
+fn a_control_reaches_its_example_as_the_encoder_would_take_it() {
+    let folder = tempfile::tempdir().unwrap();
+    let [pictures, controls] = ["8_cat", "controls"].map(|name| folder.path().join(name));
+    [&pictures, &controls].into_iter().for_each(|folder| write_picture(&folder.join("a.png"), 20));
+    let mut options = json!({"train_data_dir": pictures, "flip_aug": true, "random_crop": true, "max_train_steps": 8});
+    assert!(examples(&options, 6).iter().all(|example| example.control.is_none()));
+    options["conditioning_data_dir"] = json!(controls);
+    let mut sides = BTreeSet::new();
+    for Example { control, framing, .. } in examples(&options, 0) {
+        let control = control.unwrap();
+        let is_mirrored = control.values[0] < 0.0;
+        let is_white = |x: usize| if is_mirrored { x + framing.crop.0 >= 28 } else { x + framing.crop.0 < 20 };
+        let row = (0..32).flat_map(|x| [if is_white(x) { 1.0 } else { -1.0 }, 99.0 / 127.5 - 1.0, -1.0, 0.0]);
+        assert_eq!((control.size, control.values), (framing.target, Vec::from_iter(row).repeat(32)));
+        sides.insert(is_mirrored);
+    }
+    assert_eq!(sides.len(), 2);
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { cases: 400, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
 
@@ -178,6 +199,22 @@ proptest! {
             fs::write(&file, &text).unwrap();
             let entries = manifest::read(file.path(), &plan(&json!({})).data.datasets[0].subsets[0], &mut problems);
             prop_assert!(text.is_empty() || !entries.is_empty() || problems.finish().is_err());
+        }
+    }
+
+    #[test]
+    fn any_damage_to_parquet(damage in any::<[(prop::sample::Index, u8); 3]>()) {
+        let mut bytes = fs::read(format!("{FIXTURES}/poses/parquet/data/train-00001-of-00002.parquet")).unwrap();
+        damage.into_iter().for_each(|(place, byte)| *place.get_mut(&mut bytes) = byte);
+        let file = tempfile::NamedTempFile::new().unwrap();
+        fs::write(&file, bytes).unwrap();
+        let read = Shard::open(file.path().into()).and_then(|shard| {
+            shard.pictures("", "pose")?.bytes.iter().try_for_each(|&leaf| shard.read(leaf, shard.rows(), |_| Ok(())))?;
+            Ok((shard.read_texts(shard.texts("", "choices")?, shard.rows())?.len(), shard.rows()))
+        });
+        match read {
+            Ok((texts, rows)) => prop_assert_eq!(texts, rows),
+            Err(error) => prop_assert!(error.to_string().contains(&*file.path().to_string_lossy())),
         }
     }
 

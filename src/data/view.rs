@@ -1,4 +1,4 @@
-//! A picture and its mask as one step sees them: resized, cropped, tinted and mirrored.
+//! A picture, its mask and its control as one step sees them: resized, cropped, tinted and mirrored.
 
 use std::path::Path;
 
@@ -53,7 +53,7 @@ impl Picture {
 
     /// The picture at its training size.
     pub(super) fn pixels(&self, view: View) -> Result<RgbaImage> {
-        let mut pixels = picture::open(&self.path, self.hash, |mut whole| {
+        let mut pixels = picture::open(&self.path, self.hash, None, |mut whole| {
             // A mask's half-transparent parts would otherwise be learnt as pale.
             if !self.handling.alpha_mask {
                 lay_on_white(&mut whole);
@@ -68,13 +68,23 @@ impl Picture {
 
     /// Its mask at the training size. A mask file beats transparency, as in kohya.
     pub(super) fn mask(&self, view: View) -> Result<Option<GrayImage>> {
-        let (path, hash, channel) = match &self.mask {
-            Some((path, hash)) => (path, *hash, 0),
-            None if self.handling.alpha_mask => (&self.path, self.hash, 3),
+        let (cut, channel) = match &self.mask {
+            Some(mask) => (mask.open(|whole| self.cut(&whole, view, &mask.path))?, 0),
+            None if self.handling.alpha_mask => {
+                (picture::open(&self.path, self.hash, None, |whole| self.cut(&whole, view, &self.path))?, 3)
+            }
             None => return Ok(None),
         };
-        let cut = picture::open(path, hash, |whole| self.cut(&whole, view, path))?;
         Ok(Some(GrayImage::from_fn(cut.width(), cut.height(), |x, y| Luma([cut[(x, y)][channel]]))))
+    }
+
+    /// Its control at the training size. The colours of a control have a meaning, so it is never tinted.
+    pub(super) fn control(&self, view: View) -> Result<Option<RgbaImage>> {
+        let Some(control) = &self.control else { return Ok(None) };
+        control.open(|mut whole| {
+            lay_on_white(&mut whole);
+            self.cut(&whole, view, &control.path).map(Some)
+        })
     }
 
     fn cut(&self, whole: &RgbaImage, view: View, path: &Path) -> Result<RgbaImage> {

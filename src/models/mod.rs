@@ -102,6 +102,9 @@ pub struct Example {
     pub loss_weight: f32,
     /// A weight from 0 to 1 for each latent, row by row.
     pub loss_mask: Option<Vec<f32>>,
+    /// At the size in pixels of `framing.target`, as `ImageEncoder::encode` takes a picture.
+    #[cfg_attr(not(test), expect(dead_code, reason = "no network reads it yet"))]
+    pub control: Option<Image>,
 }
 
 /// One replica's part of a batch.

@@ -52,6 +52,7 @@ pub fn stand_in(facts: Facts, size: Size, key: Key) -> Example {
         key,
         loss_weight: 1.0,
         loss_mask: None,
+        control: None,
     }
 }
 

@@ -17,6 +17,7 @@ use memmap2::Mmap;
 use safetensors::{SafeTensorError, SafeTensors};
 
 pub use folder::{Folder, read_json};
+pub use hub::HubDataset;
 pub use key_map::KeyMap;
 pub use lineage::family_of_layers;
 pub use stored::Stored;

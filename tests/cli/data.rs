@@ -11,6 +11,11 @@ pub const DATA_OPTIONS: &[(&str, &str, &str)] = &[
     ("train_data_dir", "", "class"),
     ("dataset_config", "", "data.toml"),
     ("in_json", "", "list.json"),
+    ("dataset_name", "--train_data_dir= --dataset_name img/2_cat", "plain"),
+    ("dataset_config_name", "--train_data_dir= --dataset_name configs", "other"),
+    ("image_column", "--train_data_dir configs/other", "pose"),
+    ("conditioning_image_column", "--train_data_dir configs/other", "pose"),
+    ("max_train_samples", "", "2"),
     ("dataset_repeats", "--train_data_dir plain", "3"),
     ("reg_data_dir", "", "class"),
     ("prior_loss_weight", "--reg_data_dir class", "0.5"),
@@ -66,6 +71,8 @@ fn each_option_changes_what_training_sees() {
     (0..12).for_each(|index| studio.picture(&format!("plain/{index}.png"), 40, 40));
     studio.write("data.toml", "[[datasets]]\n[[datasets.subsets]]\nimage_dir = 'plain'");
     studio.write("list.json", json!({"2_cat/0": {"caption": "a", "title": "b"}}).to_string());
+    studio.picture("configs/a.png", 40, 40);
+    studio.copy_folder(&fixture("poses/imagefolder/train"), "configs/other");
     let seen = |flags: &str| {
         let pictures = preview(&studio, flags)["pictures"].take();
         let files = studio.files("seen").into_iter().map(|name| fs::read(studio.path(&format!("seen/{name}"))).ok());

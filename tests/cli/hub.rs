@@ -17,8 +17,8 @@ fn files_under(root: &Path, folder: &Path) -> Vec<String> {
     paths.flat_map(|path| if path.is_dir() { files_under(root, &path) } else { vec![name(&path)] }).collect()
 }
 
-/// Serves `root` as the repository `owner/tiny`. Returns its address, and the paths that are asked for.
-fn serve(root: PathBuf) -> (String, Receiver<String>) {
+/// Serves `root` as the model and the dataset `owner/tiny`. Returns its address, and the paths that are asked for.
+pub fn serve(root: PathBuf) -> (String, Receiver<String>) {
     let (listener, (sender, requests)) = (TcpListener::bind("127.0.0.1:0").unwrap(), channel());
     let address = format!("http://{}", listener.local_addr().unwrap());
     std::thread::spawn(move || {
@@ -26,9 +26,9 @@ fn serve(root: PathBuf) -> (String, Receiver<String>) {
             let head: Vec<_> =
                 BufReader::new(&stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
             let path = head[0].split(' ').nth(1).unwrap();
-            let body = match path.strip_prefix("/owner/tiny/resolve/main/") {
+            let body = match path.trim_start_matches("/datasets").strip_prefix("/owner/tiny/resolve/main/") {
                 Some(file) => fs::read(root.join(file)).ok(),
-                None => path.starts_with("/api/models/owner/tiny").then(|| {
+                None => (path.starts_with("/api/") && path.contains("s/owner/tiny")).then(|| {
                     let files: Vec<_> =
                         files_under(&root, &root).iter().map(|name| json!({"rfilename": name})).collect();
                     json!({"sha": "c0ffee", "siblings": files}).to_string().into_bytes()

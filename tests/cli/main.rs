@@ -12,6 +12,7 @@ mod hub;
 mod measure;
 mod models;
 mod options;
+mod pairs;
 mod pictures;
 mod replicas;
 mod resume;

@@ -42,12 +42,14 @@ fn every_format_is_upright_with_its_colours_and_on_white() {
     assert!(has_halves(&studio, "masks/grey-8", [WHITE, WHITE]));
 }
 
+/// In EXIF.
+pub const TURNED_BY_A_QUARTER: &[u8] = b"MM\0\x2a\0\0\0\x08\0\x01\x01\x12\0\x03\0\0\0\x01\0\x06\0\0\0\0\0\0";
+
 #[test]
 fn a_photo_is_turned_before_its_bucket_is_chosen() {
     let studio = Studio::new();
     let mut encoder = image::codecs::jpeg::JpegEncoder::new(fs::File::create(studio.place("photos/a.jpg")).unwrap());
-    let turned_by_a_quarter = b"MM\0\x2a\0\0\0\x08\0\x01\x01\x12\0\x03\0\0\0\x01\0\x06\0\0\0\0\0\0";
-    image::ImageEncoder::set_exif_metadata(&mut encoder, turned_by_a_quarter.to_vec()).unwrap();
+    image::ImageEncoder::set_exif_metadata(&mut encoder, TURNED_BY_A_QUARTER.to_vec()).unwrap();
     // Cameras write headers that are longer than one read.
     image::ImageEncoder::set_icc_profile(&mut encoder, vec![0; 200_000]).unwrap();
     encoder.encode_image(&RgbImage::new(64, 16)).unwrap();

@@ -13,6 +13,8 @@ use crate::config::{Given, Options};
 use crate::error::{Problems, Result};
 use crate::progress::Progress;
 
+pub const IMAGE_COLUMN: &str = "image";
+
 pub struct DataPlan {
     /// Never empty. A batch holds the pictures of one.
     pub datasets: Vec<DatasetPlan>,
@@ -20,6 +22,8 @@ pub struct DataPlan {
     pub batches_per_step: usize,
     /// A batch is this many times as large as each dataset says, and each replica takes its part.
     pub replicas: usize,
+    /// Only the first this many pictures are taken, beside those for regularisation.
+    pub most_pictures: usize,
     pub prior: Option<PriorPlan>,
 }
 
@@ -51,7 +55,9 @@ pub struct SubsetPlan {
     pub reads_captions: bool,
     pub caption_extension: Option<String>,
     pub caption_column: Option<String>,
+    pub image_column: String,
     pub mask_folder: Option<PathBuf>,
+    pub controls: Option<Controls>,
     pub handling: Handling,
     /// The share of its pictures that is held back for validation, and the seed that chooses them.
     pub held_back: (f64, u64),
@@ -65,6 +71,22 @@ pub enum Source {
     Folder(PathBuf),
     /// A file that lists pictures and their captions, and the folder that its paths start from.
     Manifest { file: PathBuf, folder: PathBuf },
+    /// A dataset as the `datasets` library knows it, by its path or its Hub id.
+    Named { name: PathBuf, config: Option<String> },
+}
+
+/// Where the control of each picture is.
+pub enum Controls {
+    /// Under the picture's stem.
+    Folder(PathBuf),
+    Column(String),
+}
+
+impl DataPlan {
+    /// Whether the pictures have controls. All do, or none.
+    pub fn is_paired(&self) -> bool {
+        self.datasets.iter().flat_map(|dataset| &dataset.subsets).any(|subset| subset.controls.is_some())
+    }
 }
 
 /// What happens to a picture on its way into a step.
@@ -142,6 +164,7 @@ impl Options {
                     ("train_data_dir", &mut self.train_data_dir),
                     ("reg_data_dir", &mut self.reg_data_dir),
                     ("in_json", &mut self.in_json),
+                    ("dataset_name", &mut self.dataset_name),
                     ("instance_data_dir", &mut self.instance_data_dir),
                 ] {
                     warnings.extend(path.take().map(|_| format!("{name} does nothing: {origin} lists the pictures.")));
@@ -159,10 +182,20 @@ impl Options {
 
         let subsets = || datasets.iter().flat_map(|dataset| &dataset.subsets);
         let has_mask_files = subsets().any(|subset| subset.mask_folder.is_some());
-        if has_mask_files && !self.masked_loss {
-            problems.add(
-                "conditioning_data_dir is set, but only masked_loss uses it. Set masked_loss = true, or remove it.",
-            );
+        if let Some(bare) = subsets().find(|subset| subset.controls.is_none())
+            && subsets().any(|subset| subset.controls.is_some())
+        {
+            problems.add(format!(
+                "The pictures of {} have no controls, and others do. Give each subset of a dataset config its conditioning_data_dir, or remove those pictures.",
+                bare.origin
+            ));
+        }
+        if self.conditioning_image_column.is_some() && matches!(self.controls(), Some(Controls::Folder(_))) {
+            problems
+                .add("conditioning_data_dir and conditioning_image_column both give the controls. Remove one of them.");
+        }
+        if self.dataset_config_name.is_some() && self.dataset_name.is_none() {
+            warnings.push("dataset_config_name does nothing without dataset_name.".into());
         }
         if self.masked_loss && !has_mask_files && !subsets().any(|subset| subset.handling.alpha_mask) {
             warnings.push("masked_loss does nothing without conditioning_data_dir or alpha_mask.".into());
@@ -173,7 +206,14 @@ impl Options {
             (false, false) => LatentStore::Temporary,
         };
         let prior = datasets.first().and_then(|dataset| self.prior(dataset.resolution, problems, warnings));
-        DataPlan { datasets, store, batches_per_step: self.gradient_accumulation_steps.0, replicas: 1, prior }
+        DataPlan {
+            datasets,
+            store,
+            most_pictures: self.max_train_samples.map_or(usize::MAX, |count| count.0),
+            batches_per_step: self.gradient_accumulation_steps.0,
+            replicas: 1,
+            prior,
+        }
     }
 
     pub(super) fn with_absolute_data_paths(&self) -> Self {
@@ -193,6 +233,9 @@ impl Options {
         {
             *path = path::absolute(&*path).unwrap_or_else(|_| path.clone());
         }
+        // A name that is no path is a Hub id.
+        options.dataset_name =
+            options.dataset_name.map(|name| path::absolute(&name).ok().filter(|path| path.exists()).unwrap_or(name));
         options
     }
 
@@ -222,6 +265,10 @@ impl Options {
     /// The subsets of a run that has no dataset config.
     fn own_subsets(&self, problems: &mut Problems) -> Vec<SubsetPlan> {
         let sources = [
+            (
+                self.dataset_name.clone().map(|name| Source::Named { name, config: self.dataset_config_name.clone() }),
+                "dataset_name",
+            ),
             (self.manifest(), "in_json"),
             (self.train_data_dir.clone().filter(|_| self.in_json.is_none()).map(Source::Tree), "train_data_dir"),
             (self.instance_data_dir.clone().map(Source::Tree), "instance_data_dir"),
@@ -230,7 +277,7 @@ impl Options {
         let pictures = sources.next().map(|(source, origin)| self.subset(source, origin.into(), false));
         match (&pictures, sources.next()) {
             (None, _) => problems
-                .add("train_data_dir is not set. Set it in the config, or pass --train_data_dir or --dataset_config."),
+                .add("train_data_dir is not set. Set it in the config, or pass --train_data_dir, --dataset_name or --dataset_config."),
             (Some(first), Some((_, second))) => {
                 problems.add(format!("{} and {second} both give the pictures. Remove one of them.", first.origin));
             }
@@ -239,9 +286,15 @@ impl Options {
         let regularisation = self.reg_data_dir.clone().map(|folder| SubsetPlan {
             repeats: 1,
             mask_folder: None,
+            controls: None,
             ..self.subset(Source::Tree(folder), "reg_data_dir".into(), true)
         });
         self.with_dreambooth(pictures).chain(regularisation).collect()
+    }
+
+    fn controls(&self) -> Option<Controls> {
+        let folder = self.conditioning_data_dir.clone().filter(|_| !self.masked_loss);
+        folder.map(Controls::Folder).or(self.conditioning_image_column.clone().map(Controls::Column))
     }
 
     fn manifest(&self) -> Option<Source> {
@@ -262,7 +315,9 @@ impl Options {
                 .as_ref()
                 .map(|ending| ending.trim().trim_start_matches('.').to_owned()),
             caption_column: self.caption_column.clone(),
-            mask_folder: self.conditioning_data_dir.clone(),
+            image_column: if is_regularisation { IMAGE_COLUMN.into() } else { self.image_column.clone() },
+            mask_folder: self.conditioning_data_dir.clone().filter(|_| self.masked_loss),
+            controls: self.controls(),
             handling: Handling {
                 captions: self.captions(),
                 flip: self.flip_aug,

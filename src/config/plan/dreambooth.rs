@@ -18,6 +18,7 @@ impl Options {
             class_tokens: self.class_prompt.clone(),
             reads_captions: false,
             mask_folder: None,
+            controls: None,
             ..self.subset(Source::Folder(folder), "class_data_dir".into(), true)
         });
         subject.into_iter().chain(class)

@@ -90,6 +90,10 @@ impl Plan {
         let (mut options, mut warnings) = given.options(&mut problems);
         let data = options.data(&mut problems, &mut warnings);
 
+        if data.is_paired() {
+            problems.add("The pictures have controls, which this network does not use. Remove conditioning_image_column or conditioning_data_dir; for masks, set masked_loss = true.");
+        }
+
         let mut required = |name: &str, path: &Option<PathBuf>| {
             path.clone().unwrap_or_else(|| {
                 problems.add(format!("{name} is not set. Set it in the config, or pass --{name}."));

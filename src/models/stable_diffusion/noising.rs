@@ -187,6 +187,7 @@ mod tests {
         for sample in 0..samples {
             let (key, framing) = (Key::new(0, sample, 0), Framing::whole(size));
             let example = Example {
+                control: None,
                 distribution: distribution.clone(),
                 caption: String::new(),
                 framing,
