@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 use std::fs::File;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
 
 use parquet::basic::{ConvertedType, Type};
@@ -33,10 +34,16 @@ fn damaged(path: &Path, cause: impl Display) -> Error {
     Error::input(format!("{} cannot be read as Parquet ({cause}). Download it again.", path.display()))
 }
 
+/// The parquet crate panics at some kinds of damage.
+fn guarded<T>(path: &Path, read: impl FnOnce() -> parquet::errors::Result<T>) -> Result<T> {
+    let result = catch_unwind(AssertUnwindSafe(read)).map_err(|_| damaged(path, "it is damaged"))?;
+    result.map_err(|cause| damaged(path, cause))
+}
+
 impl Shard {
     pub fn open(path: PathBuf) -> Result<Self> {
         let file = File::open(&path).map_err(|cause| Error::unreadable(&path, cause))?;
-        Ok(Self { reader: SerializedFileReader::new(file).map_err(|cause| damaged(&path, cause))?, path })
+        Ok(Self { reader: guarded(&path, || SerializedFileReader::new(file))?, path })
     }
 
     pub fn rows(&self) -> usize {
@@ -84,20 +91,21 @@ impl Shard {
 
     /// Gives the values in each of the first `rows` to `take`: none for a null, and any number for a list.
     pub fn read(&self, leaf: Leaf, rows: usize, mut take: impl FnMut(&[ByteArray]) -> Result<()>) -> Result<()> {
-        let (mut left, broken) = (rows, |cause| damaged(&self.path, cause));
+        let mut left = rows;
         for group in 0..self.reader.num_row_groups() {
             if left == 0 {
                 break;
             }
-            let group = self.reader.get_row_group(group).map_err(broken)?;
-            let ColumnReader::ByteArrayColumnReader(mut column) = group.get_column_reader(leaf.0).map_err(broken)?
+            let group = guarded(&self.path, || self.reader.get_row_group(group))?;
+            let ColumnReader::ByteArrayColumnReader(mut column) =
+                guarded(&self.path, || group.get_column_reader(leaf.0))?
             else {
                 return Err(damaged(&self.path, "a column is not of its stated type"));
             };
             for _ in 0..left.min(group.metadata().num_rows().try_into().unwrap_or(0)) {
                 let (mut defined, mut repeated, mut values) = (Vec::new(), Vec::new(), Vec::new());
-                if column.read_records(1, Some(&mut defined), Some(&mut repeated), &mut values).map_err(broken)?.0 == 0
-                {
+                let read = || column.read_records(1, Some(&mut defined), Some(&mut repeated), &mut values);
+                if guarded(&self.path, read)?.0 == 0 {
                     return Err(damaged(&self.path, "a column is cut short"));
                 }
                 take(&values)?;
