@@ -74,6 +74,7 @@ fn validation(history: &[Metrics], best: Option<&Best>) -> Option<Chart> {
         |class, point: Point| Mark { class, point, text: format!("Step {}: {}", count(point.0), number(point.1)) };
     let mut marks: Vec<_> =
         losses.iter().filter(|_| losses.len() <= MOST_MARKS).map(|&point| mark("dot", point)).collect();
+    let best = best.filter(|best| losses.iter().any(|&(step, _)| step == best.step));
     marks.extend(best.map(|best| mark("best", (best.step, best.loss))));
     let (latest, plot) = (number(losses.last()?.1), plot(history, Scale::Close, lines, marks)?);
     Some(Chart { title: "Validation loss", latest, is_large: true, plot })

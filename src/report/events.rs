@@ -77,6 +77,7 @@ pub struct Events {
 impl Events {
     /// A resumed run's file starts with its `history` and its earlier `pictures` (step, prompt, PNG), and
     /// replaces our other files in the folder. So no reader shows a step twice, nor one that was lost.
+    /// A new run moves those files aside.
     pub fn start(
         folder: &Path,
         steps_done: usize,
@@ -85,7 +86,7 @@ impl Events {
     ) -> Result<Self> {
         let started = now();
         let earlier = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
-        let earlier: Vec<_> = earlier.filter(|path| is_ours(path)).collect();
+        let earlier: Vec<_> = earlier.filter_map(|path| Some((stamp(&path)?, path))).collect();
         let path = folder.join(format!("{}{started:.6}{}", NAME.0, NAME.1));
         let file = fs::create_dir_all(folder).and_then(|()| File::create_new(&path));
         let file =
@@ -99,24 +100,27 @@ impl Events {
         // A TensorBoard that is running forgets what it has read from this step on.
         let (step, session_log) = (if is_whole { 0 } else { first as i64 }, Some(SessionLog { status: SESSION_START }));
         events.write(Event { wall_time, step, session_log, ..Event::default() })?;
-        for metrics in history {
-            wall_time += metrics.seconds;
-            events.add_step_at(wall_time, metrics)?;
+        // wandb needs steps and times in order across all tags.
+        let mut pictures = pictures.peekable();
+        for metrics in history.iter().map(Some).chain([None]) {
+            let is_before = |(step, ..): &(usize, _, _)| metrics.is_none_or(|metrics| *step < metrics.step);
+            while let Some((step, prompt, png)) = pictures.next_if(is_before) {
+                wall_time += 1e-6;
+                events.add_picture(wall_time, step, prompt, png)?;
+            }
+            if let Some(metrics) = metrics {
+                wall_time += metrics.seconds;
+                events.add_step(wall_time, metrics)?;
+            }
         }
-        for (step, prompt, png) in pictures {
-            events.add_picture(step, prompt, png)?;
-        }
-        if is_whole && steps_done > 0 {
-            earlier.into_iter().for_each(|path| drop(fs::remove_file(path)));
+        // Where this fails, or the history is not whole, the start of the session hides what is stale.
+        for (stamp, path) in earlier.into_iter().filter(|_| is_whole) {
+            let _ = if steps_done > 0 { fs::remove_file(path) } else { move_aside(&path, &stamp) };
         }
         Ok(events)
     }
 
-    pub fn add_step(&mut self, metrics: &Metrics) -> Result<()> {
-        self.add_step_at(now(), metrics)
-    }
-
-    fn add_step_at(&mut self, wall_time: f64, metrics: &Metrics) -> Result<()> {
+    pub fn add_step(&mut self, wall_time: f64, metrics: &Metrics) -> Result<()> {
         self.recent_losses.push_front(metrics.loss);
         self.recent_losses.truncate(AVERAGED_STEPS);
         let each_step = [
@@ -139,13 +143,13 @@ impl Events {
     }
 
     /// A file that is no PNG any more is passed over.
-    pub fn add_picture(&mut self, step: usize, prompt: usize, png: Vec<u8>) -> Result<()> {
+    pub fn add_picture(&mut self, wall_time: f64, step: usize, prompt: usize, png: Vec<u8>) -> Result<()> {
         let Ok((width, height)) = ImageReader::with_format(Cursor::new(&png), ImageFormat::Png).into_dimensions()
         else {
             return Ok(());
         };
         let image = Some(Image { height, width, channels: 3, png });
-        self.summarise(now(), step, vec![Value { tag: format!("sample_{prompt}"), simple_value: None, image }])
+        self.summarise(wall_time, step, vec![Value { tag: format!("sample_{prompt}"), simple_value: None, image }])
     }
 
     fn summarise(&mut self, wall_time: f64, step: usize, values: Vec<Value>) -> Result<()> {
@@ -161,9 +165,18 @@ impl Events {
     }
 }
 
-fn is_ours(path: &Path) -> bool {
-    let name = path.file_name().unwrap_or_default().to_string_lossy();
-    name.starts_with(NAME.0) && name.ends_with(NAME.1)
+/// The second in which one of our files was started.
+fn stamp(path: &Path) -> Option<String> {
+    let time = path.file_name()?.to_str()?.strip_prefix(NAME.0)?.strip_suffix(NAME.1)?;
+    time.split('.').next().map(str::to_owned)
+}
+
+/// From `RUN` to `RUN-STAMP`, which TensorBoard shows as another run.
+fn move_aside(path: &Path, stamp: &str) -> std::io::Result<()> {
+    let mut folder = path.parent().unwrap_or(path).as_os_str().to_owned();
+    folder.push(format!("-{stamp}"));
+    fs::create_dir_all(&folder)?;
+    fs::rename(path, Path::new(&folder).join(path.file_name().unwrap_or_default()))
 }
 
 /// Seconds since 1970.

@@ -15,7 +15,7 @@ use std::fs;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use events::Events;
+use events::{Events, now};
 use image::RgbImage;
 pub use metrics::Metrics;
 use metrics::MetricsFile;
@@ -110,7 +110,7 @@ impl Report {
     pub fn add_step(&mut self, metrics: &Metrics) -> Result<()> {
         self.metrics_file.append(metrics)?;
         self.history.push(metrics.clone());
-        self.log(|events| events.add_step(metrics));
+        self.log(|events| events.add_step(now(), metrics));
         self.refresh();
         Ok(())
     }
@@ -118,15 +118,15 @@ impl Report {
     /// Saves the picture for the prompt at that place in `About::prompts`. Step 0 is before training.
     pub fn add_sample(&mut self, step: usize, prompt: usize, picture: &RgbImage) -> Result<PathBuf> {
         let (path, png) = self.samples.save(step, prompt, picture)?;
-        self.log(|events| events.add_picture(step, prompt, png));
+        self.log(|events| events.add_picture(now(), step, prompt, png));
         self.has_news = true;
         self.refresh();
         Ok(path)
     }
 
+    /// The page shows it, like a warning, from the next step or sample on.
     pub fn set_best(&mut self, best: Best) {
         (self.best, self.has_news) = (Some(best), true);
-        self.refresh();
     }
 
     pub fn warn(&mut self, warning: &str) {
