@@ -97,7 +97,10 @@ pub fn conclude(outcome: &Outcome) -> String {
             best.adapter, best.step, best.validation_loss
         )
     });
-    let upload = outcome.wandb_command.as_ref().map(|command| format!("To upload the curves, run: {command}"));
+    // From 0.30 on, `wandb sync` reads no TensorBoard events.
+    let upload = outcome.wandb_command.as_ref().map(|command| {
+        format!("To upload the curves, run:\n  pip install wandb==0.29.0 tensorboard pillow\n  {command}")
+    });
     let report = outcome.report.as_ref().map(|page| format!("The report is {page}"));
     [Some(saved), best, upload, report].into_iter().flatten().collect::<Vec<_>>().join("\n")
 }

@@ -84,6 +84,8 @@ impl Scale {
         };
         // Rounding must not add a tick to a value that lies on one.
         let (first, last) = ((low / interval + 1e-6).floor() as i64, (high / interval - 1e-6).ceil() as i64);
+        // A level line runs through the middle.
+        let (first, last) = if last > first { (first, last) } else { (first - i64::from(first != 0), first + 1) };
         let label = |place: f64| match self {
             Self::Powers(base) if (0.0..1e6_f64.log(base)).contains(&place) => count(base.powf(place).round() as usize),
             Self::Powers(base) if base.powf(place) > 1e-4 && place < 0.0 => {
@@ -94,7 +96,7 @@ impl Scale {
             _ if !(1e-2..1e6).contains(&high.abs()) => short_exponent(place, 4),
             _ => format!("{place:.*}", (-(interval.log10() + 1e-6).floor()).max(0.0) as usize),
         };
-        (first..=last.max(first + 1)).map(|index| index as f64 * interval).map(|place| (place, label(place))).collect()
+        (first..=last).map(|index| index as f64 * interval).map(|place| (place, label(place))).collect()
     }
 }
 

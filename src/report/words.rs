@@ -10,7 +10,7 @@ pub fn count(count: usize) -> String {
 pub fn number(value: f64) -> String {
     match value.abs() {
         0.0 => "0".into(),
-        1e-3..1e6 => format!("{value:.*}", (3.0 - value.abs().log10().floor()).max(0.0) as usize),
+        1e-2..1e6 => format!("{value:.*}", (3.0 - value.abs().log10().floor()).max(0.0) as usize),
         _ => short_exponent(value, 3),
     }
 }

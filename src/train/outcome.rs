@@ -33,8 +33,8 @@ impl From<&Best> for BestAdapter {
     }
 }
 
-/// What uploads `events`, if they are meant for Weights & Biases.
+/// What uploads `events`, if they are meant for Weights & Biases. Without `--legacy` it finds "no runs".
 pub fn wandb_command(events: &Events) -> Option<String> {
     let (project, folder) = (events.wandb_project.as_deref()?, events.folder.to_string_lossy());
-    shlex::try_join(["wandb", "sync", "--project", project, &folder]).ok()
+    shlex::try_join(["wandb", "sync", "--legacy", "--project", project, &folder]).ok()
 }

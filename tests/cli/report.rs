@@ -119,6 +119,7 @@ mod in_chromium {
 
         fs::copy(studio.path("alone/page.html"), studio.path("out/page.html")).unwrap();
         browser.open(&studio.path("out/page.html"), 1920, "light");
+        browser.value("document.querySelector('.row a').scrollIntoView()");
         browser.click(".row a");
         assert_eq!(browser.value("document.title"), format!("{name}_000000_00_7.png (32×32)"));
     }
