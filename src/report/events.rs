@@ -86,6 +86,7 @@ impl Events {
     ) -> Result<Self> {
         let started = now();
         let earlier = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
+        let earlier = earlier.filter(|path| path.metadata().is_ok_and(|file| file.len() > 0));
         let earlier: Vec<_> = earlier.filter_map(|path| Some((stamp(&path)?, path))).collect();
         let path = folder.join(format!("{}{started:.6}{}", NAME.0, NAME.1));
         let file = fs::create_dir_all(folder).and_then(|()| File::create_new(&path));
@@ -115,7 +116,10 @@ impl Events {
         }
         // Where this fails, or the history is not whole, the start of the session hides what is stale.
         for (stamp, path) in earlier.into_iter().filter(|_| is_whole) {
-            let _ = if steps_done > 0 { fs::remove_file(path) } else { move_aside(&path, &stamp) };
+            if steps_done > 0 || move_aside(&path, &stamp).is_ok() {
+                // Emptied, because TensorBoard's Python reader stalls on a file that is gone.
+                let _ = File::create(path);
+            }
         }
         Ok(events)
     }

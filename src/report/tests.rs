@@ -98,6 +98,20 @@ fn a_long_run_shows_a_bounded_grid_with_its_first_best_and_last_samples() {
 }
 
 #[test]
+fn a_control_picture_starts_its_row_and_a_failed_sample_leaves_a_gap() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut about = about(folder.path(), 1, 0);
+    about.prompts[1].control = Some(RgbImage::new(1024, 512));
+    let mut report = Report::start(about).unwrap();
+    report.add_sample(0, 1, &RgbImage::new(8, 8)).unwrap();
+    let page = last_page(&mut report);
+    let rows: Vec<_> = page.split(r#"class="row""#).skip(1).collect();
+    assert!(rows[0].contains("not drawn") && !rows[0].contains("<img"));
+    let [control, sample] = [r#"width="256" height="128""#, r#"width="8""#].map(|size| rows[1].find(size).unwrap());
+    assert!(control < sample);
+}
+
+#[test]
 fn a_resumed_run_has_its_steps_and_samples_up_to_its_state() {
     let folder = tempfile::tempdir().unwrap();
     let start = |steps_done| Report::start(about(folder.path(), 9, steps_done)).unwrap();

@@ -82,10 +82,13 @@ fn read(path: &Path) -> Log {
     log
 }
 
-fn only_log(studio: &Studio, folder: &str) -> Log {
+/// The last of the folder's `count` files. Those before it must be there, for a running TensorBoard, but empty.
+fn only_log(studio: &Studio, folder: &str, count: usize) -> Log {
     let files = studio.files(folder);
-    assert!(files.len() == 1 && files[0].starts_with("events.out.tfevents."), "{files:?}");
-    read(&studio.path(folder).join(&files[0]))
+    assert!(files.len() == count && files.iter().all(|file| file.starts_with("events.out.tfevents.")), "{files:?}");
+    let mut logs: Vec<_> = files.iter().map(|file| read(&studio.path(folder).join(file))).collect();
+    assert!(logs[..count - 1].iter().all(|log| *log == Log::default()));
+    logs.remove(count - 1)
 }
 
 #[test]
@@ -108,7 +111,7 @@ fn the_events_hold_each_step_and_sample_once_even_after_a_resume() {
     studio.train(&format!("{flags} --max_train_steps 7 --save_every_n_steps 3 --save_state"));
     studio.train(&format!("{flags} --max_train_steps 5 --resume out/last-step00000003-state --learning_rate 2e-3"));
 
-    let log = only_log(&studio, "logs/last");
+    let log = only_log(&studio, "logs/last", 2);
     assert_eq!((&log.version[..], &log.starts[..]), (&b"brain.Event:2"[..], &[0][..]));
     let metrics = fs::read_to_string(studio.path("out/last.metrics.jsonl")).unwrap();
     let lines: Vec<Value> = metrics.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
@@ -136,8 +139,8 @@ fn a_new_run_of_the_same_name_keeps_the_old_curve_apart() {
     let studio = Studio::new();
     studio.train("--logging_dir logs --max_train_steps 3");
     studio.train("--logging_dir logs --max_train_steps 1");
-    let steps = |run: String| only_log(&studio, &format!("logs/{run}")).scalars["loss/current"].len();
-    assert_eq!(Vec::from_iter(studio.files("logs").into_iter().map(steps)), [1, 3]);
+    let steps = |(run, files)| only_log(&studio, &format!("logs/{run}"), files).scalars["loss/current"].len();
+    assert_eq!(Vec::from_iter(studio.files("logs").into_iter().zip([2, 1]).map(steps)), [1, 3]);
 }
 
 #[test]
@@ -154,7 +157,7 @@ fn a_run_resumed_into_another_folder_adds_to_the_curve() {
 fn wandb_gets_the_same_events_and_a_command_that_takes_them() {
     let studio = Studio::new();
     let said = studio.run("train run.toml --report_to wandb --tracker_project_name my+poses").ok().stdout;
-    assert_eq!(only_log(&studio, "out/logs/my poses/last").scalars["loss/current"].len(), 2);
+    assert_eq!(only_log(&studio, "out/logs/my poses/last", 1).scalars["loss/current"].len(), 2);
     assert!(said.contains("wandb sync --legacy --project 'my poses' 'out/logs/my poses/last'"), "{said}");
     assert!(said.contains("pip install wandb==0.29.0 tensorboard pillow"), "{said}");
 }
