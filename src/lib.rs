@@ -3,16 +3,13 @@
 //! The product is the `lorakiln` command; [`run`] is that command as a function.
 //! ARCHITECTURE.md in the repository describes the inside.
 
-#[allow(dead_code, reason = "control networks have no options yet")]
 mod adapters;
 mod cli;
 mod config;
 mod data;
 mod device;
 mod error;
-#[allow(dead_code, reason = "control networks have no options yet")]
 mod models;
-#[allow(dead_code, reason = "control networks have no options yet")]
 mod nn;
 mod ops;
 mod optim;
@@ -26,7 +23,6 @@ mod sample;
 mod testing;
 mod text_file;
 mod train;
-#[allow(dead_code, reason = "control networks have no options yet")]
 mod weights;
 
 pub use cli::run;

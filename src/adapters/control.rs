@@ -31,6 +31,11 @@ pub struct Control {
 }
 
 impl Control {
+    /// Whether `file` holds a ControlNet, in diffusers' layout or the original one.
+    pub fn is_controlnet(file: &Weights) -> bool {
+        ["controlnet_", "control_model.", "input_hint_block."].iter().any(|start| file.has(start))
+    }
+
     pub fn new(kind: impl ControlKind + 'static, weights: Weights) -> Result<Self> {
         let control = Self { kind: Rc::new(kind), weights };
         control.attach(&mut Adapters::default(), &Loader::new(&Device::cpu().rehearsal(), Policy::FULL), 1.0)?;

@@ -13,7 +13,7 @@ use super::layout::KOHYA_PAIR;
 use super::module::components;
 use crate::device::DType;
 use crate::error::{Error, Result};
-use crate::weights::{Export, Saved, Weights};
+use crate::weights::{Export, HASH_KEY, Saved, Weights};
 
 /// The metadata that holds `Trained`.
 const CUT_FROM: &str = "lorakiln.cut_from";
@@ -182,7 +182,7 @@ pub fn cut(weights: &Weights, rank: usize) -> Result<Cut> {
 
     let mut dtypes = file.modules.iter().map(|module| module.tensors[KOHYA_PAIR[0]].1.dtype());
     let dtype = dtypes.next().filter(|&first| dtypes.all(|dtype| dtype == first)).unwrap_or(DType::F32);
-    let export = Export::new(shortened.into_iter().flat_map(|module| module.tensors).collect(), dtype)?;
+    let export = Export::new(shortened.into_iter().flat_map(|module| module.tensors).collect(), dtype);
     let mut arguments: Option<Map<_, _>> = metadata.get(ARGUMENTS).and_then(|text| serde_json::from_str(text).ok());
     let unit = arguments.as_ref().and_then(|arguments| arguments.get("unit")?.as_str()?.parse().ok());
     let warning = unit.filter(|&unit| dynamic_rank.is_some() && !rank.is_multiple_of(unit)).map(|unit| {
@@ -204,9 +204,9 @@ pub fn cut(weights: &Weights, rank: usize) -> Result<Cut> {
             highest(&[false]).map_or(rank, |own| if kept.is_some() { own.min(rank) } else { rank }).to_string(),
         ),
         (CUT_FROM.into(), serde_json::json!(trained).to_string()),
-        ("sshs_model_hash".into(), export.hash()?),
+        (HASH_KEY.into(), String::new()),
     ]);
-    Ok(Cut { bytes: export.to_bytes(metadata)?, modules: file.modules.len(), from_rank, kept, warning })
+    Ok(Cut { bytes: export.into_bytes(metadata)?, modules: file.modules.len(), from_rank, kept, warning })
 }
 
 fn kept(modules: &[Held], shortened: &[Shortened]) -> Kept {

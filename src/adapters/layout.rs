@@ -21,7 +21,7 @@ fn cannot_hold(tensor: &str) -> Error {
 
 /// Refuses an adapter that `layout` could not save.
 pub fn check_layout(layout: AdapterLayout, targets: &[Target], plan: &NetworkPlan) -> Result<()> {
-    if layout == AdapterLayout::Kohya {
+    if layout == AdapterLayout::Kohya || plan.control.is_some() {
         return Ok(());
     }
     let designs = designs(targets, plan)?;

@@ -2,7 +2,8 @@
 
 use super::module::draw_kept;
 use super::{Control, ControlKind, Fresh};
-use crate::error::Result;
+use crate::config::LlliteSizes;
+use crate::error::{Error, Result};
 use crate::nn::{Adapter, Adapters, Builder, Changes, Conv, Linear, Step};
 use crate::ops::{self, Activation, Var};
 use crate::random::Purpose;
@@ -33,8 +34,16 @@ pub struct Lllite(pub Vec<LlliteSite>);
 impl Lllite {
     pub const PREFIX: &str = "lllite_";
 
-    /// A network that changes nothing yet. It embeds the picture in `embedding` values, and mixes in `rank`.
-    pub fn fresh(self, embedding: usize, rank: usize, seed: u64) -> Result<Control> {
+    /// The `embedding` and the `rank` of the network in `file`.
+    pub fn sizes(file: &Weights) -> Option<[usize; 2]> {
+        let (_, mid) = file.under(Self::PREFIX).find(|(name, _)| name.ends_with(".mid.0.weight"))?;
+        let &[rank, joined] = &mid.shape[..] else { return None };
+        Some([joined.checked_sub(rank)?, rank])
+    }
+
+    /// A network that changes nothing yet. Sizes that are not given are those of kohya's published ones.
+    pub fn fresh(self, sizes: LlliteSizes, seed: u64) -> Result<Control> {
+        let (embedding, rank) = (sizes.embedding.unwrap_or(32), sizes.rank.unwrap_or(64));
         let mut fresh = Fresh { weights: Weights { origin: "The new LLLite".into(), ..Weights::default() }, seed };
         for site in self.0.iter().filter(|site| site.is_usual) {
             let Some(kernels) = site.kernels() else { continue };
@@ -49,6 +58,9 @@ impl Lllite {
             layer("down.0", &[rank, site.inputs], 1.0);
             layer("mid.0", &[rank, rank + embedding], 1.0);
             layer("up.0", &[site.inputs, rank], 0.0);
+        }
+        if fresh.weights.tensors.is_empty() {
+            return Err(Error::input("This model has no layer that LLLite can change. Use a full ControlNet."));
         }
         Control::new(self, fresh.weights)
     }

@@ -22,7 +22,7 @@ pub use control::{Control, ControlKind, Fresh};
 pub use cut::{Cut, cut};
 pub use design::AdapterFile;
 use factor::Factor;
-pub use layout::{arrange, check_layout};
+pub use layout::check_layout;
 pub use lllite::{Lllite, LlliteSite};
 pub use network::Network;
 pub use summary::Summary;

@@ -4,9 +4,10 @@ use rand::Rng;
 use sha2::{Digest, Sha256};
 
 use super::design::{ALPHA, designs};
+use super::layout::arrange;
 use super::module::{Module, components};
 use super::{Control, Target};
-use crate::config::{NetworkPlan, Part};
+use crate::config::{NetworkPlan, OutputPlan, Part};
 use crate::device::{DType, Device, Tensor};
 use crate::error::Result;
 use crate::nn::{Adapters, Loader, Trained};
@@ -14,7 +15,7 @@ use crate::ops::kernels::{Combine, Kernel, MaxNorm};
 use crate::ops::{SquareSum, Tape};
 use crate::precision::{Cohort, Parameters, Role};
 use crate::random::{Key, Purpose};
-use crate::weights::Saved;
+use crate::weights::{Export, Saved};
 
 pub struct Network {
     pub parameters: Parameters,
@@ -26,6 +27,8 @@ pub struct Network {
     /// A control network's tensors, and the modules that they make.
     whole: Trained,
     whole_modules: usize,
+    /// If it is saved as a diffusers folder, that folder's config.
+    pub config: Option<serde_json::Value>,
 }
 
 impl Network {
@@ -44,7 +47,16 @@ impl Network {
             (modules[0].factors[0].chunk, device.upload(&rows.collect::<Vec<_>>(), 8, DType::F32))
         });
         let (plan, pairs) = (plan.clone(), pairs.collect());
-        Ok(Self { parameters, adapters, plan, pairs, modules, whole: Trained::default(), whole_modules: 0 })
+        Ok(Self {
+            parameters,
+            adapters,
+            plan,
+            pairs,
+            modules,
+            whole: Trained::default(),
+            whole_modules: 0,
+            config: None,
+        })
     }
 
     /// Trains every tensor of `control`, at the denoiser's rate.
@@ -54,7 +66,16 @@ impl Network {
         let builder = loader.builder(&control.weights, "", Role::Ordinary).training(&whole);
         control.kind.attach(&builder, &mut adapters, 1.0, plan.dropout.neuron)?;
         let (plan, whole_modules) = (plan.clone(), control.kind.modules(&control.weights));
-        Ok(Self { parameters, adapters, plan, modules: Vec::new(), pairs: Vec::new(), whole, whole_modules })
+        Ok(Self {
+            parameters,
+            adapters,
+            plan,
+            modules: Vec::new(),
+            pairs: Vec::new(),
+            whole,
+            whole_modules,
+            config: control.config(),
+        })
     }
 
     pub fn modules(&self) -> usize {
@@ -64,7 +85,7 @@ impl Network {
     /// The values that train, without the padding of their rows.
     pub fn values(&self) -> usize {
         let factors = self.modules.iter().flat_map(|module| &module.design.factors);
-        let whole = self.whole.shapes().map(|(_, shape)| shape.iter().product::<usize>());
+        let whole = self.whole.outline().into_iter().map(|(_, shape)| shape.iter().product::<usize>());
         factors.map(|factor| factor.rows * factor.columns()).chain(whole).sum()
     }
 
@@ -72,7 +93,8 @@ impl Network {
     pub fn fingerprints(&self) -> [String; 2] {
         let outlines =
             self.modules.iter().map(|module| format!("{} {}\n", module.design.target.name, module.design.outline()));
-        let outlines = outlines.chain(self.whole.shapes().map(|(name, shape)| format!("{name} {shape:?}\n")));
+        let outlines =
+            outlines.chain(self.whole.outline().into_iter().map(|(name, shape)| format!("{name} {shape:?}\n")));
         let starts = |cohort: Cohort| {
             format!("{:?}", cohort.spans.iter().map(|span| (span.chunk, span.start)).collect::<Vec<_>>())
         };
@@ -133,7 +155,8 @@ impl Network {
     /// The tensors of kohya's layout, from a tensor for each chunk.
     pub fn export(&self, chunks: &[Tensor]) -> Result<Vec<Saved>> {
         let Some(first) = chunks.first().filter(|_| !self.modules.is_empty()) else {
-            return self.whole.export(chunks).collect();
+            let tensors = self.whole.outline().into_iter().zip(self.whole.export(chunks));
+            return tensors.map(|((name, shape), values)| Ok(Saved { name, shape, values: values? })).collect();
         };
         let chunks = first.device().read(&chunks.iter().collect::<Vec<_>>())?;
         let mut tensors = Vec::new();
@@ -147,6 +170,15 @@ impl Network {
             save(ALPHA, Vec::new(), vec![design.alpha]);
         }
         Ok(tensors)
+    }
+
+    /// Its file, from a tensor for each chunk. A control network's is never whole in memory.
+    pub fn file<'a>(&'a self, chunks: &'a [Tensor], output: &OutputPlan, targets: &[Target]) -> Result<Export<'a>> {
+        let dtype = output.precision.into();
+        if self.modules.is_empty() {
+            return Ok(Export::lazy(self.whole.outline(), self.whole.export(chunks), dtype));
+        }
+        Ok(Export::new(arrange(self.export(chunks)?, output.layout, targets)?, dtype))
     }
 
     /// The gradients, under the names of their tensors.

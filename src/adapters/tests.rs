@@ -9,7 +9,7 @@ use crate::nn::{Conv, Linear, Loader, Pictures, Step};
 use crate::ops::{Grid, Tape, Var};
 use crate::precision::{Policy, Role};
 use crate::testing::{assert_close, fixture, on_each_device, step_plan};
-use crate::weights::{Export, Saved, Stored, write_atomically};
+use crate::weights::{Export, Saved, Stored};
 
 #[derive(serde::Deserialize)]
 struct Case {
@@ -42,7 +42,7 @@ on_each_device! {
             let factors = file.under(&prefix).filter(|(name, _)| ![".y", ".dx"].iter().any(|end| name.ends_with(end)) && !name.contains(".grad."));
             let factors = factors.map(|(name, stored)| Saved { name: name.clone(), shape: stored.shape.clone(), values: stored.to_vec() });
             let path = folder.path().join("start.safetensors");
-            write_atomically(&path, &Export::new(factors.collect(), DType::F32).unwrap().to_bytes(Default::default()).unwrap()).unwrap();
+            Export::new(factors.collect(), DType::F32).write(&path, Default::default()).unwrap();
             let Case { network_dim, network_alpha, network_args, layer } = case;
             let options = format!("network_dim = {network_dim}\nnetwork_alpha = {network_alpha}\nnetwork_args = {network_args:?}\nnetwork_weights = {path:?}");
             let network = Network::new(&device, &targets, &step_plan(&format!("network_module = 'lycoris.kohya'\n{options}")).network, 0).unwrap();

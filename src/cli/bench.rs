@@ -14,6 +14,7 @@ use crate::replicas::{Replicas, launch};
 use crate::train::{Bench, Timing, open_device};
 
 const REFERENCE_RUN: &str = include_str!("../../configs/sdxl-dylora-12gb.toml");
+const CONTROL_RUN: &str = "resolution = 1024\nmixed_precision = 'fp16'\nlearning_rate = 1e-5";
 
 /// Time the reference run's step: SDXL at full size, with random weights
 #[derive(Args)]
@@ -27,6 +28,9 @@ struct Arguments {
     /// Time a plain LoRA instead of the DyLoRA
     #[arg(long)]
     lora: bool,
+    /// Time a control network instead of the DyLoRA, with AdamW
+    #[arg(long, value_parser = ["controlnet", "lllite"], conflicts_with = "lora")]
+    control: Option<String>,
     /// Time this model instead
     #[arg(long)]
     model: Option<PathBuf>,
@@ -51,7 +55,11 @@ pub fn run(matches: &ArgMatches, console: &Console) -> Result<()> {
         return compare::run(&arguments.compare, console);
     }
     let as_lora = if arguments.lora { "[plain]\nnetwork_module = 'networks.lora'\nnetwork_args = []" } else { "" };
-    let options = flags::options(&format!("{REFERENCE_RUN}\n{as_lora}"), matches)?;
+    let run = match &arguments.control {
+        Some(module) => format!("network_module = '{module}'\n{CONTROL_RUN}"),
+        None => format!("{REFERENCE_RUN}\n{as_lora}"),
+    };
+    let options = flags::options(&run, matches)?;
     let lead = |replicas: &Replicas| time(&arguments, &options, replicas, console);
     launch(options.devices().listed.len(), lead, |replicas| time(&arguments, &options, replicas, &Console::mute()))
 }

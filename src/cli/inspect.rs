@@ -9,7 +9,7 @@ use indicatif::{BinaryBytes, HumanCount};
 use serde_json::{Map, Value, json};
 
 use super::{Console, flags};
-use crate::adapters::Summary;
+use crate::adapters::{Control, Summary};
 use crate::error::{Error, Result};
 use crate::models::Checkpoint;
 use crate::progress::Silent;
@@ -129,11 +129,10 @@ fn adapter(sheet: &mut Sheet, summary: &Summary, weights: &Weights) {
 fn model(sheet: &mut Sheet, path: &Path, weights: &Weights) {
     let opened = Checkpoint::open(&path.into(), &Silent).map(|checkpoint| checkpoint.family.facts());
     let family = opened.as_ref().ok().map(|facts| facts.name).or(weights.family());
-    let has = |starts: &[&str]| starts.iter().any(|start| weights.has(start));
     let (label, kind) = match family {
-        _ if has(&["controlnet_", "control_model.", "input_hint_block."]) => ("ControlNet", "controlnet"),
+        _ if Control::is_controlnet(weights) => ("ControlNet", "controlnet"),
         Some(_) => ("Checkpoint", "checkpoint"),
-        None if has(&["decoder.conv_in."]) => ("VAE", "vae"),
+        None if weights.has("decoder.conv_in.") => ("VAE", "vae"),
         None => ("Tensors", "unknown"),
     };
     sheet.line(label, family.unwrap_or("of an unknown family"));

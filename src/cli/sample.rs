@@ -6,15 +6,17 @@ use clap::{ArgMatches, Args, Command, value_parser};
 use serde_json::json;
 
 use super::{Console, flags};
-use crate::adapters::AdapterFile;
+use crate::adapters::{AdapterFile, Control, Lllite};
 use crate::config::{SamplePrompt, USUAL_GUIDANCE, USUAL_STEPS};
+use crate::data::ControlPicture;
 use crate::device;
 use crate::error::{Error, Problems, Result};
-use crate::models::Checkpoint;
+use crate::models::{Checkpoint, Facts, Size};
 use crate::ops::check::calibrate;
 use crate::precision::Policy;
 use crate::progress::Progress;
 use crate::sample::{Artist, Request, save_png};
+use crate::weights::Weights;
 
 /// Draw a picture, with or without adapters
 #[derive(Args)]
@@ -28,9 +30,12 @@ struct Arguments {
     /// The PNG file to write
     #[arg(long)]
     out: PathBuf,
-    /// A LoRA, LoCon, DoRA, LoHa or LoKr in kohya's layout, or a LoRA in diffusers'; may be repeated
+    /// A LoRA, LoCon, DoRA, LoHa or LoKr in kohya's layout, a LoRA in diffusers', a ControlNet or an LLLite; may be repeated
     #[arg(long, value_name = "FILE[:STRENGTH]")]
     adapter: Vec<String>,
+    /// The picture that a ControlNet or an LLLite follows. It sets the size, unless --width or --height does
+    #[arg(long = "control_image", alias = "control-image")]
+    control_image: Option<PathBuf>,
     /// What to steer away from
     #[arg(long, allow_hyphen_values = true)]
     negative: Option<String>,
@@ -80,18 +85,37 @@ pub fn run(matches: &ArgMatches, console: &Console) -> Result<()> {
     let Some((device, checkpoint)) = device.zip(problems.keep(Checkpoint::open(&model, console))) else {
         return Err(problems.into_error());
     };
-    let adapters: Vec<_> =
-        arguments.adapter.iter().filter_map(|text| problems.keep(open_adapter(text, &checkpoint))).collect();
+    let (mut adapters, mut controls) = (Vec::new(), Vec::new());
+    for text in &arguments.adapter {
+        match problems.keep(open_adapter(text, &checkpoint)) {
+            Some((Opened::Adapter(file), strength)) => adapters.push((file, strength)),
+            Some((Opened::Control(control), strength)) => controls.push((control, strength)),
+            None => {}
+        }
+    }
+    match (&arguments.control_image, controls.is_empty()) {
+        (None, false) => problems.add("A ControlNet or an LLLite needs a picture to follow. Pass --control_image."),
+        (Some(_), true) if adapters.len() == arguments.adapter.len() => {
+            problems.add("--control_image needs a ControlNet or an LLLite to read it. Pass one as --adapter.");
+        }
+        _ => {}
+    }
+    let picture = arguments.control_image.as_deref().and_then(|path| problems.keep(ControlPicture::open(path)));
     problems.finish()?;
 
-    let side = |given: Option<u16>| given.map_or(checkpoint.family.facts().native_side, usize::from);
-    let size = (side(arguments.width), side(arguments.height));
+    let facts = checkpoint.family.facts();
+    let side = |given: Option<u16>| given.map_or(facts.native_side, usize::from);
+    let size = match (&picture, arguments.width, arguments.height) {
+        (Some(picture), None, None) => size_like(picture.size(), facts),
+        (_, width, height) => (side(width), side(height)),
+    };
     let Arguments { prompt, negative, steps, cfg, seed, .. } = arguments;
     let prompt = SamplePrompt { text: prompt, negative, steps: steps.into(), guidance: cfg, size, ..usual };
-    let request = Request::new(&prompt, seed);
-    request.check(checkpoint.family.facts(), "--width or --height")?;
+    let mut request = Request::new(&prompt, seed);
+    request.check(facts, "--width or --height")?;
+    request.control = picture.map(|picture| picture.at(request.size)).transpose()?;
     let (policy, other_precision) = Policy::choose(options.precision(), &device);
-    let artist = Artist { family: &*checkpoint.family, adapters: &adapters, policy };
+    let artist = Artist { family: &*checkpoint.family, adapters: &adapters, controls: &controls, policy };
     let bands = artist.bands(&request, &device, options.memory().limit)?;
 
     console.note(&format!("Device: {}", device.description()));
@@ -107,14 +131,31 @@ pub fn run(matches: &ArgMatches, console: &Console) -> Result<()> {
     Ok(())
 }
 
+/// A control picture's size in whole latents, shrunk to the model's own area if it is larger.
+fn size_like(picture: Size, facts: Facts) -> (usize, usize) {
+    let scale = (facts.native_side as f64 / (picture.area() as f64).sqrt()).min(1.0);
+    let side =
+        |side: usize| ((side as f64 * scale / facts.latent_side as f64).round() as usize).max(1) * facts.latent_side;
+    (side(picture.width), side(picture.height))
+}
+
+enum Opened {
+    Adapter(AdapterFile),
+    Control(Control),
+}
+
 /// A Windows path holds a colon too, so only a number after the last one is a strength.
-fn open_adapter(text: &str, checkpoint: &Checkpoint) -> Result<(AdapterFile, f32)> {
+fn open_adapter(text: &str, checkpoint: &Checkpoint) -> Result<(Opened, f32)> {
     let with_strength = text.rsplit_once(':').and_then(|(path, strength)| Some((path, finite(strength).ok()?)));
     let (path, strength) = with_strength.unwrap_or((text, 1.0));
-    if !Path::new(path).is_file() {
+    if !Path::new(path).exists() {
         return Err(Error::input(format!(
             "--adapter {path} is no file. Write FILE or FILE:STRENGTH, such as cat.safetensors:0.8."
         )));
     }
-    Ok((AdapterFile::open(Path::new(path), &checkpoint.targets)?, strength))
+    let (path, file) = (Path::new(path), Weights::all_at(Path::new(path))?);
+    if path.is_dir() || Control::is_controlnet(&file) || file.has(Lllite::PREFIX) {
+        return Ok((Opened::Control(checkpoint.open_control(file, path)?), strength));
+    }
+    Ok((Opened::Adapter(AdapterFile::open(path, &checkpoint.targets)?), strength))
 }

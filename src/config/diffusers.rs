@@ -1,7 +1,7 @@
 //! The flags of diffusers' training scripts: which option each stands for, and those scripts' defaults.
 
 use super::options::Options;
-use super::plan::OptimizerKind;
+use super::plan::{ControlPlan, OptimizerKind};
 use super::setting::Arity;
 
 #[derive(Clone, Copy)]
@@ -64,18 +64,26 @@ pub const ALIASES: &[Alias] = &[
 ];
 
 /// A run that has one of these is written for diffusers.
-pub(super) const SIGNS: [&str; 3] = ["instance_data_dir", "dataset_name", "rank"];
+pub(super) const SIGNS: [&str; 5] =
+    ["instance_data_dir", "dataset_name", "rank", "controlnet_model_name_or_path", "conditioning_image_column"];
 
 /// Gives diffusers' default to each option that was not `given`.
 pub(super) fn fill_in(options: &mut Options, given: impl Fn(&str) -> bool) {
+    if !given("learning_rate") {
+        options.learning_rate = if options.control() == Some(ControlPlan::ControlNet) { 5e-6 } else { 1e-4 };
+    }
+    if options.control().is_some() {
+        options.network_module = options.module();
+        if options.dataset_name.is_some() && options.conditioning_data_dir.is_none() {
+            options.conditioning_image_column.get_or_insert_with(|| "conditioning_image".into());
+        }
+        return;
+    }
     if options.network_module.is_none() {
         options.network_module = Some(super::options::NetworkModule::Lora);
     }
     if !given("network_alpha") {
         options.network_alpha = 0.0;
-    }
-    if !given("learning_rate") {
-        options.learning_rate = 1e-4;
     }
     if !given("network_train_unet_only") {
         options.network_train_unet_only = !options.network_train_text_encoder_only;

@@ -73,8 +73,7 @@ pub const FOREIGN: &[Foreign] = &[
         names: "dataset_class ae \
             clip_l t5xxl initial_epoch initial_step base_weights face_crop_aug_range \
             skip_image_resolution lr_scheduler_type learning_rate_te learning_rate_te1 learning_rate_te2 \
-            block_lr loraplus_lr_ratio controlnet_model_name_or_path \
-            cond_emb_dim",
+            block_lr loraplus_lr_ratio",
     },
     only("network_multiplier", "1"),
     only("revision", "main"),

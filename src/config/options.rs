@@ -19,7 +19,7 @@ choices!(Precision { Fp32 = "no" | "float" | "fp32", Fp16 = "fp16", Bf16 = "bf16
 choices!(SavePrecision { Float = "float" | "fp32", Fp16 = "fp16", Bf16 = "bf16", });
 choices!(SaveFormat { Safetensors = "safetensors", });
 choices!(AdapterLayout { Kohya = "kohya", Diffusers = "diffusers", });
-choices!(NetworkModule { Lora = "networks.lora", Dylora = "networks.dylora", Loha = "networks.loha", Lokr = "networks.lokr", Lycoris = "lycoris.kohya", });
+choices!(NetworkModule { Lora = "networks.lora", Dylora = "networks.dylora", Loha = "networks.loha", Lokr = "networks.lokr", Lycoris = "lycoris.kohya", ControlNet = "controlnet", Lllite = "lllite", });
 
 choices!(Recompute { Auto = "auto", All = "all", None = "none", });
 
@@ -215,9 +215,9 @@ options! {
         alpha_mask: bool = false;
     }
     "Adapter" {
-        /// The kind of adapter. `network_dim` alone implies a LoRA.
+        /// The kind of adapter. `network_dim` alone implies a LoRA; see docs/controlnet.md for the last two.
         network_module: Option<NetworkModule> = None;
-        /// The rank. Unset, 4. A LoKr with a huge one has whole factors.
+        /// The rank. Unset, 4, or 64 for an LLLite. A LoKr with a huge one has whole factors.
         network_dim: Option<Count> = None;
         /// The adapter's result is multiplied by alpha / rank; 0 means the rank.
         network_alpha: f64 = 1.0;
@@ -237,6 +237,12 @@ options! {
         network_train_text_encoder_only: bool = false;
         /// After each step, shrink each module whose change to its weight has a larger norm; 0 is off.
         scale_weight_norms: f64 = 0.0;
+    }
+    "Control" {
+        /// A ControlNet to go on from: a diffusers folder, a .safetensors file or a Hub id. Unset, it starts as a copy of the U-Net.
+        controlnet_model_name_or_path: Option<PathBuf> = None;
+        /// The width in which an LLLite embeds the control picture. Unset, 32.
+        cond_emb_dim: Option<Count<1024>> = None;
     }
     "Optimizer" {
         /// The optimizer, by name or by Python class.
@@ -353,6 +359,8 @@ options! {
         sample_prompts: Option<Prompts> = None;
         /// Prompts to draw during the run, at the training resolution.
         validation_prompt: Vec<String> = Vec::new();
+        /// Control pictures for those: one for each prompt, one for all, or several for one prompt.
+        validation_image: Vec<PathBuf> = Vec::new();
         /// How many seeds each of those is drawn with.
         num_validation_images: Count<64> = Count(1);
         /// Draw after this many steps. The last step is always drawn.

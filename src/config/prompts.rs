@@ -14,7 +14,7 @@ use crate::text_file;
 const MOST_MEGABYTES: u64 = 1;
 
 /// Each switch, and the key that stands for it in a table.
-const SWITCHES: [(&str, &str); 7] = [
+const SWITCHES: [(&str, &str); 8] = [
     ("n", "negative_prompt"),
     ("w", "width"),
     ("h", "height"),
@@ -22,6 +22,7 @@ const SWITCHES: [(&str, &str); 7] = [
     ("l", "scale"),
     ("s", "sample_steps"),
     ("ss", "sample_sampler"),
+    ("cn", "controlnet_image"),
 ];
 
 /// A GUI preset holds the lines themselves.
@@ -126,6 +127,7 @@ fn set(prompt: &mut SamplePrompt, key: &str, value: &Value, written: &str, reade
     match key {
         "prompt" => prompt.text = reader.value(value, &place).unwrap_or_default(),
         "negative_prompt" => prompt.negative = reader.required(value, &place),
+        "controlnet_image" => prompt.control = reader.required(value, &place),
         "width" => prompt.size.0 = side(reader).unwrap_or(prompt.size.0),
         "height" => prompt.size.1 = side(reader).unwrap_or(prompt.size.1),
         "seed" => prompt.seed = reader.required(value, &place),

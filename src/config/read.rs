@@ -137,6 +137,11 @@ impl Given {
             reader.set(&mut options, "max_train_epochs", value, place);
         }
         self.add_items(&mut options);
+        let asked_for_text = |entry: &Entry| entry.place.replace('-', "_").ends_with("train_text_encoder");
+        let trains_text = self.entries.get("network_train_unet_only").is_some_and(asked_for_text);
+        if trains_text && !options.network_train_unet_only && options.control().is_some() {
+            reader.problems.add("train_text_encoder does not apply to a control network. Remove it.");
+        }
         if self.is_for_diffusers {
             diffusers::fill_in(&mut options, |name| {
                 self.entries.get(name).is_some_and(|entry| !is_blank(&entry.value))

@@ -19,7 +19,7 @@ use crate::nn::Loader;
 use crate::precision::Role;
 use crate::progress::Progress;
 use crate::replicas::{Bytes, Replicas};
-use crate::weights::{Export, Saved, Weights, write_atomically};
+use crate::weights::{Export, Saved, Weights};
 
 /// Raise it when a picture would be prepared or encoded differently.
 const VERSION: u32 = 2;
@@ -150,7 +150,7 @@ fn file_name(Picture { hash, fit, handling, .. }: &Picture, view: View, encoder_
 
 fn write(path: &Path, Image { size, channels, values }: Image) -> Result<()> {
     let saved = Saved { name: TENSOR.into(), shape: vec![size.height, size.width, channels], values };
-    write_atomically(path, &Export::new(vec![saved], DType::F32)?.to_bytes(HashMap::new())?)
+    Export::new(vec![saved], DType::F32).write(path, HashMap::new())
 }
 
 fn shaped(values: Vec<f32>, picture: &Picture, facts: Facts) -> Image {

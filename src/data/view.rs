@@ -89,12 +89,6 @@ impl Picture {
 
     fn cut(&self, whole: &RgbaImage, view: View, path: &Path) -> Result<RgbaImage> {
         let ((width, height), resized, size) = (whole.dimensions(), self.fit.resized, self.fit.framing.target);
-        let source =
-            ImageRef::new(width, height, whole, PixelType::U8x4).map_err(|cause| picture::damaged(path, cause))?;
-        let mut cut = RgbaImage::new(size.width as u32, size.height as u32);
-        let mut target = Buffer::from_slice_u8(cut.width(), cut.height(), &mut cut, PixelType::U8x4)
-            .map_err(|cause| picture::damaged(path, cause))?;
-
         // Only the part that is kept is resized, since a long strip could grow without bound.
         let span = |start: usize, length: usize, whole: usize, side: u32| {
             let (side, [start, end]) =
@@ -103,15 +97,31 @@ impl Picture {
         };
         let (left, kept_width) = span(view.crop.0, size.width, resized.width, width);
         let (top, kept_height) = span(view.crop.1, size.height, resized.height, height);
-        let options = ResizeOptions::new().resize_alg(algorithm(self.handling.interpolation)).use_alpha(false);
-        Resizer::new()
-            .resize(&source, &mut target, &options.crop(left, top, kept_width, kept_height))
-            .map_err(|cause| picture::damaged(path, cause))?;
+        let kept = |options: ResizeOptions| options.crop(left, top, kept_width, kept_height);
+        let mut cut = self::resized(whole, size, self.handling.interpolation, kept, path)?;
         if view.mirrored {
             imageops::flip_horizontal_in_place(&mut cut);
         }
         Ok(cut)
     }
+}
+
+/// The part of `whole` that `choose` picks, at `size`.
+pub fn resized(
+    whole: &RgbaImage,
+    size: Size,
+    interpolation: Interpolation,
+    choose: impl FnOnce(ResizeOptions) -> ResizeOptions,
+    path: &Path,
+) -> Result<RgbaImage> {
+    let source = ImageRef::new(whole.width(), whole.height(), whole, PixelType::U8x4)
+        .map_err(|cause| picture::damaged(path, cause))?;
+    let mut cut = RgbaImage::new(size.width as u32, size.height as u32);
+    let mut target = Buffer::from_slice_u8(cut.width(), cut.height(), &mut cut, PixelType::U8x4)
+        .map_err(|cause| picture::damaged(path, cause))?;
+    let options = choose(ResizeOptions::new().resize_alg(algorithm(interpolation)).use_alpha(false));
+    Resizer::new().resize(&source, &mut target, &options).map_err(|cause| picture::damaged(path, cause))?;
+    Ok(cut)
 }
 
 fn algorithm(interpolation: Interpolation) -> ResizeAlg {
@@ -124,7 +134,7 @@ fn algorithm(interpolation: Interpolation) -> ResizeAlg {
     })
 }
 
-fn lay_on_white(picture: &mut RgbaImage) {
+pub fn lay_on_white(picture: &mut RgbaImage) {
     for pixel in picture.pixels_mut() {
         let alpha = u32::from(pixel[3]);
         pixel.0 = pixel.0.map(|value| ((u32::from(value) * alpha + 255 * (255 - alpha) + 127) / 255) as u8);

@@ -1,6 +1,7 @@
 //! Model families, and the networks that they share. The rest of the program sees only these traits.
 
 mod clip;
+mod control;
 mod controlnet;
 mod image;
 
@@ -16,8 +17,8 @@ mod vae;
 
 pub use image::{Image, Size};
 
-use crate::adapters::Target;
-use crate::config::{LossPlan, ModelPlan, Sampler, Schedule};
+use crate::adapters::{Control, Target};
+use crate::config::{ControlPlan, LossPlan, ModelPlan, Sampler, Schedule};
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::nn::{Adapters, Loader, Site, Step};
@@ -25,6 +26,7 @@ use crate::ops::Loss;
 use crate::precision::Policy;
 use crate::progress::Progress;
 use crate::random::Key;
+use crate::weights::Weights;
 use stable_diffusion::StableDiffusion;
 
 /// A checkpoint whose header has been read. Each part is loaded only for the phase that needs it.
@@ -44,6 +46,10 @@ pub trait Family {
     fn model(&self, loader: &Loader, only_texts: Option<&[Wording]>) -> Result<Box<dyn Model>>;
     /// What adapters call a layer, if they can change it.
     fn target(&self, site: Site) -> Option<Target>;
+    /// A control network that changes nothing yet.
+    fn new_control(&self, plan: ControlPlan, seed: u64) -> Result<Control>;
+    /// The control network in `file`, whose folder may have a `config`.
+    fn open_control(&self, file: Weights, config: Option<&serde_json::Value>) -> Result<Control>;
 }
 
 #[derive(Clone, Copy)]
@@ -103,7 +109,6 @@ pub struct Example {
     /// A weight from 0 to 1 for each latent, row by row.
     pub loss_mask: Option<Vec<f32>>,
     /// At the size in pixels of `framing.target`, as `ImageEncoder::encode` takes a picture.
-    #[cfg_attr(not(test), expect(dead_code, reason = "no network reads it yet"))]
     pub control: Option<Image>,
 }
 
@@ -182,7 +187,13 @@ pub trait Model {
     /// Without one of ComfyUI's schedules, the way of diffusers' scheduler for `sampler`.
     fn descent(&self, steps: usize, sampler: Sampler, schedule: Option<Schedule>) -> Descent;
     /// Without a `prompt`, the slope that guidance steers away from.
-    fn slope<'m>(&'m self, adapters: &'m Adapters, prompt: Option<&str>, size: Size) -> Result<Slope<'m>>;
+    fn slope<'m>(
+        &'m self,
+        adapters: &'m Adapters,
+        prompt: Option<&str>,
+        size: Size,
+        control: Option<&Image>,
+    ) -> Result<Slope<'m>>;
 }
 
 /// A family with its layers listed, and every tensor checked against them.

@@ -6,7 +6,7 @@ use super::layout::Layout;
 use crate::device::{DType, Device, Tensor};
 use crate::error::Result;
 use crate::precision::{Parameter, Parameters, Span, Trainable};
-use crate::weights::{Saved, Stored, Weights};
+use crate::weights::{Outline, Stored, Weights};
 
 /// Each tensor's shape in a file and its place in the chunks, by its name.
 #[derive(Default)]
@@ -31,23 +31,22 @@ impl Trained {
         self.0.get(name).map(|(_, placed)| placed.clone())
     }
 
-    pub fn shapes(&self) -> impl Iterator<Item = (&str, &[usize])> {
-        self.0.iter().map(|(name, (shape, _))| (name.as_str(), shape.as_slice()))
+    pub fn outline(&self) -> Outline {
+        self.0.iter().map(|(name, (shape, _))| (name.clone(), shape.clone())).collect()
     }
 
     pub fn spans(&self) -> Vec<Span> {
         self.0.values().map(|(shape, placed)| placed.span(0..Layout::of(shape).rows)).collect()
     }
 
-    /// Each tensor as a file holds it, from a tensor for each chunk. The host holds one chunk at a time.
-    pub fn export<'a>(&'a self, chunks: &'a [Tensor]) -> impl Iterator<Item = Result<Saved>> + 'a {
+    /// Each tensor's values in a file's order, from a tensor for each chunk. The host holds one chunk at a time.
+    pub fn export<'a>(&'a self, chunks: &'a [Tensor]) -> impl Iterator<Item = Result<Vec<f32>>> + 'a {
         let mut held = (usize::MAX, Vec::new());
-        self.0.iter().map(move |(name, (shape, placed))| {
+        self.0.values().map(move |(shape, placed)| {
             if held.0 != placed.chunk {
                 held = (placed.chunk, chunks[placed.chunk].to_vec()?);
             }
-            let values = Layout::of(shape).unload(held.1.get(placed.start..).unwrap_or_default());
-            Ok(Saved { name: name.clone(), shape: shape.clone(), values })
+            Ok(Layout::of(shape).unload(&held.1[placed.start..]))
         })
     }
 }

@@ -11,7 +11,7 @@ use std::path::Path;
 use image::{ImageFormat, RgbImage};
 pub use solver::denoise;
 
-use crate::adapters::AdapterFile;
+use crate::adapters::{AdapterFile, Control};
 use crate::config::{SamplePrompt, Sampler, Schedule};
 use crate::device::Device;
 use crate::error::{Error, Result};
@@ -34,6 +34,8 @@ pub struct Request {
     pub size: Size,
     pub sampler: Sampler,
     pub schedule: Option<Schedule>,
+    /// At `size`.
+    pub control: Option<Image>,
 }
 
 impl Request {
@@ -50,6 +52,7 @@ impl Request {
             size: Size { width, height },
             sampler,
             schedule,
+            control: None,
         }
     }
 
@@ -73,6 +76,7 @@ impl Request {
 pub struct Artist<'a> {
     pub family: &'a dyn Family,
     pub adapters: &'a [(AdapterFile, f32)],
+    pub controls: &'a [(Control, f32)],
     pub policy: Policy,
 }
 
@@ -102,6 +106,9 @@ impl Artist<'_> {
             progress.begin("Loading the model", None);
             let (model, mut adapters) = (self.family.model(&loader, None)?, Adapters::default());
             self.adapters.iter().for_each(|(file, strength)| file.attach(&mut adapters, device, *strength));
+            self.controls
+                .iter()
+                .try_for_each(|(control, strength)| control.attach(&mut adapters, &loader, *strength))?;
             progress.begin("Drawing", Some(requests.iter().map(|request| request.steps).sum()));
             let denoise = |request| denoise(&*model, &adapters, self.family.facts(), request, progress);
             requests.iter().map(denoise).collect::<Result<Vec<_>>>()?

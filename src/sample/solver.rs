@@ -18,10 +18,9 @@ pub fn denoise(
     let (size, mut noise) = (request.size.shrunk(facts.latent_side), TorchNoise::new(request.seed));
     let mut draw_noise = || Image::from_planes(size, &noise.normal(size.area() * facts.latent_channels));
     let descent = model.descent(request.steps, request.sampler, request.schedule);
-    let towards = model.slope(adapters, Some(&request.prompt), request.size)?;
-    let away = (request.guidance > 1.0)
-        .then(|| model.slope(adapters, request.negative.as_deref(), request.size))
-        .transpose()?;
+    let slope = |prompt: Option<&str>| model.slope(adapters, prompt, request.size, request.control.as_ref());
+    let towards = slope(Some(&request.prompt))?;
+    let away = (request.guidance > 1.0).then(|| slope(request.negative.as_deref())).transpose()?;
 
     let (mut latents, mut multistep) = (draw_noise().scaled(descent.start), Multistep::default());
     for Stride { from, to, carry } in descent.strides {

@@ -6,7 +6,7 @@ use std::time::Instant;
 use serde::Serialize;
 
 use super::Trainer;
-use super::memory::{Choice, Workload, stand_in};
+use super::memory::{Choice, Workload, stand_in_for};
 use super::team::Team;
 use crate::config::{Backend, MemoryPlan, StepPlan};
 use crate::device::{DType, Device, Engine, OpTotals};
@@ -76,8 +76,8 @@ fn median(seconds: &[f64]) -> f64 {
     sorted[sorted.len() / 2].midpoint(sorted[(sorted.len() - 1) / 2])
 }
 
-fn batches(checkpoint: &Checkpoint, size: Size, step: usize) -> [Batch; 1] {
-    [Batch::of(stand_in(checkpoint.family.facts(), size, Key::new(0, step, 0)), 1)]
+fn batches(checkpoint: &Checkpoint, plan: &StepPlan, size: Size, step: usize) -> [Batch; 1] {
+    [Batch::of(stand_in_for(plan, checkpoint.family.facts(), size, Key::new(0, step, 0)), 1)]
 }
 
 impl Bench<'_> {
@@ -108,7 +108,7 @@ impl Bench<'_> {
         trainer.loss_scale = replicas.leaders(&trainer.loss_scale)?;
         trainer.team = team;
         let step = |number: usize| {
-            let seconds = trainer.step(number, 1.0, &batches(checkpoint, size, number), progress)?.seconds;
+            let seconds = trainer.step(number, 1.0, &batches(checkpoint, &self.plan, size, number), progress)?.seconds;
             progress.advance(&format!("{seconds:.2} s/step"));
             Ok((seconds, trainer.summing_seconds))
         };
@@ -139,7 +139,7 @@ impl Bench<'_> {
         let (meter, mut peak_bytes, mut skipped_steps) = (device.meter(), 0, 0);
         let mut step = |number: usize| {
             let start = Instant::now();
-            let metrics = trainer.step(number, 1.0, &batches(checkpoint, size, number), progress)?;
+            let metrics = trainer.step(number, 1.0, &batches(checkpoint, &self.plan, size, number), progress)?;
             device.finish()?;
             (peak_bytes, skipped_steps) =
                 (metrics.peak_bytes.max(peak_bytes), skipped_steps + usize::from(metrics.skipped));
@@ -198,7 +198,7 @@ pub fn compare_step(
 ) -> Result<f64> {
     let figures = |device: &Device, policy: Policy| {
         let mut trainer = Trainer::new(checkpoint, &Loader::new(device, policy), plan, &[], usize::MAX)?;
-        let steps = [1, 2].map(|number| trainer.step(number, 1.0, &batches(checkpoint, size, number), &Silent));
+        let steps = [1, 2].map(|number| trainer.step(number, 1.0, &batches(checkpoint, plan, size, number), &Silent));
         steps
             .into_iter()
             .map(|metrics| metrics.map(|metrics| [metrics.loss as f32, metrics.grad_norm as f32]))

@@ -1,13 +1,14 @@
 //! Everything that can be known about a run before a weight is read.
 
 use std::collections::BTreeSet;
+use std::path::Path;
 
 use super::memory::{Choice, Workload};
-use super::previews;
 use super::state::{self, Identity, State};
 use super::team::{self, Team};
+use super::{previews, saver};
 use crate::adapters::{Target, check_layout};
-use crate::config::{Backend, DatasetPlan, LossPlan, Part, Plan, names_layer};
+use crate::config::{Backend, ControlPlan, DatasetPlan, LossPlan, NetworkPlan, Part, Plan, names_layer};
 use crate::data::{Dataset, Order};
 use crate::device::Device;
 use crate::error::{Error, Problems, Result};
@@ -17,6 +18,7 @@ use crate::precision::{Policy, Role};
 use crate::progress::Progress;
 use crate::replicas::Replicas;
 use crate::sample::Request;
+use crate::weights::{self, CONFIG};
 
 /// A run whose config, dataset, model header, device and memory have all been checked.
 pub struct Run {
@@ -65,11 +67,13 @@ impl Run {
         let (dataset, checkpoint) = replicas
             .leader_first(|| Ok((Dataset::check(&plan.data, progress), Checkpoint::open(&plan.model, progress))))?;
         let (dataset, checkpoint) = (problems.keep(dataset), problems.keep(checkpoint));
+        let found_start = problems.keep(replicas.leader_first(|| Ok(find_start(&mut plan.step.network, progress)))?);
         let mut previews = Vec::new();
         if let Some(checkpoint) = &checkpoint {
             previews = previews::requests(&plan, checkpoint.family.facts(), &mut problems);
             check_layer_names(&plan.step.network.layer_names, &checkpoint.targets, &mut problems);
             problems.keep(plan.data.datasets.iter().try_for_each(|dataset| check_sides(dataset, &*checkpoint.family)));
+            found_start.and_then(|()| problems.keep(checkpoint.control(&plan.step.network, 0)));
             problems.keep(check_weighting(&plan.step.loss, checkpoint.family.facts()));
             problems.keep(check_layout(plan.output.layout, &checkpoint.targets, &plan.step.network));
             warnings.extend_from_slice(checkpoint.family.warnings());
@@ -164,6 +168,14 @@ impl Run {
     }
 }
 
+/// A ControlNet to go on from may be on the Hub.
+fn find_start(plan: &mut NetworkPlan, progress: &dyn Progress) -> Result<()> {
+    if let (Some(ControlPlan::ControlNet), Some((path, _))) = (plan.control, &mut plan.start) {
+        *path = weights::find(path, progress)?;
+    }
+    Ok(())
+}
+
 /// Where the run writes must be a folder, and must not be where the model is.
 fn check_output(plan: &Plan, problems: &mut Problems) {
     let events = plan.watch.events.as_ref().map(|events| ("logging_dir", &events.folder));
@@ -173,11 +185,20 @@ fn check_output(plan: &Plan, problems: &mut Problems) {
             problems.add(format!("{option} ({}) is a file, or inside one. Give a folder.", folder.display()));
         }
     }
-    for adapter in [".safetensors", "-best.safetensors"].map(|ending| plan.output.file(ending)) {
-        if adapter
-            .canonicalize()
-            .is_ok_and(|adapter| plan.model.path.canonicalize().is_ok_and(|model| model == adapter))
-        {
+    let is_same = |a: &Path, b: &Path| a.canonicalize().is_ok_and(|a| b.canonicalize().is_ok_and(|b| a == b));
+    if plan.output.saves_folders {
+        let (folder, start) = (&plan.output.folder, plan.step.network.start.as_ref().map(|(path, _)| path));
+        let is_controlnet = |config: serde_json::Value| config["_class_name"] == "ControlNetModel";
+        if folder.join(CONFIG).exists() && !weights::read_json(&folder.join(CONFIG)).is_ok_and(is_controlnet) {
+            problems.add(format!("The ControlNet would replace {}. Change output_dir.", folder.join(CONFIG).display()));
+        }
+        let own = [folder.clone(), saver::tensors_file(&plan.output, "")];
+        if let Some(start) = start.filter(|start| own.iter().any(|own| is_same(own, start))) {
+            problems.add(format!("The ControlNet would replace its start, {}. Change output_dir.", start.display()));
+        }
+    }
+    for adapter in ["", saver::BEST].map(|ending| saver::tensors_file(&plan.output, ending)) {
+        if is_same(&adapter, &plan.model.path) {
             problems.add(format!("The adapter would replace the model, {}. Change output_name.", adapter.display()));
         }
     }

@@ -12,7 +12,7 @@ const AT_ONCE: usize = 16;
 
 impl Run {
     fn artist(&self) -> Artist<'_> {
-        Artist { family: &*self.checkpoint.family, adapters: &[], policy: self.policy }
+        Artist { family: &*self.checkpoint.family, adapters: &[], controls: &[], policy: self.policy }
     }
 
     fn lacking_prior(&self) -> Option<&PriorPlan> {

@@ -4,7 +4,7 @@ use indicatif::BinaryBytes;
 
 use super::state::State;
 use super::{Trainer, previews};
-use crate::config::{MemoryPlan, Method, Precision, Recompute, StepPlan};
+use crate::config::{ControlPlan, MemoryPlan, Method, Precision, Recompute, StepPlan};
 use crate::device::{Device, Footprint};
 use crate::error::Result;
 use crate::models::{Batch, Checkpoint, Example, Facts, Framing, Image, ImageEncoder, Size, Wording};
@@ -56,6 +56,11 @@ pub fn stand_in(facts: Facts, size: Size, key: Key) -> Example {
     }
 }
 
+/// The same, with a plain control picture if `plan` reads one.
+pub fn stand_in_for(plan: &StepPlan, facts: Facts, size: Size, key: Key) -> Example {
+    Example { control: plan.network.control.map(|_| Image::zeros(size, 4)), ..stand_in(facts, size, key) }
+}
+
 impl Workload<'_> {
     fn policy(&self) -> Policy {
         Policy::choose(self.plan.precision, self.device).0
@@ -74,7 +79,10 @@ impl Workload<'_> {
     }
 
     pub fn rehearse(&self, recomputed: usize) -> Result<Choice> {
-        let batch = Batch::of(stand_in(self.checkpoint.family.facts(), self.size, Key::new(0, 0, 0)), self.batch_size);
+        let batch = Batch::of(
+            stand_in_for(&self.plan, self.checkpoint.family.facts(), self.size, Key::new(0, 0, 0)),
+            self.batch_size,
+        );
         let (footprint, trainer) = self.device.rehearse(|device| {
             let (mut trainer, encoder) =
                 self.residents(device, &[Wording::Caption(STAND_IN_CAPTION.into())], recomputed)?;
@@ -103,7 +111,7 @@ impl Workload<'_> {
         let budget = self.device.budget(plan.limit);
         let mut best = self.rehearse(if plan.recompute == Recompute::None { 0 } else { usize::MAX })?;
         let work = format!("Training at {} in batches of {}", self.size, self.batch_size);
-        budget.admit(&work, best.footprint, || self.advice(plan))?;
+        budget.admit(&work, best.footprint, || self.advice(plan) + &self.lighter_network().unwrap_or_default())?;
         let mut too_few = 0;
         while plan.recompute == Recompute::Auto && too_few < best.recomputed {
             let tried = self.rehearse(too_few.midpoint(best.recomputed))?;
@@ -186,6 +194,16 @@ impl Workload<'_> {
             changes.push(change);
         }
         "Lower resolution.".into()
+    }
+
+    /// What an LLLite would need in place of a full ControlNet, if the model takes one.
+    fn lighter_network(&self) -> Option<String> {
+        let mut lighter = Self { state: None, ..self.clone() };
+        let network = &mut lighter.plan.network;
+        network.control.filter(|&control| control == ControlPlan::ControlNet)?;
+        (network.control, network.start) = (Some(ControlPlan::Lllite(Default::default())), None);
+        let needed = BinaryBytes(lighter.rehearse(usize::MAX).ok()?.footprint.peak_bytes);
+        Some(format!(" ControlNet-LLLite needs only {needed}: set network_module = \"lllite\"."))
     }
 
     fn shrink_to(&mut self, side: usize) -> Option<String> {

@@ -10,7 +10,8 @@ use sha2::{Digest, Sha256};
 
 use super::Run;
 use super::state::Identity;
-use crate::config::{Part, Plan, StepPlan};
+use crate::config::{ControlPlan, NetworkPlan, Part, Plan, StepPlan};
+use crate::weights::HASH_KEY;
 
 /// The version of the adapter's format.
 const FORMAT: u32 = 1;
@@ -27,8 +28,8 @@ fn now() -> u64 {
     SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |time| time.as_secs())
 }
 
-pub fn of_save(step: usize, epoch: usize, hash: String) -> HashMap<String, String> {
-    as_strings(json!({"ss_steps": step, "ss_epoch": epoch, "ss_training_finished_at": now(), "sshs_model_hash": hash}))
+pub fn of_save(step: usize, epoch: usize) -> HashMap<String, String> {
+    as_strings(json!({"ss_steps": step, "ss_epoch": epoch, "ss_training_finished_at": now(), HASH_KEY: ""}))
 }
 
 /// What a resumed run needs to know of the best adapter. Only a loss of the same `identity` compares with its own.
@@ -48,11 +49,16 @@ pub fn of_run(run: &Run) -> HashMap<String, String> {
         model, schedule, data, output, step: StepPlan { network, loss, optimizer, precision, seed, .. }, ..
     } = &run.plan;
     let (facts, (width, height)) = (run.checkpoint.family.facts(), data.datasets[0].resolution);
+    let (kind, own) = match network.control {
+        Some(ControlPlan::ControlNet) => ("controlnet", json!({"format": "pt"})),
+        Some(ControlPlan::Lllite(_)) => ("control-net-lllite", json!({})),
+        None => ("lora", of_factors(network)),
+    };
     let settings = json!({
         "lorakiln.format": FORMAT,
         "lorakiln.version": env!("CARGO_PKG_VERSION"),
         "modelspec.sai_model_spec": "1.0.1",
-        "modelspec.architecture": format!("{}/lora", facts.architecture),
+        "modelspec.architecture": format!("{}/{kind}", facts.architecture),
         "modelspec.implementation": "https://github.com/Stability-AI/generative-models",
         "modelspec.title": output.name,
         "modelspec.resolution": format!("{width}x{height}"),
@@ -61,11 +67,8 @@ pub fn of_run(run: &Run) -> HashMap<String, String> {
 
         "ss_output_name": output.name,
         "ss_network_module": network.module,
-        "ss_network_dim": network.rank,
-        "ss_network_alpha": network.alpha,
-        "ss_network_args": network.arguments.iter().filter_map(|item| item.split_once('=')).map(|(name, value)| (name.trim().into(), value.trim().into())).collect::<Map<_, _>>(),
     });
-    let Some(users_own) = &output.metadata else { return as_strings(settings) };
+    let Some(users_own) = &output.metadata else { return [settings, own].into_iter().flat_map(as_strings).collect() };
     let tuning = json!({
         "ss_sd_model_name": model.path.file_name().unwrap_or_default().to_string_lossy(),
         "ss_max_token_length": 75 * (1 + model.more_chunks),
@@ -96,7 +99,15 @@ pub fn of_run(run: &Run) -> HashMap<String, String> {
         "ss_max_train_steps": run.order.steps,
         "ss_training_started_at": now(),
     });
-    [settings, tuning, course, of_dataset(run), json!(users_own)].into_iter().flat_map(as_strings).collect()
+    [settings, own, tuning, course, of_dataset(run), json!(users_own)].into_iter().flat_map(as_strings).collect()
+}
+
+fn of_factors(network: &NetworkPlan) -> Value {
+    json!({
+        "ss_network_dim": network.rank,
+        "ss_network_alpha": network.alpha,
+        "ss_network_args": network.arguments.iter().filter_map(|item| item.split_once('=')).map(|(name, value)| (name.trim().into(), value.trim().into())).collect::<Map<_, _>>(),
+    })
 }
 
 fn of_dataset(run: &Run) -> Value {

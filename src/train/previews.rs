@@ -4,6 +4,7 @@ use image::RgbImage;
 
 use super::Trainer;
 use crate::config::Plan;
+use crate::data::ControlPicture;
 use crate::error::{Problems, Result};
 use crate::models::{Facts, Family, Wording};
 use crate::nn::Loader;
@@ -13,8 +14,10 @@ use crate::sample::{self, Request};
 /// A prompt without a seed gets the run's, plus its place in the list.
 pub fn requests(plan: &Plan, facts: Facts, problems: &mut Problems) -> Vec<Request> {
     let checked = plan.watch.prompts.iter().zip(0..).map(|(prompt, place)| {
-        let request = Request::new(prompt, plan.step.seed.wrapping_add(place));
+        let mut request = Request::new(prompt, plan.step.seed.wrapping_add(place));
         problems.keep(request.check(facts, &format!("The width or height of {}", prompt.place)));
+        let control = prompt.control.as_deref().map(|path| ControlPicture::open(path)?.at(request.size));
+        request.control = control.and_then(|control| problems.keep(control));
         request
     });
     checked.collect()

@@ -6,15 +6,14 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use super::{Run, Trainer, metadata, state};
-use crate::adapters::arrange;
 use crate::config::{FORMAT_KEY, OutputPlan, Plan, Series};
 use crate::data::StepBatches;
 use crate::error::{Error, Result};
 use crate::progress::Progress;
 use crate::report::Best;
-use crate::weights::{Export, Weights, write_atomically};
+use crate::weights::{CONFIG, NETWORK_FILE, Weights, write_atomically};
 
-const BEST: &str = "-best";
+pub const BEST: &str = "-best";
 
 pub struct Saver<'a> {
     run: &'a Run,
@@ -35,6 +34,19 @@ fn epoch_ending(epoch: usize) -> String {
     format!("-{epoch:06}")
 }
 
+/// The file that holds the tensors of the save whose name has this `ending`.
+pub fn tensors_file(output: &OutputPlan, ending: &str) -> PathBuf {
+    if output.saves_folders { output.adapter(ending).join(NETWORK_FILE) } else { output.adapter(ending) }
+}
+
+/// Removes our files, and their folder if that was all of it.
+fn remove(output: &OutputPlan, ending: &str) {
+    let (removed, folder) = (fs::remove_file(tensors_file(output, ending)), output.adapter(ending));
+    if removed.is_ok() && output.saves_folders {
+        let _ = fs::remove_file(folder.join(CONFIG)).and_then(|()| fs::remove_dir(folder));
+    }
+}
+
 /// Whether `folder` has the name of one of this run's states.
 pub fn names_state(output: &OutputPlan, folder: &Path) -> bool {
     let name = folder.file_name().unwrap_or_default().to_string_lossy();
@@ -47,7 +59,7 @@ pub fn names_state(output: &OutputPlan, folder: &Path) -> bool {
 
 /// Writes the resolved config, which also shows that the folder can be written.
 pub fn write_config(plan: &Plan, progress: &dyn Progress) -> Result<()> {
-    let (mut config, adapter) = (plan.output.file(".toml"), plan.output.file(".safetensors"));
+    let (mut config, adapter) = (plan.output.file(".toml"), tensors_file(&plan.output, ""));
     if fs::read(&config).is_ok_and(|text| !text.starts_with(FORMAT_KEY.as_bytes())) {
         let yours = std::mem::replace(&mut config, plan.output.file(".resolved.toml"));
         progress.note(&format!("{} is yours, so the resolved config is {}", yours.display(), config.display()));
@@ -112,7 +124,7 @@ impl<'a> Saver<'a> {
         let expired = |kept: Option<usize>| count.checked_sub(kept? * every).map(ending);
         progress.note(&format!("Saved {}", self.save_adapter(&ending(count), trainer, step.number)?.display()));
         if let Some(old) = expired(series.adapters_kept) {
-            let _ = fs::remove_file(self.output.file(&format!("{old}.safetensors")));
+            remove(self.output, &old);
         }
         if self.output.state_with_each_save {
             self.save_state(&ending(count), trainer, step.number)?;
@@ -131,9 +143,9 @@ impl<'a> Saver<'a> {
 
     /// That of the run which this one resumes.
     pub fn earlier_best(&self) -> Option<Best> {
-        let file = self.run.state.as_ref().map(|_| self.output.file(&format!("{BEST}.safetensors")))?;
+        let file = self.run.state.as_ref().map(|_| tensors_file(self.output, BEST))?;
         let (step, loss) = metadata::read_best(&Weights::open(&file).ok()?.metadata, &self.run.identity())?;
-        Some(Best { step, loss, file })
+        Some(Best { step, loss, file: self.output.adapter(BEST) })
     }
 
     /// Saves after Ctrl-C, and says how to go on.
@@ -169,12 +181,14 @@ impl<'a> Saver<'a> {
         trainer: &Trainer,
         step: usize,
     ) -> Result<PathBuf> {
-        let tensors = arrange(trainer.export()?, self.output.layout, &self.run.checkpoint.targets)?;
-        let export = Export::new(tensors, self.output.precision.into())?;
+        let (network, chunks, path) = (&trainer.network, trainer.optimizer.saved_values(), self.output.adapter(ending));
         metadata.extend(self.metadata.clone());
-        metadata.extend(metadata::of_save(step, step.div_ceil(self.run.order.steps_per_epoch), export.hash()?));
-        let path = self.output.file(&format!("{ending}.safetensors"));
-        write_atomically(&path, &export.to_bytes(metadata)?)?;
+        metadata.extend(metadata::of_save(step, step.div_ceil(self.run.order.steps_per_epoch)));
+        let file = network.file(&chunks, self.output, &self.run.checkpoint.targets)?;
+        file.write(&tensors_file(self.output, ending), metadata)?;
+        if let Some(config) = &network.config {
+            write_atomically(&path.join(CONFIG), format!("{config:#}\n").as_bytes())?;
+        }
         Ok(self.last_adapter.insert(path).clone())
     }
 

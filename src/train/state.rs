@@ -9,7 +9,7 @@ use super::{Trainer, saver};
 use crate::config::OutputPlan;
 use crate::error::{Error, Result};
 use crate::precision::LossScale;
-use crate::weights::{Export, Saved, Weights, write_atomically};
+use crate::weights::{Export, Weights};
 
 const FORMAT: u32 = 1;
 const FILE: &str = "state.safetensors";
@@ -51,21 +51,16 @@ pub fn save(folder: &Path, trainer: &mut Trainer, step: usize, identity: &Identi
         cohort_steps: trainer.optimizer.steps.clone(),
         figures: trainer.optimizer.figures().iter().map(|figure| figure.to_bits()).collect(),
     };
-    let tensors = trainer.optimizer.tensors();
-    let read = trainer.device.read(&tensors)?;
-    if !read[..trainer.network.parameters.chunks().len()].iter().flatten().all(|value| value.is_finite()) {
-        return Err(Error::Run("The adapter is not finite, so its state was not saved.".into()));
-    }
-    let saved = read.into_iter().enumerate().map(|(index, values)| Saved {
-        name: index.to_string(),
-        shape: vec![values.len()],
-        values,
+    let (tensors, chunks) = (trainer.optimizer.tensors(), trainer.network.parameters.chunks().len());
+    let outline = tensors.iter().enumerate().map(|(index, own)| (index.to_string(), vec![own.rows() * own.columns()]));
+    let words = tensors.iter().enumerate().map(|(index, tensor)| match tensor.to_vec()? {
+        values if index < chunks && !values.iter().all(|value| value.is_finite()) => {
+            Err(Error::Run("The adapter is not finite, so its state was not saved.".into()))
+        }
+        values => Ok(values),
     });
     let header = serde_json::to_string(&header).map_err(|cause| Error::unwritable(folder, cause))?;
-    write_atomically(
-        &folder.join(FILE),
-        &Export::of_bits(saved.collect()).to_bytes(HashMap::from([(KEY.into(), header)]))?,
-    )
+    Export::of_bits(outline.collect(), words).write(&folder.join(FILE), HashMap::from([(KEY.into(), header)]))
 }
 
 /// Removes our file, and the folder if that was all of it.

@@ -14,7 +14,7 @@ use crate::progress::Silent;
 use crate::random::Key;
 use crate::replicas::{Replicas, launch};
 use crate::testing::{assert_close, fixture_path, on_each_device, step_plan};
-use crate::weights::{Export, Saved, write_atomically};
+use crate::weights::{Export, Saved};
 
 const DYLORA: &str = r#"
     network_module = "networks.dylora"
@@ -97,8 +97,7 @@ on_each_device! {
     fn a_dylora_step_has_the_loss_of_its_cut(device) {
         let (checkpoint, folder) = (checkpoint(), tempfile::tempdir().unwrap());
         let (mut whole, path) = (dylora(&checkpoint, &device, 0), folder.path().join("cut.safetensors"));
-        let file = Export::new(cut(&whole, 0..2), DType::F32).unwrap().to_bytes(Default::default()).unwrap();
-        write_atomically(&path, &file).unwrap();
+        Export::new(cut(&whole, 0..2), DType::F32).write(&path, Default::default()).unwrap();
         let mut plain = trainer(&checkpoint, &device, &step_plan("network_dim = 2\nnetwork_alpha = 3"), &path, 0);
 
         let (full_rank_loss, _) = whole.gradients(&batches(&checkpoint), 6).unwrap();

@@ -15,7 +15,6 @@ use crate::precision::LossScale;
 use crate::progress::Progress;
 use crate::random::Key;
 use crate::report::Metrics;
-use crate::weights::Saved;
 
 pub struct Trainer {
     pub plan: StepPlan,
@@ -44,7 +43,7 @@ impl Trainer {
     ) -> Result<Self> {
         let (device, model) =
             (loader.device.clone(), checkpoint.family.model(loader, plan.caches_text.then_some(texts))?);
-        let network = Network::new(&device, &checkpoint.targets, &plan.network, plan.seed)?;
+        let network = checkpoint.network(loader, &plan.network, plan.seed)?;
         let optimizer = Optimizer::new(&plan.optimizer, &network.parameters, network.cohorts());
         let loss_scale = LossScale::new(loader.policy, plan.initial_loss_scale);
         device.finish()?;
@@ -63,7 +62,8 @@ impl Trainer {
     }
 
     /// The adapter's tensors, as its file should hold them.
-    pub fn export(&self) -> Result<Vec<Saved>> {
+    #[cfg(test)]
+    pub fn export(&self) -> Result<Vec<crate::weights::Saved>> {
         self.network.export(&self.optimizer.saved_values())
     }
 
@@ -75,9 +75,8 @@ impl Trainer {
         }
         let chunks: Vec<_> = self.network.parameters.chunks().iter().map(|chunk| chunk.values()).collect();
         let own = self.device.read(&chunks)?;
-        let saved =
-            averages.map_or_else(|| Ok(own.clone()), |averages| self.device.read(&Vec::from_iter(&averages)))?;
-        for (chunk, mut values) in chunks.iter().zip(saved) {
+        for (index, chunk) in chunks.iter().enumerate() {
+            let mut values = averages.as_ref().map_or_else(|| Ok(own[index].clone()), |all| all[index].to_vec())?;
             dtype.round(&mut values);
             chunk.overwrite(|| values);
         }

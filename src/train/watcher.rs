@@ -8,6 +8,7 @@ use crate::error::{Error, Result};
 use crate::nn::Loader;
 use crate::progress::{Aside, Progress};
 use crate::report::{About, Best, Ending, Metrics, Prompt, Report, Validation};
+use crate::sample::to_rgb;
 
 pub struct Watcher<'a> {
     run: &'a Run,
@@ -149,7 +150,11 @@ fn about(run: &Run) -> About {
         facts: summary.facts(),
         buckets: summary.buckets.iter().map(|bucket| (bucket.width, bucket.height, bucket.images)).collect(),
         prompts: prompts
-            .map(|request| Prompt { text: request.prompt.clone(), seed: request.seed, control: None })
+            .map(|request| Prompt {
+                text: request.prompt.clone(),
+                seed: request.seed,
+                control: request.control.as_ref().and_then(|control| to_rgb(control).ok()),
+            })
             .collect(),
         config: plan.resolved(),
         warnings: summary.warnings.to_vec(),

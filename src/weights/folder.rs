@@ -10,7 +10,9 @@ use crate::error::{Error, Result};
 
 pub const INDEX: &str = "model_index.json";
 /// Each network of a model has one.
-const CONFIG: &str = "config.json";
+pub const CONFIG: &str = "config.json";
+/// Where diffusers saves the weights of one network.
+pub const NETWORK_FILE: &str = "diffusion_pytorch_model.safetensors";
 
 pub struct Folder {
     pub path: PathBuf,
@@ -20,6 +22,14 @@ pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
     let bytes = fs::read(path).map_err(|cause| Error::unreadable(path, cause))?;
     serde_json::from_slice(&bytes)
         .map_err(|cause| Error::input(format!("{} is damaged: {cause}. Download it again.", path.display())))
+}
+
+/// The config of the network whose folder, or whose file in that folder, is `path`.
+pub fn config_of(path: &Path) -> Result<Option<serde_json::Value>> {
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    let in_folder = !weight_files(&[&name], ["", ".fp16"]).is_empty();
+    let config = if in_folder { path.with_file_name(CONFIG) } else { path.join(CONFIG) };
+    config.is_file().then(|| read_json(&config)).transpose()
 }
 
 /// Of a component's file names, those that hold one variant of its weights: the first of

@@ -7,7 +7,7 @@ use hf_hub::api::sync::{ApiBuilder, ApiError, ApiRepo};
 use hf_hub::{Cache, CacheRepo, Repo};
 use serde_json::json;
 
-use super::folder::{INDEX, read_json, weight_files};
+use super::folder::{CONFIG, INDEX, NETWORK_FILE, read_json, weight_files};
 use super::write_atomically;
 use crate::config::cache_folder;
 use crate::error::{Error, Result};
@@ -89,8 +89,9 @@ impl HubDataset {
 pub fn download(id: &str, progress: &dyn Progress) -> Result<PathBuf> {
     let repository = Repository::open(Repo::model(id.to_owned()), format!("model {id}"))?;
     let folder_of = |index: PathBuf| index.with_file_name("");
-    let listing = match (repository.files(), repository.cached.get(INDEX)) {
-        (Err(_), Some(index)) => return Ok(folder_of(index)),
+    let listing = match (repository.files(), repository.cached.get(INDEX).map(folder_of)) {
+        (Err(_), Some(folder)) => return Ok(folder),
+        (Err(error), None) => return repository.cached.get(NETWORK_FILE).ok_or(error),
         (listing, _) => listing?,
     };
     let fetch = |file: &str| repository.fetch(file, progress);
@@ -99,6 +100,7 @@ pub fn download(id: &str, progress: &dyn Progress) -> Result<PathBuf> {
         let any = names.iter().copied().filter(|name| name.ends_with(".safetensors")).collect();
         let of_one_part = Some(weight_files(&names, ["", ".fp16"])).filter(|files| !files.is_empty());
         return match of_one_part.unwrap_or(any)[..] {
+            [only] if names.contains(&CONFIG) => fetch(CONFIG).and_then(|_| fetch(only)),
             [only] => fetch(only),
             _ => Err(Error::input(format!(
                 "The Hub repository {id} is neither a diffusers model nor one .safetensors file. Download the file that you want, and give its path."

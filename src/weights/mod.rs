@@ -16,12 +16,12 @@ use std::sync::Arc;
 use memmap2::Mmap;
 use safetensors::{SafeTensorError, SafeTensors};
 
-pub use folder::{Folder, read_json};
+pub use folder::{CONFIG, Folder, NETWORK_FILE, config_of, read_json};
 pub use hub::HubDataset;
 pub use key_map::KeyMap;
 pub use lineage::family_of_layers;
 pub use stored::Stored;
-pub use write::{Export, Saved, write_atomically};
+pub use write::{Export, HASH_KEY, Outline, Saved, write_atomically};
 
 use crate::error::{Error, Result};
 use crate::progress::Progress;
@@ -32,7 +32,8 @@ pub enum Location {
     Folder(Folder),
 }
 
-fn find(model: &Path, progress: &dyn Progress) -> Result<PathBuf> {
+/// The path of a model, or of one of its parts, which is downloaded if it is a Hub id.
+pub fn find(model: &Path, progress: &dyn Progress) -> Result<PathBuf> {
     match hub::as_id(model) {
         _ if model.exists() => Ok(model.to_owned()),
         Some(id) => hub::download(id, progress),

@@ -1,28 +1,35 @@
 //! Writes files so that a crash or a full disk leaves the old file whole.
 
 use std::collections::HashMap;
-use std::fs;
-use std::io::Write;
+use std::fs::{self, File};
+use std::io::{self, BufWriter, Cursor, Seek, Write};
 use std::path::Path;
 
 use safetensors::Dtype;
-use safetensors::tensor::TensorView;
+use safetensors::tensor::{Metadata, TensorInfo};
 use sha2::{Digest, Sha256};
 
 use crate::device::DType;
 use crate::error::{Error, Result};
 
+/// Metadata that has this key is given, under it, the SHA-256 of the file's bytes after its header.
+pub const HASH_KEY: &str = "sshs_model_hash";
+
 pub fn write_atomically(path: &Path, bytes: &[u8]) -> Result<()> {
-    let write = || {
-        let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-        fs::create_dir_all(folder)?;
-        let mut file =
-            tempfile::Builder::new().suffix(".partial").make_in(folder, |path| fs::File::create_new(path))?;
-        file.write_all(bytes)?;
-        file.as_file().sync_all()?;
-        file.persist(path).map(drop).map_err(|failure| failure.error)
-    };
-    write().map_err(|cause| Error::unwritable(path, cause))
+    replace(path, |file| file.write_all(bytes).map_err(|cause| Error::unwritable(path, cause)))
+}
+
+fn replace(path: &Path, fill: impl FnOnce(&mut File) -> Result<()>) -> Result<()> {
+    let unwritable = |cause: io::Error| Error::unwritable(path, cause);
+    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    fs::create_dir_all(folder).map_err(unwritable)?;
+    let mut file = tempfile::Builder::new()
+        .suffix(".partial")
+        .make_in(folder, |path| File::create_new(path))
+        .map_err(unwritable)?;
+    fill(file.as_file_mut())?;
+    file.as_file().sync_all().map_err(unwritable)?;
+    file.persist(path).map(drop).map_err(|failure| unwritable(failure.error))
 }
 
 /// A tensor on its way to a file.
@@ -32,55 +39,95 @@ pub struct Saved {
     pub values: Vec<f32>,
 }
 
-/// Tensors rounded to their file's dtype, and known to be finite in it.
-pub struct Export {
+/// Each tensor's name and shape.
+pub type Outline = Vec<(String, Vec<usize>)>;
+
+/// A safetensors file to be. Each tensor's values are asked for when their turn comes, and dropped
+/// once they are written.
+pub struct Export<'a> {
     dtype: DType,
-    tensors: Vec<(Saved, Vec<f32>)>,
+    outline: Outline,
+    values: Box<dyn Iterator<Item = Result<Vec<f32>>> + 'a>,
+    /// They are numbers, and must be finite in `dtype`.
+    are_numbers: bool,
 }
 
-impl Export {
-    pub fn new(tensors: Vec<Saved>, dtype: DType) -> Result<Self> {
-        let round = |mut saved: Saved| {
-            // Held as fp32 words only for their alignment.
-            let mut words = vec![0.0_f32; (saved.values.len() * dtype.size()).div_ceil(4)];
-            let bytes = &mut bytemuck::cast_slice_mut(&mut words)[..saved.values.len() * dtype.size()];
-            dtype.encode(&saved.values, bytes);
-            dtype.decode(bytes, &mut saved.values);
-            if !std::mem::take(&mut saved.values).iter().all(|value| value.is_finite()) {
-                return Err(Error::Run(format!("{} is not finite in {dtype}, so nothing was saved.", saved.name)));
-            }
-            Ok((saved, words))
-        };
-        Ok(Self { dtype, tensors: tensors.into_iter().map(round).collect::<Result<_>>()? })
+impl<'a> Export<'a> {
+    pub fn new(mut tensors: Vec<Saved>, dtype: DType) -> Self {
+        tensors.sort_by(|a, b| a.name.cmp(&b.name));
+        let (outline, values): (_, Vec<_>) =
+            tensors.into_iter().map(|Saved { name, shape, values }| ((name, shape), values)).unzip();
+        Self::lazy(outline, values.into_iter().map(Ok), dtype)
+    }
+
+    pub fn lazy(outline: Outline, values: impl Iterator<Item = Result<Vec<f32>>> + 'a, dtype: DType) -> Self {
+        Self { dtype, outline, values: Box::new(values), are_numbers: true }
     }
 
     /// Words of 32 bits, as they are.
-    pub fn of_bits(tensors: Vec<Saved>) -> Self {
-        let apart = |mut saved: Saved| {
-            let words = std::mem::take(&mut saved.values);
-            (saved, words)
-        };
-        Self { dtype: DType::F32, tensors: tensors.into_iter().map(apart).collect() }
+    pub fn of_bits(outline: Outline, words: impl Iterator<Item = Result<Vec<f32>>> + 'a) -> Self {
+        Self { are_numbers: false, ..Self::lazy(outline, words, DType::F32) }
     }
 
-    /// The SHA-256 of the file's bytes after its header.
-    pub fn hash(&self) -> Result<String> {
-        let file = self.to_bytes(HashMap::new())?;
-        let header = u64::from_le_bytes(bytemuck::pod_read_unaligned(&file[..8])) as usize;
-        Ok(format!("{:x}", Sha256::digest(&file[8 + header..])))
+    pub fn write(self, path: &Path, metadata: HashMap<String, String>) -> Result<()> {
+        replace(path, |file| self.stream(BufWriter::new(file), metadata, |cause| Error::unwritable(path, cause)))
     }
 
-    pub fn to_bytes(&self, metadata: HashMap<String, String>) -> Result<Vec<u8>> {
-        let dtype = match self.dtype {
-            DType::F32 => Dtype::F32,
-            DType::F16 => Dtype::F16,
-            DType::BF16 => Dtype::BF16,
-        };
-        let views = self.tensors.iter().map(|(saved, words)| {
-            let bytes = &bytemuck::cast_slice(words)[..saved.shape.iter().product::<usize>() * self.dtype.size()];
-            Ok((&saved.name, TensorView::new(dtype, saved.shape.clone(), bytes)?))
-        });
-        let file = views.collect::<Result<Vec<_>, _>>().and_then(|views| safetensors::serialize(views, Some(metadata)));
-        file.map_err(|cause| Error::Run(format!("The tensors cannot be saved: {cause}.")))
+    pub fn into_bytes(self, metadata: HashMap<String, String>) -> Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        self.stream(Cursor::new(&mut bytes), metadata, unsavable).map(|()| bytes)
     }
+
+    fn stream(
+        self,
+        mut out: impl Write + Seek,
+        metadata: HashMap<String, String>,
+        failure: impl Fn(io::Error) -> Error,
+    ) -> Result<()> {
+        let Self { dtype, outline, values, are_numbers } = self;
+        let mut hash = metadata.contains_key(HASH_KEY).then(Sha256::new);
+        // Every hash has one length, so the header can be written again in its place.
+        let header = |hash: Option<Sha256>| {
+            let hash = hash.map(|hash| (HASH_KEY.to_owned(), format!("{:x}", hash.finalize())));
+            header(&outline, dtype, metadata.clone().into_iter().chain(hash).collect())
+        };
+        out.write_all(&header(hash.clone())?).map_err(&failure)?;
+        for ((name, _), values) in outline.iter().zip(values) {
+            let mut values = values?;
+            // Held as words only for their alignment.
+            let mut words = vec![0_u32; (values.len() * dtype.size()).div_ceil(4)];
+            let bytes = &mut bytemuck::cast_slice_mut(&mut words)[..values.len() * dtype.size()];
+            dtype.encode(&values, bytes);
+            dtype.decode(bytes, &mut values);
+            if are_numbers && !values.iter().all(|value| value.is_finite()) {
+                return Err(Error::Run(format!("{name} is not finite in {dtype}, so nothing was saved.")));
+            }
+            hash.iter_mut().for_each(|hash| hash.update(&*bytes));
+            out.write_all(bytes).map_err(&failure)?;
+        }
+        let header = header(hash)?;
+        out.rewind().and_then(|()| out.write_all(&header)).and_then(|()| out.flush()).map_err(failure)
+    }
+}
+
+fn unsavable(cause: impl std::fmt::Display) -> Error {
+    Error::Run(format!("The tensors cannot be saved: {cause}."))
+}
+
+/// All that comes before the values.
+fn header(outline: &Outline, dtype: DType, metadata: HashMap<String, String>) -> Result<Vec<u8>> {
+    let stored = match dtype {
+        DType::F32 => Dtype::F32,
+        DType::F16 => Dtype::F16,
+        DType::BF16 => Dtype::BF16,
+    };
+    let tensors = outline.iter().scan(0, |end, (name, shape)| {
+        let start = *end;
+        *end += shape.iter().product::<usize>() * dtype.size();
+        Some((name.clone(), TensorInfo { dtype: stored, shape: shape.clone(), data_offsets: (start, *end) }))
+    });
+    let mut text =
+        serde_json::to_vec(&Metadata::new(Some(metadata), tensors.collect()).map_err(unsavable)?).map_err(unsavable)?;
+    text.resize(text.len().next_multiple_of(8), b' ');
+    Ok([&(text.len() as u64).to_le_bytes(), &text[..]].concat())
 }

@@ -6,6 +6,7 @@ mod backends;
 mod bad_input;
 mod browser;
 mod configs;
+mod control;
 mod data;
 mod dataset_config;
 mod dreambooth;

@@ -126,7 +126,8 @@ const SAME_RESULT: &[(&str, &str, &str)] = &[
 const SHOWN_ELSEWHERE: &str = "resume backend device instance_data_dir instance_prompt with_prior_preservation \
     class_data_dir class_prompt num_class_images sample_prompts validation_prompt num_validation_images \
     sample_every_n_steps sample_every_n_epochs sample_at_first sample_sampler sample_schedule validate_every_n_steps \
-    validate_every_n_epochs max_validation_steps log_tracker_name log_prefix";
+    validate_every_n_epochs max_validation_steps log_tracker_name log_prefix controlnet_model_name_or_path cond_emb_dim \
+    validation_image";
 
 /// The cells of each row of the options page, which a test keeps equal to the definitions.
 fn table() -> Vec<[String; 2]> {
@@ -271,6 +272,7 @@ fn each_preset_fits_the_memory_in_its_name() {
     let table = unpack(&fixture("sd15-keys.tsv.gz"));
     write_hollow_model(&studio.path("sd15"), &layout(&table), json!({}));
     write_hollow_model(&studio.path("sdxl"), &sdxl_layout(), json!({}));
+    studio.copy_folder(&studio.path("img/2_cat"), "controls");
     let presets: Vec<_> = fs::read_dir(repository("configs")).unwrap().map(|entry| entry.unwrap().path()).collect();
     assert!(presets.len() >= 5);
     for preset in presets {

@@ -2,6 +2,7 @@
 
 mod blocks;
 mod captions;
+mod control;
 mod data;
 mod dreambooth;
 mod model;
@@ -16,6 +17,7 @@ use std::path::{self, Path, PathBuf};
 
 pub use blocks::Block;
 pub use captions::*;
+pub use control::*;
 pub use data::*;
 pub use model::*;
 pub use network::*;
@@ -89,10 +91,7 @@ impl Plan {
         let mut problems = Problems::default();
         let (mut options, mut warnings) = given.options(&mut problems);
         let data = options.data(&mut problems, &mut warnings);
-
-        if data.is_paired() {
-            problems.add("The pictures have controls, which this network does not use. Remove conditioning_image_column or conditioning_data_dir; for masks, set masked_loss = true.");
-        }
+        options.check_pairs(&data, &mut problems);
 
         let mut required = |name: &str, path: &Option<PathBuf>| {
             path.clone().unwrap_or_else(|| {
@@ -206,6 +205,8 @@ impl Options {
             logging_dir: self.logging_dir.as_deref().map(absolute),
             vae: self.vae.as_deref().map(model),
             network_weights: self.network_weights.as_deref().map(absolute),
+            controlnet_model_name_or_path: self.controlnet_model_name_or_path.as_deref().map(model),
+            validation_image: self.validation_image.iter().map(|path| absolute(path)).collect(),
             ..self.with_absolute_data_paths()
         };
         format!("{FORMAT_KEY} = {FORMAT}\n\n{}", options.to_table())

@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use super::ControlPlan;
 use super::blocks::{Block, BlockWeights};
 use crate::config::arguments::Arguments;
 use crate::config::options::{NetworkModule, Options};
@@ -73,6 +74,8 @@ pub struct NetworkPlan {
     /// As kohya names it, and its `network_args`.
     pub module: String,
     pub arguments: Vec<String>,
+    /// If it is a control network. Of the rest, only the start, the denoiser's rate and neuron dropout then count.
+    pub control: Option<ControlPlan>,
     pub form: Form,
     pub rank: usize,
     pub alpha: f32,
@@ -182,7 +185,9 @@ const UNBUILT: [&str; 9] = [
 
 fn form(module: NetworkModule, arguments: &mut Arguments) -> Form {
     let algorithm = match module {
-        NetworkModule::Lora | NetworkModule::Dylora => Algorithm::Lora,
+        NetworkModule::Lora | NetworkModule::Dylora | NetworkModule::ControlNet | NetworkModule::Lllite => {
+            Algorithm::Lora
+        }
         NetworkModule::Loha => Algorithm::Loha,
         NetworkModule::Lokr => Algorithm::Lokr,
         NetworkModule::Lycoris => arguments.take("algo").unwrap_or(Algorithm::Lora),
@@ -215,11 +220,11 @@ fn form(module: NetworkModule, arguments: &mut Arguments) -> Form {
 
 impl Options {
     pub(super) fn network(&self, problems: &mut Problems) -> NetworkPlan {
-        if self.network_module.is_none() && self.network_dim.is_none() {
+        self.check_control(problems);
+        if self.module().is_none() && self.network_dim.is_none() {
             problems.add("Without network_module this asks for a full fine-tune, which lorakiln does not do. Set network_module = \"networks.lora\".");
         }
-        let (module, rank) =
-            (self.network_module.unwrap_or(NetworkModule::Lora), self.network_dim.map_or(4, |rank| rank.0));
+        let (module, rank) = (self.module().unwrap_or(NetworkModule::Lora), self.network_dim.map_or(4, |rank| rank.0));
         let with_alpha =
             |rank: usize, alpha: f64| Rank { rank, alpha: if alpha == 0.0 { rank as f32 } else { alpha as f32 } };
         let mut arguments = Arguments::new("network_args", &self.network_args, problems);
@@ -268,6 +273,7 @@ impl Options {
         let plan = NetworkPlan {
             module: module.to_string(),
             arguments: self.network_args.clone(),
+            control: self.control(),
             form,
             rank,
             alpha: with_alpha(rank, self.network_alpha).alpha,
@@ -275,7 +281,11 @@ impl Options {
             dynamic_unit,
             dropout,
             max_norm: (self.scale_weight_norms > 0.0).then_some(self.scale_weight_norms as f32),
-            start: self.network_weights.clone().map(|path| (path, self.dim_from_weights)),
+            start: self
+                .network_weights
+                .clone()
+                .or(self.controlnet_model_name_or_path.clone())
+                .map(|path| (path, self.dim_from_weights)),
             layer_names,
             denoiser_layers,
             encoder_layers,
@@ -284,7 +294,11 @@ impl Options {
             } else {
                 self.unet_lr.unwrap_or(self.learning_rate)
             },
-            encoder_rates: if self.network_train_unet_only { vec![0.0] } else { encoder_rates.collect() },
+            encoder_rates: if self.network_train_unet_only || self.control().is_some() {
+                vec![0.0]
+            } else {
+                encoder_rates.collect()
+            },
             boosts: own_boosts.map(|boost| boost.or(shared_boost).unwrap_or(1.0)),
             block_weights,
             least_block_weight,

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use super::ControlPlan;
 use crate::config::options::{AdapterLayout, Options, Precision, SavePrecision};
 use crate::config::setting::Count;
 use crate::error::Problems;
@@ -21,6 +22,8 @@ pub struct OutputPlan {
     pub folder: PathBuf,
     pub name: String,
     pub layout: AdapterLayout,
+    /// Each save is a diffusers model folder, and the last is `folder` itself.
+    pub saves_folders: bool,
     pub precision: Precision,
     pub by_epochs: Series,
     pub by_steps: Series,
@@ -37,6 +40,15 @@ impl OutputPlan {
     /// The run's file whose name has this `ending`.
     pub fn file(&self, ending: &str) -> PathBuf {
         self.folder.join(format!("{}{ending}", self.name))
+    }
+
+    /// The file or the folder of the save whose name has this `ending`. That of the last has none.
+    pub fn adapter(&self, ending: &str) -> PathBuf {
+        match ending {
+            _ if !self.saves_folders => self.file(&format!("{ending}.safetensors")),
+            "" => self.folder.clone(),
+            _ => self.file(ending),
+        }
     }
 }
 
@@ -71,6 +83,7 @@ impl Options {
             folder,
             name: self.output_name.clone(),
             layout: self.adapter_layout,
+            saves_folders: self.control() == Some(ControlPlan::ControlNet),
             precision: match self.save_precision {
                 SavePrecision::Float => Precision::Fp32,
                 SavePrecision::Fp16 => Precision::Fp16,

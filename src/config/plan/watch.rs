@@ -81,6 +81,8 @@ pub struct SamplePrompt {
     pub steps: usize,
     pub sampler: Sampler,
     pub schedule: Option<Schedule>,
+    /// Its control picture.
+    pub control: Option<PathBuf>,
     /// Such as "line 2 of prompts.txt".
     pub place: String,
 }
@@ -133,6 +135,7 @@ impl Options {
             steps: USUAL_STEPS.into(),
             sampler: self.sample_sampler.nearest(problems),
             schedule: self.sample_schedule,
+            control: None,
             place: String::new(),
         }
     }
@@ -142,6 +145,17 @@ impl Options {
             (self.prompts(size, problems), Cadence::new(self.sample_every_n_steps, self.sample_every_n_epochs));
         if self.sample_prompts.is_none() && prompts.is_empty() && samples != Cadence::default() {
             problems.warn("No samples are drawn, since neither sample_prompts nor validation_prompt is set.");
+        }
+        match (self.control(), prompts.iter().find(|prompt| prompt.control.is_some() != self.control().is_some())) {
+            (Some(_), Some(bare)) => problems.warn(format!(
+                "No control picture is given for {}, so it shows only the base model. Use validation_image, or --cn in sample_prompts.",
+                bare.place
+            )),
+            (None, Some(paired)) => problems.add(format!(
+                "A control picture is given for {}, and only a control network reads one. Remove validation_image or --cn.",
+                paired.place
+            )),
+            _ => {}
         }
         let by_epochs = self.validate_every_n_epochs.or(self.validate_every_n_steps.is_none().then_some(Count(1)));
         WatchPlan {
@@ -156,13 +170,25 @@ impl Options {
     }
 
     fn prompts(&self, size: (usize, usize), problems: &mut Problems) -> Vec<SamplePrompt> {
-        if self.sample_prompts.is_none() && self.validation_prompt.is_empty() {
+        let (texts, pictures) = (&self.validation_prompt, &self.validation_image);
+        if !pictures.is_empty()
+            && (texts.is_empty() || texts.len() != pictures.len() && texts.len().min(pictures.len()) > 1)
+        {
+            problems.add(format!(
+                "validation_image gives {} pictures for the {} prompts of validation_prompt. Give one for each prompt, one for all, or several for one prompt.",
+                pictures.len(),
+                texts.len()
+            ));
+        }
+        if self.sample_prompts.is_none() && texts.is_empty() {
             return Vec::new();
         }
         let usual = self.usual_prompt(size, problems);
         let listed = self.sample_prompts.iter().flat_map(|prompts| prompts.load(&usual, &mut Reader::new(problems)));
-        let plain = self.validation_prompt.iter().flat_map(|text| {
-            let prompt = SamplePrompt { text: text.clone(), place: "validation_prompt".into(), ..usual.clone() };
+        let plain = (0..texts.len().max(pictures.len())).zip(texts.iter().cycle()).flat_map(|(index, text)| {
+            let control = pictures.get(index).or(pictures.first()).cloned();
+            let prompt =
+                SamplePrompt { text: text.clone(), control, place: "validation_prompt".into(), ..usual.clone() };
             std::iter::repeat_n(prompt, self.num_validation_images.0)
         });
         listed.chain(plain).collect()

@@ -6,12 +6,12 @@ use serde_json::Value;
 
 use super::config;
 use crate::adapters::{Control, Network};
-use crate::config::{ModelPlan, Precision};
+use crate::config::{ControlPlan, ModelPlan, Precision};
 use crate::device::Device;
 use crate::models::parity::{backward, compare_gradients, family, images, loader, values};
 use crate::models::stable_diffusion::StableDiffusion;
 use crate::models::stable_diffusion::model::Denoiser;
-use crate::models::{Image, Size, sdxl};
+use crate::models::{Family, Image, Size, sdxl};
 use crate::nn::Step;
 use crate::ops::Tape;
 use crate::precision::Role;
@@ -109,6 +109,6 @@ fn the_original_layout_is_renamed_as_diffusers_renames_it() {
 #[test]
 fn full_size_networks_have_the_published_sizes() {
     let family = StableDiffusion::of_single_file(sdxl::random_weights(), &ModelPlan::default()).unwrap();
-    assert_eq!(rehearsed(&family.controlnet_host().unwrap().fresh(0).unwrap()).values(), 1_251_014_160);
-    assert_eq!(rehearsed(&family.lllite().unwrap().fresh(32, 64, 0).unwrap()).modules(), 136);
+    assert_eq!(rehearsed(&family.new_control(ControlPlan::ControlNet, 0).unwrap()).values(), 1_251_014_160);
+    assert_eq!(rehearsed(&family.new_control(ControlPlan::Lllite(Default::default()), 0).unwrap()).modules(), 136);
 }

@@ -1,19 +1,16 @@
 //! The control networks that this family takes: a ControlNet, and on SDXL an LLLite.
 
-use serde_json::Value;
-
 use super::{ENCODERS, LATENT_CHANNELS, StableDiffusion};
-use crate::adapters::{Control, Lllite, LlliteSite};
+use crate::adapters::{Lllite, LlliteSite};
 use crate::error::{Error, Result};
 use crate::models::Family;
 use crate::models::controlnet::Host;
 use crate::models::unet::Inputs;
-use crate::weights::Weights;
 
 const LLLITE_LAYERS: [&str; 4] = ["attn1.to_q", "attn1.to_k", "attn1.to_v", "attn2.to_q"];
 
 impl StableDiffusion {
-    pub fn controlnet_host(&self) -> Result<Host> {
+    pub(super) fn controlnet_host(&self) -> Result<Host> {
         let (weights, spec) = (&self.parts.weights, self.parts.spec);
         let width = |name: String| weights.get(&name).map(|stored| stored.shape[0]);
         let encoders = &ENCODERS[..spec.encoders.len()];
@@ -25,7 +22,7 @@ impl StableDiffusion {
         Host::new(unet, self.parts.unet.clone(), inputs, self.facts().latent_side)
     }
 
-    pub fn lllite(&self) -> Result<Lllite> {
+    pub(super) fn lllite(&self) -> Result<Lllite> {
         let (weights, spec) = (&self.parts.weights, self.parts.spec);
         if !spec.exports_single_file_names {
             return Err(Error::input(format!(
@@ -52,14 +49,5 @@ impl StableDiffusion {
             })
         });
         Ok(Lllite(sites.collect()))
-    }
-
-    /// A file of either kind.
-    pub fn open_control(&self, file: Weights, config: Option<&Value>) -> Result<Control> {
-        if file.has(Lllite::PREFIX) {
-            Control::new(self.lllite()?, file)
-        } else {
-            self.controlnet_host()?.open(file, config)
-        }
     }
 }

@@ -18,8 +18,8 @@ use super::clip::{self, Clip, ClipConfig, Reading};
 use super::unet::{self, HeadSize, Text, UnetConfig};
 use super::vae::{self, VaeConfig};
 use super::{Facts, Family, ImageDecoder, ImageEncoder, Model, Wording, sd15, sdxl};
-use crate::adapters::Target;
-use crate::config::{Block, ModelPlan};
+use crate::adapters::{Control, Lllite, Target};
+use crate::config::{Block, ControlPlan, ModelPlan};
 use crate::error::{Error, Result};
 use crate::nn::{Loader, Site, Step};
 use crate::ops::Activation;
@@ -204,5 +204,19 @@ impl Family for StableDiffusion {
 
     fn target(&self, site: Site) -> Option<Target> {
         targets::target(self.parts.spec, &self.unet_names, site)
+    }
+
+    fn new_control(&self, plan: ControlPlan, seed: u64) -> Result<Control> {
+        match plan {
+            ControlPlan::ControlNet => self.controlnet_host()?.fresh(seed),
+            ControlPlan::Lllite(sizes) => self.lllite()?.fresh(sizes, seed),
+        }
+    }
+
+    fn open_control(&self, file: Weights, config: Option<&serde_json::Value>) -> Result<Control> {
+        if file.has(Lllite::PREFIX) {
+            return Control::new(self.lllite()?, file);
+        }
+        self.controlnet_host()?.open(file, config)
     }
 }

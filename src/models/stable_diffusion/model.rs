@@ -70,6 +70,8 @@ impl Model for Denoiser {
         }
         let (captions, sizes): (Vec<_>, Vec<_>) =
             batch.iter().map(|example| (example.caption.as_str(), sizes(example.framing))).unzip();
+        let guide = Image::guide(batch.iter().flat_map(|example| &example.control), &self.device, self.dtype);
+        let step = &Step { guide: guide.as_ref(), ..*step };
         let prediction = self.predict(step, &inputs, &timesteps, &self.encode_text(step, &captions)?, &sizes).pixels;
         Ok(Loss {
             prediction,
@@ -86,13 +88,26 @@ impl Model for Denoiser {
         }
     }
 
-    fn slope<'m>(&'m self, adapters: &'m Adapters, prompt: Option<&str>, size: Size) -> Result<Slope<'m>> {
+    fn slope<'m>(
+        &'m self,
+        adapters: &'m Adapters,
+        prompt: Option<&str>,
+        size: Size,
+        control: Option<&Image>,
+    ) -> Result<Slope<'m>> {
         let text = self.reader.prompt(adapters, prompt)?;
+        let guide = Image::guide(control.into_iter(), &self.device, self.dtype);
         Ok(Box::new(move |latents, level| {
             let (tape, of_clean) = (Tape::off(), level.sigma.hypot(1.0).recip());
             let (noisy, sizes) = ([latents.scaled(of_clean)], [sizes(Framing::whole(size))]);
             let mut predicted = self
-                .predict(&Step::plain(&tape, adapters), &noisy, &[level.timestep], &text, &sizes)
+                .predict(
+                    &Step { guide: guide.as_ref(), ..Step::plain(&tape, adapters) },
+                    &noisy,
+                    &[level.timestep],
+                    &text,
+                    &sizes,
+                )
                 .pixels
                 .value
                 .to_vec()?;

@@ -1,0 +1,48 @@
+//! Finds the network that a run trains, and opens control networks from their files.
+
+use std::path::Path;
+
+use super::Checkpoint;
+use crate::adapters::{Control, Lllite, Network};
+use crate::config::{ControlPlan, LlliteSizes, NetworkPlan};
+use crate::error::{Error, Result};
+use crate::nn::Loader;
+use crate::weights::{Weights, config_of};
+
+impl Checkpoint {
+    /// What `plan` trains, on the device.
+    pub fn network(&self, loader: &Loader, plan: &NetworkPlan, seed: u64) -> Result<Network> {
+        match self.control(plan, seed)? {
+            Some(control) => Network::of_control(loader, &control, plan),
+            None => Network::new(&loader.device, &self.targets, plan, seed),
+        }
+    }
+
+    /// The control network that `plan` starts from, if it trains one.
+    pub fn control(&self, plan: &NetworkPlan, seed: u64) -> Result<Option<Control>> {
+        let Some(kind) = plan.control else { return Ok(None) };
+        let Some((path, decides)) = &plan.start else { return self.family.new_control(kind, seed).map(Some) };
+        let file = Weights::all_at(path)?;
+        let what = match (kind, Lllite::sizes(&file)) {
+            (ControlPlan::ControlNet, Some(_)) => {
+                "is an LLLite. Give it as network_weights, with network_module = \"lllite\"".to_owned()
+            }
+            (ControlPlan::Lllite(_), None) => "is no LLLite. Give one, or change network_module".to_owned(),
+            (ControlPlan::Lllite(LlliteSizes { embedding, rank }), Some(own))
+                if !decides && [embedding.unwrap_or(own[0]), rank.unwrap_or(own[1])] != own =>
+            {
+                format!(
+                    "has cond_emb_dim = {} and network_dim = {}. Match them, or set dim_from_weights",
+                    own[0], own[1]
+                )
+            }
+            _ => return self.open_control(file, path).map(Some),
+        };
+        Err(Error::input(format!("{} {what}.", path.display())))
+    }
+
+    /// `file` holds what is at `path`.
+    pub fn open_control(&self, file: Weights, path: &Path) -> Result<Control> {
+        self.family.open_control(file, config_of(path)?.as_ref())
+    }
+}
