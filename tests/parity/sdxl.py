@@ -107,13 +107,15 @@ def text_config(sizes: Sizes, encoder: int, tokens: int) -> CLIPTextConfig:
 
 
 def build_scheduler() -> EulerDiscreteScheduler:
-    return EulerDiscreteScheduler(
-        beta_start=0.00085,
-        beta_end=0.012,
-        beta_schedule="scaled_linear",
-        timestep_spacing="leading",
-        steps_offset=1,
-    )
+    # It needs its tables even where the networks are built on the meta device.
+    with torch.device("cpu"):
+        return EulerDiscreteScheduler(
+            beta_start=0.00085,
+            beta_end=0.012,
+            beta_schedule="scaled_linear",
+            timestep_spacing="leading",
+            steps_offset=1,
+        )
 
 
 def build_pipeline(sizes: Sizes, merges: list[str]) -> StableDiffusionXLPipeline:
