@@ -74,8 +74,8 @@ def main() -> None:
         return outcome["best"]["validation_loss"]
 
     for kind in arguments.kinds:
-        previews = ("--validation_prompt", (folder / "unseen/pictures/0.txt").read_text())
-        previews += (f"--validation_image={folder / 'unseen/edges/0.png'}",)
+        previews = ["--validation_prompt", (folder / "unseen/pictures/0.txt").read_text()]
+        previews += ["--validation_image", str(folder / "unseen/edges/0.png")]
         adapter = train(kind, kind, "training/pictures", "training/edges", *previews)["adapter"]
         right, shuffled = (unseen_loss(kind, adapter, controls) for controls in ("edges", "shuffled"))
         print(f"{kind}: {right:.4f} right, {shuffled:.4f} shuffled: {1 - right / shuffled:.0%} lower")

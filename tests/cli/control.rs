@@ -29,6 +29,19 @@ fn train(studio: &Studio, flags: &str) -> Tensors {
 }
 
 on_each_backend! {
+    fn two_replicas_train_what_a_batch_of_two_trains(backend) {
+        let studio = studio();
+        // SGD moves in proportion to the gradient, and these tensors start as zeros. Three pictures leave a batch of one.
+        let usual = format!("--optimizer_type SGD --learning_rate 0.1 --max_train_samples 3 --max_train_steps 3 --backend {backend}");
+        for (kind, moved) in [(FULL, "controlnet_down_blocks"), (&format!("{LLLITE} --network_dropout 0.2"), "up.0.weight")] {
+            let [together, alone] = ["--device 0,0", "--train_batch_size 2"].map(|how| train(&studio, &format!("{kind} {usual} {how}")));
+            for part in [moved, ""] {
+                let error = relative_error(&together.values(part), &alone.values(part));
+                assert!(error < 1e-3, "{kind}: {error}");
+            }
+        }
+    }
+
     fn the_command_of_diffusers_script_trains_validates_and_resumes(backend) {
         let studio = studio();
         studio.copy_folder(&fixture("poses/parquet"), "served");
