@@ -17,6 +17,7 @@ pub mod attention;
 pub mod attention_backward;
 pub mod combine;
 pub mod contraction;
+pub mod dequantise;
 pub mod factored_update;
 pub mod group_norm;
 pub mod layer_norm;

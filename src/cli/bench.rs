@@ -42,7 +42,7 @@ struct Arguments {
 pub fn command() -> Command {
     let command = flags::command::<Arguments>(
         "bench",
-        &[&flags::DEVICE[..], &["resolution", "mixed_precision", "recompute"]].concat(),
+        &[&flags::DEVICE[..], &flags::QUANTIZE, &["resolution", "mixed_precision", "recompute"]].concat(),
     );
     command
         .mut_arg("mixed_precision", |flag| flag.help("One of: no, fp16, bf16. Default: fp16."))
@@ -110,6 +110,9 @@ fn describe(timing: &Timing) -> String {
             BinaryBytes(timing.peak_bytes)
         ),
     ];
+    if timing.quantize != "none" || timing.offloaded_bytes > 0 {
+        lines.insert(1, format!("quantize {}, {} offloaded", timing.quantize, BinaryBytes(timing.offloaded_bytes)));
+    }
     lines.extend(timing.together.as_ref().map(|all| {
         format!(
             "{} replicas: {:.3} s a step, {:.2} times the pictures; summing gradients takes {:.3} s, {:.1}% of it",

@@ -11,6 +11,9 @@ use crate::error::{Error, Problems, Result};
 /// The options of every command that uses a device.
 pub const DEVICE: [&str; 3] = ["backend", "device", "max_memory"];
 
+/// `quantize`, and kohya's names for one of its values.
+pub const QUANTIZE: [&str; 3] = ["quantize", "fp8_base", "fp8_base_unet"];
+
 /// Makes `-` and `_` the same in a flag's name, and joins a switch to its `true` or `false`, so
 /// that a switch never takes the config's path for its value.
 pub fn normalise(arguments: impl Iterator<Item = OsString>) -> Vec<OsString> {
@@ -70,7 +73,7 @@ pub fn every_flag() -> impl Iterator<Item = Arg> {
 }
 
 pub fn flags_named<'a>(names: &'a [&str]) -> impl Iterator<Item = Arg> + 'a {
-    DEFINITIONS.iter().filter(|definition| names.contains(&definition.name)).map(own_flag)
+    every_flag().filter(|flag| names.contains(&flag.get_id().as_str()))
 }
 
 /// The option `name` as the flag `long`. Its value is checked at once, so that an error names that flag.

@@ -63,8 +63,12 @@ fn finite(text: &str) -> Result<f32, &'static str> {
 pub fn command() -> Command {
     flags::command::<Arguments>(
         "sample",
-        &[&flags::DEVICE[..], &["mixed_precision", "vae", "v_parameterization", "zero_terminal_snr", "clip_skip"]]
-            .concat(),
+        &[
+            &flags::DEVICE[..],
+            &flags::QUANTIZE,
+            &["mixed_precision", "vae", "v_parameterization", "zero_terminal_snr", "clip_skip"],
+        ]
+        .concat(),
     )
     .args(flags::renamed("sample_sampler", "sampler").chain(flags::renamed("sample_schedule", "schedule")))
 }
@@ -115,8 +119,14 @@ pub fn run(matches: &ArgMatches, console: &Console) -> Result<()> {
     request.check(facts, "--width or --height")?;
     request.control = picture.map(|picture| picture.at(request.size)).transpose()?;
     let (policy, other_precision) = Policy::choose(options.precision(), &device);
-    let artist = Artist { family: &*checkpoint.family, adapters: &adapters, controls: &controls, policy };
-    let bands = artist.bands(&request, &device, options.memory().limit)?;
+    let artist = Artist {
+        family: &*checkpoint.family,
+        adapters: &adapters,
+        controls: &controls,
+        policy,
+        quantize: options.quantize(),
+    };
+    let fit = artist.fit(&request, &device, options.memory().limit)?;
 
     console.note(&format!("Device: {}", device.description()));
     let unused = (request.negative.is_some() && cfg <= 1.0)
@@ -126,7 +136,7 @@ pub fn run(matches: &ArgMatches, console: &Console) -> Result<()> {
         .flatten()
         .chain(calibrate(&device, policy)?)
         .for_each(|warning| console.warn(&warning));
-    save_png(&artist.draw(&[request], &device, bands, console)?[0], out)?;
+    save_png(&artist.draw(&[request], &device, fit, console)?[0], out)?;
     console.result(&json!({"picture": out.to_string_lossy(), "seed": seed}), &format!("Saved {}", out.display()));
     Ok(())
 }

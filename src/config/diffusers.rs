@@ -9,6 +9,8 @@ pub enum Meaning {
     Option(&'static str),
     /// A switch that is on when this one is off.
     Opposite(&'static str),
+    /// A switch that gives an option one of its values: the option, and the value.
+    Choice(&'static str, &'static str),
     /// A `name=value` item of a list: the list, and the name.
     Argument(&'static str, &'static str),
     /// One of the two `betas` in `optimizer_args`.
@@ -33,6 +35,8 @@ const fn switch(name: &'static str, meaning: Meaning) -> Alias {
 
 pub const ALIASES: &[Alias] = &[
     value("pretrained_vae_model_name_or_path", Meaning::Option("vae")),
+    switch("fp8_base", Meaning::Choice("quantize", "fp8")),
+    switch("fp8_base_unet", Meaning::Choice("quantize", "fp8")),
     value("repeats", Meaning::Option("dataset_repeats")),
     value("image_interpolation_mode", Meaning::Option("resize_interpolation")),
     value("proportion_empty_prompts", Meaning::Option("caption_dropout_rate")),

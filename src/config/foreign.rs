@@ -63,7 +63,7 @@ pub const FOREIGN: &[Foreign] = &[
     Foreign {
         treatment: Treatment::Refuse { unless: None },
         arity: Arity::Switch,
-        names: "v2 weighted_captions fp8_base fp8_base_unet no_token_padding resume_from_huggingface \
+        names: "v2 weighted_captions no_token_padding resume_from_huggingface \
             skip_until_initial_step scale_lr do_edm_style_training debug_dataset \
             train_inpainting",
     },
@@ -77,5 +77,4 @@ pub const FOREIGN: &[Foreign] = &[
     },
     only("network_multiplier", "1"),
     only("revision", "main"),
-    only("quantize", "none"),
 ];

@@ -20,7 +20,9 @@ use std::path::PathBuf;
 
 pub use diffusers::ALIASES;
 pub use foreign::FOREIGN;
-pub use options::{AdapterLayout, Backend, DEFINITIONS, Definition, Interpolation, Options, Precision, Recompute};
+pub use options::{
+    AdapterLayout, Backend, DEFINITIONS, Definition, Interpolation, Options, Precision, Quantize, Recompute,
+};
 pub use plan::*;
 pub use read::{FORMAT_KEY, Given};
 pub use setting::Arity;

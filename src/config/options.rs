@@ -16,6 +16,7 @@ use super::setting::{Arity, Bytes, Chance, Count, Indices, Resolution, Separator
 choices!(Backend { Auto = "auto", Wgpu = "wgpu", Cuda = "cuda", Rocm = "rocm", Cpu = "cpu", });
 choices!(Interpolation { Lanczos = "lanczos", Nearest = "nearest", Bilinear = "bilinear" | "linear", Bicubic = "bicubic" | "cubic", Area = "area" | "box", });
 choices!(Precision { Fp32 = "no" | "float" | "fp32", Fp16 = "fp16", Bf16 = "bf16", });
+choices!(Quantize { None = "none", Fp8 = "fp8", Int8 = "int8", Nf4 = "nf4", });
 choices!(SavePrecision { Float = "float" | "fp32", Fp16 = "fp16", Bf16 = "bf16", });
 choices!(SaveFormat { Safetensors = "safetensors", });
 choices!(AdapterLayout { Kohya = "kohya", Diffusers = "diffusers", });
@@ -109,6 +110,8 @@ options! {
         cache_text_encoder_outputs_to_disk: bool = false;
         /// The dtype of activations and frozen weights. Trainable values are always fp32.
         mixed_precision: Precision = Precision::Fp32;
+        /// Hold the frozen denoiser and text encoders in 8 or 4 bits. It changes the result a little.
+        quantize: Quantize = Quantize::None;
         /// Where fp16's dynamic loss scale starts.
         initial_loss_scale: f64 = 65536.0;
     }

@@ -16,11 +16,12 @@ fn page() -> Result<String, std::fmt::Error> {
             writeln!(page, "| `{}` | {} |", definition.name, definition.describe().replace('|', "\\|"))?;
         }
     }
-    writeln!(page, "\n## diffusers' names\n\n| Flag | Stands for |\n|---|---|")?;
+    writeln!(page, "\n## Other names\n\n| Flag | Stands for |\n|---|---|")?;
     for alias in ALIASES {
         let meaning = match alias.meaning {
             Meaning::Option(own) => format!("`{own}`"),
             Meaning::Opposite(own) => format!("The opposite of `{own}`"),
+            Meaning::Choice(own, value) => format!("`{own}` set to {value}"),
             Meaning::Argument(list, name) => format!("`{name}` in `{list}`"),
             Meaning::Beta(index) => format!("The {} of `betas` in `optimizer_args`", ["first", "second"][index]),
             Meaning::SpareEpochs => "`max_train_epochs`, unless `max_train_steps` is set".to_owned(),

@@ -96,6 +96,15 @@ impl Given {
                 entry.value = bool::read(&entry.value).map_or(entry.value, |is_on| (!is_on).into());
                 self.entries.insert(own.into(), entry)
             }
+            Meaning::Choice(own, value) => match bool::read(&entry.value) {
+                Some(true) => self.entries.insert(own.into(), Entry { value: value.into(), ..entry }),
+                None if !is_off(&entry.value) => self.entries.insert(own.into(), entry),
+                // Switched off, it takes back only what it set itself.
+                _ if self.entries.get(own).is_some_and(|set| set.place.ends_with(alias.name)) => {
+                    self.entries.remove(own)
+                }
+                _ => None,
+            },
             Meaning::Argument(..) | Meaning::Beta(_) => self.items.insert(alias.name, entry),
             Meaning::SpareEpochs => self.spare_epochs.replace(entry),
         };

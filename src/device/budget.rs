@@ -2,13 +2,15 @@
 
 use indicatif::BinaryBytes;
 
-use super::Device;
+use super::{Device, Engine, host};
 use crate::error::{Error, Result};
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Footprint {
     pub peak_bytes: u64,
     largest_tensor_bytes: u64,
+    /// What is offloaded to the host's memory.
+    host_bytes: u64,
 }
 
 pub struct Budget<'a> {
@@ -24,7 +26,11 @@ impl Device {
         let result = work(&stand_in)?;
         let meter = stand_in.meter();
         Ok((
-            Footprint { peak_bytes: meter.peak_bytes.get(), largest_tensor_bytes: meter.largest_tensor_bytes.get() },
+            Footprint {
+                peak_bytes: meter.peak_bytes.get(),
+                largest_tensor_bytes: meter.largest_tensor_bytes.get(),
+                host_bytes: meter.peak_host_bytes.get(),
+            },
             result,
         ))
     }
@@ -43,14 +49,50 @@ impl Device {
     }
 }
 
+/// How a picture is drawn within a budget: the decoder's bands, and how much of the model stays on the device.
+#[derive(Clone, Copy)]
+pub struct Fit {
+    pub bands: usize,
+    pub resident_bytes: u64,
+}
+
 impl Budget<'_> {
+    pub fn holds(&self, footprint: Footprint) -> bool {
+        footprint.peak_bytes <= self.bytes
+            && footprint.largest_tensor_bytes <= self.device.description().max_buffer_bytes
+    }
+
+    /// The most bytes of a model that may stay on the device, to a thousandth of the budget, given what the
+    /// work `needs` with so many. 0 if nothing fits.
+    pub fn most_resident(&self, needs: impl Fn(u64) -> Result<Footprint>) -> Result<u64> {
+        let (mut fitting, mut too_many) = (0, if self.holds(needs(0)?) { self.bytes } else { 0 });
+        while too_many - fitting > (self.bytes / 1000).max(1) {
+            let tried = fitting.midpoint(too_many);
+            if self.holds(needs(tried)?) { fitting = tried } else { too_many = tried }
+        }
+        Ok(fitting)
+    }
+
+    /// Cuts `work` into bands. Only if that is not enough does it keep fewer than `resident_bytes` on the device.
+    pub fn fit(&self, mut resident_bytes: u64, work: impl Fn(&Device, Fit) -> Result<()>) -> Result<(Fit, Footprint)> {
+        let in_bands = |resident_bytes| self.fewest_bands(|device, bands| work(device, Fit { bands, resident_bytes }));
+        let (mut bands, mut footprint) = in_bands(resident_bytes)?;
+        if !self.holds(footprint) {
+            let needs =
+                |resident_bytes| Ok(self.device.rehearse(|device| work(device, Fit { bands, resident_bytes }))?.0);
+            resident_bytes = self.most_resident(needs)?.min(resident_bytes);
+            (bands, footprint) = in_bands(resident_bytes)?;
+        }
+        Ok((Fit { bands, resident_bytes }, footprint))
+    }
+
     /// The fewest bands in which `work` fits, or the most that help, and what it needs in those.
     pub fn fewest_bands(&self, work: impl Fn(&Device, usize) -> Result<()>) -> Result<(usize, Footprint)> {
         const MOST_BANDS: usize = 64;
         let mut bands = 1;
         loop {
             let (footprint, ()) = self.device.rehearse(|device| work(device, bands))?;
-            if bands == MOST_BANDS || self.admit("", footprint, String::new).is_ok() {
+            if bands == MOST_BANDS || self.holds(footprint) {
                 return Ok((bands, footprint));
             }
             bands *= 2;
@@ -75,8 +117,25 @@ impl Budget<'_> {
                 BinaryBytes(most)
             )
         } else {
-            return Ok(());
+            return self.admit_to_host(work, footprint);
         };
         Err(Error::input(format!("{work} {shortfall}. {}", advice())))
+    }
+
+    /// A given limit may be that of another machine, and says nothing of its host.
+    fn admit_to_host(&self, work: &str, footprint: Footprint) -> Result<()> {
+        let spare = match self.device.engine() {
+            _ if self.is_given || footprint.host_bytes == 0 => return Ok(()),
+            Engine::Gpu(_) => host::describe().free_bytes,
+            Engine::Cpu | Engine::Rehearsal => self.bytes - footprint.peak_bytes,
+        };
+        if footprint.host_bytes <= spare {
+            return Ok(());
+        }
+        Err(Error::input(format!(
+            "{work} offloads {} of quantised weights, and the host has {} to spare. Free some memory, or set quantize = \"none\", which streams them from the model's file.",
+            BinaryBytes(footprint.host_bytes),
+            BinaryBytes(spare)
+        )))
     }
 }

@@ -17,6 +17,8 @@ const SHARED_MEMORY_BYTES: usize = 32 << 10;
 /// Drivers reset a card whose submission runs for seconds. This much work takes an RX 6700 XT an
 /// eighth of a second at a third of its fp32 peak.
 const SUBMISSION_FLOPS: u64 = 500_000_000_000;
+/// An upload waits in the host's memory until the device reaches it. The host runs no further ahead than this.
+const QUEUED_UPLOAD_BYTES: usize = 1 << 30;
 
 pub struct Gpu {
     pub client: Client,
@@ -25,6 +27,7 @@ pub struct Gpu {
     /// Bound in place of an operand that a kernel is not given.
     pub nothing: Handle,
     pending_flops: Cell<u64>,
+    queued_upload_bytes: Cell<usize>,
     pub submission_flops: Cell<u64>,
     pub largest_submission_flops: Cell<u64>,
 }
@@ -85,6 +88,7 @@ impl Found {
             runtime_device: self.runtime_device,
 
             pending_flops: Cell::new(0),
+            queued_upload_bytes: Cell::new(0),
             submission_flops: Cell::new(SUBMISSION_FLOPS),
             largest_submission_flops: Cell::new(0),
         };
@@ -122,7 +126,17 @@ impl Gpu {
         self.largest_submission_flops.update(|largest| largest.max(self.pending_flops.get()));
     }
 
+    /// Waits for the work so far, if too many uploads are queued.
+    pub(super) fn make_room_to_upload(&self, bytes: usize) {
+        if self.queued_upload_bytes.get() + bytes > QUEUED_UPLOAD_BYTES {
+            // The next read reports a failure.
+            let _ = self.finish();
+        }
+        self.queued_upload_bytes.update(|queued| queued + bytes);
+    }
+
     pub(super) fn finish(&self) -> Result<()> {
+        self.queued_upload_bytes.set(0);
         self.pending_flops.set(0);
         pollster::block_on(self.client.sync()).map_err(failure)
     }

@@ -19,6 +19,10 @@ pub struct Meter {
     live_bytes: Cell<u64>,
     pub peak_bytes: Cell<u64>,
     pub largest_tensor_bytes: Cell<u64>,
+    /// Tensors that are away from the device, and the part of them that is in the host's memory and not in a file.
+    pub offloaded_bytes: Cell<u64>,
+    pub(super) host_bytes: Cell<u64>,
+    pub(super) peak_host_bytes: Cell<u64>,
     pub flops: Cell<u64>,
     pub launches: Cell<u64>,
     pub read_backs: Cell<u64>,
@@ -36,6 +40,15 @@ impl Meter {
 
     pub(super) fn freed(&self, bytes: usize) {
         self.live_bytes.update(|live| live - bytes as u64);
+    }
+
+    pub(super) fn set_aside(&self, bytes: u64) {
+        self.host_bytes.update(|held| held + bytes);
+        self.peak_host_bytes.update(|peak| peak.max(self.host_bytes.get()));
+    }
+
+    pub fn live_bytes(&self) -> u64 {
+        self.live_bytes.get()
     }
 
     /// Counts the peak afresh, from what is held now.

@@ -7,6 +7,7 @@ mod dtype;
 mod gpu;
 mod host;
 mod meter;
+mod offload;
 mod rocm;
 mod tensor;
 mod wgpu;
@@ -17,12 +18,13 @@ use std::rc::Rc;
 
 use serde::{Deserialize, Serialize};
 
-pub use budget::Footprint;
+pub use budget::{Fit, Footprint};
 pub use discover::{list, open};
 pub use dtype::DType;
 pub use gpu::Gpu;
 pub use host::{HostView, has_bf16_dot_products};
 pub use meter::{Meter, OpTotals};
+pub use offload::Offloaded;
 pub use tensor::Tensor;
 
 use crate::config::Backend;
@@ -124,7 +126,7 @@ impl Device {
     /// Waits for the work given so far, and reports what went wrong in it.
     pub fn finish(&self) -> Result<()> {
         match self.engine() {
-            Engine::Gpu(gpu) => gpu.finish(),
+            Engine::Gpu(gpu) => gpu.finish().and(self.meter().check_allocations()),
             Engine::Cpu | Engine::Rehearsal => self.meter().check_allocations(),
         }
     }

@@ -4,12 +4,13 @@ use std::cell::RefCell;
 use std::collections::HashSet;
 use std::fmt::Display;
 
-use super::layout::Layout;
+use super::shelf::Shelf;
 use super::{Site, Trained};
+use crate::config::Quantize;
 use crate::device::{DType, Device};
 use crate::error::{Error, Result};
 use crate::ops::Weight;
-use crate::precision::{Frozen, Policy, Role};
+use crate::precision::{Holding, Policy, Role};
 use crate::weights::{Stored, Weights};
 
 pub(super) type Named<'a> = (String, &'a Stored);
@@ -20,13 +21,20 @@ pub struct Loader {
     pub policy: Policy,
     /// How many bands an autoencoder cuts a picture into.
     bands: usize,
+    shelf: Shelf,
     pub(super) sites: RefCell<Vec<Site>>,
     used: RefCell<HashSet<String>>,
 }
 
 impl Loader {
     pub fn new(device: &Device, policy: Policy) -> Self {
-        Self { device: device.clone(), policy, bands: 1, sites: RefCell::default(), used: RefCell::default() }
+        Self::holding(device, policy, Holding::resident(Quantize::None))
+    }
+
+    /// For the text encoders and the denoiser, which may be quantised and offloaded.
+    pub fn holding(device: &Device, policy: Policy, holding: Holding) -> Self {
+        let shelf = Shelf::new(device, holding);
+        Self { device: device.clone(), policy, bands: 1, shelf, sites: RefCell::default(), used: RefCell::default() }
     }
 
     pub fn in_bands(self, bands: usize) -> Self {
@@ -150,13 +158,7 @@ impl<'a> Builder<'a> {
     }
 
     fn frozen(&self, parts: &[Named], dtype: DType) -> Weight {
-        let layout = Layout::of(&parts[0].1.shape);
-        let (rows, columns) = (layout.padded_rows(), layout.columns());
-        Weight::Frozen(Frozen::new(self.device().filled(parts.len() * rows, columns, dtype, |bytes| {
-            for ((_, part), bytes) in parts.iter().zip(bytes.chunks_mut(rows * columns * dtype.size())) {
-                layout.load(part, dtype, bytes);
-            }
-        })))
+        Weight::Frozen(self.loader.shelf.place(parts.iter().map(|&(_, part)| part.clone()).collect(), dtype))
     }
 
     /// `tensor`, with its whole name.

@@ -12,7 +12,7 @@ pub struct Layout {
     pub rows: usize,
     inputs: usize,
     taps: usize,
-    is_vector: bool,
+    pub is_vector: bool,
 }
 
 impl Layout {
@@ -32,11 +32,28 @@ impl Layout {
         self.taps * self.inputs.next_multiple_of(4)
     }
 
+    /// A vector, or a layer such as a model's first or last, whose few values all that follows depends on.
+    pub fn is_narrow(self) -> bool {
+        let (short, long) = (self.rows.min(self.inputs), self.rows.max(self.inputs));
+        short <= 4 || 32 * short <= long
+    }
+
     /// Fills `bytes`, which are zeros, and gives up the file's pages.
     pub fn load(self, stored: &Stored, dtype: DType, bytes: &mut [u8]) {
+        self.load_rows(stored, bytes, self.columns() * dtype.size(), |values, row| dtype.encode(values, row));
+    }
+
+    /// The same, where `encode` writes each row.
+    pub fn load_rows(
+        self,
+        stored: &Stored,
+        bytes: &mut [u8],
+        row_bytes: usize,
+        encode: impl Fn(&[f32], &mut [u8]) + Sync,
+    ) {
         let (Self { rows, inputs, taps, .. }, padded) = (self, self.columns() / self.taps);
         let buffers = || (vec![0.0; taps * inputs], vec![0.0; taps * padded]);
-        let lines = bytes.par_chunks_mut(self.columns() * dtype.size()).take(rows).enumerate();
+        let lines = bytes.par_chunks_mut(row_bytes).take(rows).enumerate();
         lines.for_each_init(buffers, |(read, by_taps), (row, bytes)| {
             if taps == 1 {
                 stored.read(row * inputs, &mut by_taps[..inputs]);
@@ -46,7 +63,7 @@ impl Layout {
                     values.iter().enumerate().for_each(|(tap, &value)| by_taps[tap * padded + input] = value);
                 }
             }
-            dtype.encode(by_taps, bytes);
+            encode(by_taps, bytes);
         });
         stored.release();
     }

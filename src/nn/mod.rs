@@ -8,6 +8,7 @@ mod layout;
 mod linear;
 mod norm;
 mod product;
+mod shelf;
 mod step;
 mod trained;
 

@@ -1,9 +1,9 @@
 //! A layer's own tensors, which are frozen or train.
 
 use super::copy;
-use super::kernels::{Kernel, Matmul, Transposed};
+use super::kernels::{Dequantise, Kernel, Matmul, Transposed};
 use crate::device::{DType, Tensor};
-use crate::precision::{Frozen, Parameter};
+use crate::precision::{Coding, Frozen, Parameter};
 
 /// Matrices of one shape, one under the other: those of fused layers, or a gain and a bias.
 #[derive(Clone)]
@@ -17,9 +17,10 @@ pub enum Weight {
 }
 
 impl Weight {
+    /// A dense tensor on the device. It may be made for this use, so an op drops it and fetches again.
     pub fn fetch(&self) -> Tensor {
         let (parts, dtype) = match self {
-            Self::Frozen(frozen) => return frozen.fetch(),
+            Self::Frozen(frozen) => return dense(frozen),
             Self::Trained { parts, dtype: DType::F32 } if parts.len() == 1 => return parts[0].values().clone(),
             Self::Trained { parts, dtype } => (parts, *dtype),
         };
@@ -34,10 +35,7 @@ impl Weight {
     /// Matrix `index` of `count`.
     pub fn part(&self, index: usize, count: usize) -> Self {
         match self {
-            Self::Frozen(frozen) => {
-                let (whole, rows) = (frozen.fetch(), frozen.fetch().rows() / count);
-                Self::Frozen(Frozen::new(whole.slice_rows(index * rows..(index + 1) * rows)))
-            }
+            Self::Frozen(frozen) => Self::Frozen(frozen.part(index, count)),
             Self::Trained { parts, dtype } => Self::Trained { parts: vec![parts[index].clone()], dtype: *dtype },
         }
     }
@@ -54,6 +52,14 @@ impl Weight {
             part.gradients().iter().for_each(|sum| add(&terms.slice_columns(index * width..(index + 1) * width), sum));
         }
     }
+}
+
+fn dense(frozen: &Frozen) -> Tensor {
+    let (held, coding) = frozen.fetch();
+    let Some(&Coding { code, ref levels, columns, dtype }) = coding else { return held };
+    let out = held.device().empty(held.rows(), columns, dtype);
+    Dequantise { words: &held, code, levels, out: &out }.run();
+    out
 }
 
 /// A row of ones for each row of `x`. Its transpose times `x` is the sum of those rows.

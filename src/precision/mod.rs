@@ -1,11 +1,15 @@
 //! The precision policy: which dtype each role gets, and types that cannot hold another.
 
+mod code;
 mod frozen;
 mod loss_scale;
 mod policy;
+#[cfg(test)]
+mod tests;
 mod trainable;
 
-pub use frozen::Frozen;
+pub use code::Code;
+pub use frozen::{Coding, Frozen, Holding};
 pub use loss_scale::LossScale;
 pub use policy::{Policy, Role};
 pub use trainable::{Chunk, Cohort, Parameter, Parameters, Span, Trainable};

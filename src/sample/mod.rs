@@ -12,12 +12,12 @@ use image::{ImageFormat, RgbImage};
 pub use solver::denoise;
 
 use crate::adapters::{AdapterFile, Control};
-use crate::config::{SamplePrompt, Sampler, Schedule};
-use crate::device::Device;
+use crate::config::{Quantize, SamplePrompt, Sampler, Schedule};
+use crate::device::{Device, Fit};
 use crate::error::{Error, Result};
 use crate::models::{Facts, Family, Image, Size};
 use crate::nn::{Adapters, Loader};
-use crate::precision::Policy;
+use crate::precision::{Holding, Policy};
 use crate::progress::{Progress, Silent};
 use crate::weights::write_atomically;
 
@@ -78,19 +78,20 @@ pub struct Artist<'a> {
     pub adapters: &'a [(AdapterFile, f32)],
     pub controls: &'a [(Control, f32)],
     pub policy: Policy,
+    pub quantize: Quantize,
 }
 
 impl Artist<'_> {
-    /// The bands in which to decode `request`, or a refusal if it does not fit in memory.
-    pub fn bands(&self, request: &Request, device: &Device, memory_limit: Option<u64>) -> Result<usize> {
+    /// How to draw `request` within the memory, or a refusal.
+    pub fn fit(&self, request: &Request, device: &Device, memory_limit: Option<u64>) -> Result<Fit> {
         let one_step = [Request { steps: 1, ..request.clone() }];
         let budget = device.budget(memory_limit);
-        let (bands, footprint) =
-            budget.fewest_bands(|device, bands| self.draw(&one_step, device, bands, &Silent).map(drop))?;
+        let (fit, footprint) =
+            budget.fit(u64::MAX, |device, fit| self.draw(&one_step, device, fit, &Silent).map(drop))?;
         budget.admit(&format!("Drawing {}", request.size), footprint, || {
             "Lower --width and --height, or pass --mixed_precision fp16.".into()
         })?;
-        Ok(bands)
+        Ok(fit)
     }
 
     /// The denoiser is dropped before the decoder is loaded.
@@ -98,13 +99,14 @@ impl Artist<'_> {
         &self,
         requests: &[Request],
         device: &Device,
-        bands: usize,
+        Fit { bands, resident_bytes }: Fit,
         progress: &dyn Progress,
     ) -> Result<Vec<RgbImage>> {
         let loader = Loader::new(device, self.policy).in_bands(bands);
         let latents = {
             progress.begin("Loading the model", None);
-            let (model, mut adapters) = (self.family.model(&loader, None)?, Adapters::default());
+            let of_model = Loader::holding(device, self.policy, Holding { quantize: self.quantize, resident_bytes });
+            let (model, mut adapters) = (self.family.model(&of_model, None)?, Adapters::default());
             self.adapters.iter().for_each(|(file, strength)| file.attach(&mut adapters, device, *strength));
             self.controls
                 .iter()

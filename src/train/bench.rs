@@ -36,9 +36,11 @@ pub struct Timing {
     pub version: &'static str,
     pub resolution: String,
     pub compute_dtype: DType,
+    pub quantize: String,
     pub network_module: String,
     pub segments: usize,
     pub recomputed_segments: usize,
+    pub offloaded_bytes: u64,
     /// The median of the timed steps.
     pub seconds_per_step: f64,
     pub seconds: Vec<f64>,
@@ -94,7 +96,8 @@ impl Bench<'_> {
             Workload { checkpoint, device, plan: self.plan.clone(), size, batch_size: 1, encoded: None, state: None }
                 .choose(self.memory)?;
         progress.begin("Making random weights", None);
-        let mut trainer = Trainer::new(checkpoint, &Loader::new(device, policy), &self.plan, &[], choice.recomputed)?;
+        let loader = Loader::holding(device, policy, choice.holding);
+        let mut trainer = Trainer::new(checkpoint, &loader, &self.plan, &[], choice.recomputed)?;
 
         replicas.wait()?;
         let alone = replicas.leads().then(|| self.time(&mut trainer, (policy, &choice), steps, by_op, progress));
@@ -166,9 +169,11 @@ impl Bench<'_> {
             version: env!("CARGO_PKG_VERSION"),
             resolution: size.to_string(),
             compute_dtype: policy.activations(Role::Ordinary),
+            quantize: self.plan.quantize.to_string(),
             network_module: self.plan.network.module.clone(),
             segments: choice.segments,
             recomputed_segments: choice.recomputed,
+            offloaded_bytes: meter.offloaded_bytes.get(),
             seconds_per_step,
             seconds,
             tflops: flops as f64 / seconds_per_step / 1e12,

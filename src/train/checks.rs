@@ -124,13 +124,14 @@ impl Run {
             }
         };
         let step = heaviest(|(size, count)| size.area() * count);
-        let memory = step.choose(plan.memory)?;
-        let (preview_bands, drawing) = step.drawing(&previews, plan.memory)?;
+        let mut memory = step.choose(plan.memory)?;
+        let (preview_bands, drawing) = step.drawing(&previews, plan.memory, &mut memory)?;
+        step.instead_of_offload(plan.memory, &memory).iter().for_each(|hint| progress.note(hint));
         let model_fingerprint = checkpoint.family.fingerprint();
         let mut identity = identity(&plan, &model_fingerprint, &dataset, &memory);
         if let Some(state) = &state {
             warnings.extend(state.check(&identity)?.inspect(|warning| progress.warn(warning)));
-            Workload { state: Some(state), ..step }.rehearse(memory.recomputed)?;
+            Workload { state: Some(state), ..step }.rehearse(memory.recomputed, memory.holding.resident_bytes)?;
         }
         identity.insert("the step to resume after".into(), state.as_ref().map_or(0, State::step).to_string());
         identity.insert("the dtype that mixed_precision gives".into(), policy.activations(Role::Ordinary).to_string());
@@ -274,6 +275,7 @@ fn identity(plan: &Plan, model: &str, dataset: &Dataset, memory: &Choice) -> Ide
         (state::REPLICAS, plan.data.replicas.to_string()),
         (state::BATCH, batch_sizes.collect::<Vec<_>>().join(",")),
         (state::ACCUMULATION, plan.data.batches_per_step.to_string()),
+        (state::QUANTIZE, plan.step.quantize.to_string()),
         ("use_ema", plan.step.optimizer.average_decay.is_some().to_string()),
         ("seed", plan.step.seed.to_string()),
     ];

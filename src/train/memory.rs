@@ -4,12 +4,12 @@ use indicatif::BinaryBytes;
 
 use super::state::State;
 use super::{Trainer, previews};
-use crate::config::{ControlPlan, MemoryPlan, Method, Precision, Recompute, StepPlan};
-use crate::device::{Device, Footprint};
+use crate::config::{ControlPlan, MemoryPlan, Method, Precision, Quantize, Recompute, StepPlan};
+use crate::device::{Device, Fit, Footprint};
 use crate::error::Result;
 use crate::models::{Batch, Checkpoint, Example, Facts, Framing, Image, ImageEncoder, Size, Wording};
 use crate::nn::Loader;
-use crate::precision::Policy;
+use crate::precision::{Holding, Policy};
 use crate::progress::Silent;
 use crate::random::Key;
 use crate::sample::Request;
@@ -36,6 +36,8 @@ pub struct Choice {
     pub fingerprints: [String; 2],
     pub recomputed: usize,
     pub segments: usize,
+    pub holding: Holding,
+    pub offloaded_bytes: u64,
     pub footprint: Footprint,
     pub modules: usize,
     pub trainable_values: usize,
@@ -66,26 +68,32 @@ impl Workload<'_> {
         Policy::choose(self.plan.precision, self.device).0
     }
 
+    fn holding(&self, resident_bytes: u64) -> Holding {
+        Holding { quantize: self.plan.quantize, resident_bytes }
+    }
+
     /// What stays on `device` from step to step.
     fn residents(
         &self,
         device: &Device,
         texts: &[Wording],
         recomputed: usize,
+        resident_bytes: u64,
     ) -> Result<(Trainer, Option<Box<dyn ImageEncoder>>)> {
+        let of_model = Loader::holding(device, self.policy(), self.holding(resident_bytes));
+        let trainer = Trainer::new(self.checkpoint, &of_model, &self.plan, texts, recomputed)?;
         let loader = Loader::new(device, self.policy());
-        let trainer = Trainer::new(self.checkpoint, &loader, &self.plan, texts, recomputed)?;
         Ok((trainer, self.encoded.map(|_| self.checkpoint.family.image_encoder(&loader)).transpose()?))
     }
 
-    pub fn rehearse(&self, recomputed: usize) -> Result<Choice> {
+    pub fn rehearse(&self, recomputed: usize, resident_bytes: u64) -> Result<Choice> {
         let batch = Batch::of(
             stand_in_for(&self.plan, self.checkpoint.family.facts(), self.size, Key::new(0, 0, 0)),
             self.batch_size,
         );
         let (footprint, trainer) = self.device.rehearse(|device| {
             let (mut trainer, encoder) =
-                self.residents(device, &[Wording::Caption(STAND_IN_CAPTION.into())], recomputed)?;
+                self.residents(device, &[Wording::Caption(STAND_IN_CAPTION.into())], recomputed, resident_bytes)?;
             if let Some(state) = self.state {
                 state.restore(&mut trainer)?;
             }
@@ -99,6 +107,8 @@ impl Workload<'_> {
         Ok(Choice {
             recomputed: recomputed.min(segments),
             segments,
+            holding: self.holding(resident_bytes),
+            offloaded_bytes: trainer.device.meter().offloaded_bytes.get(),
             footprint,
             modules: network.modules(),
             trainable_values: network.values(),
@@ -106,15 +116,24 @@ impl Workload<'_> {
         })
     }
 
-    /// Recomputes as few segments as the budget allows, or refuses.
+    /// The step with the least offload that fits, or with all of it.
+    fn offloading(&self, plan: MemoryPlan, recomputed: usize) -> Result<Choice> {
+        let (budget, resident) = (self.device.budget(plan.limit), self.rehearse(recomputed, u64::MAX)?);
+        if budget.holds(resident.footprint) {
+            return Ok(resident);
+        }
+        self.rehearse(recomputed, budget.most_resident(|bytes| Ok(self.rehearse(recomputed, bytes)?.footprint))?)
+    }
+
+    /// Recomputes as few segments as the budget allows. If all are too few it offloads, and then it refuses.
     pub fn choose(&self, plan: MemoryPlan) -> Result<Choice> {
         let budget = self.device.budget(plan.limit);
-        let mut best = self.rehearse(if plan.recompute == Recompute::None { 0 } else { usize::MAX })?;
+        let mut best = self.offloading(plan, if plan.recompute == Recompute::None { 0 } else { usize::MAX })?;
         let work = format!("Training at {} in batches of {}", self.size, self.batch_size);
         budget.admit(&work, best.footprint, || self.advice(plan) + &self.lighter_network().unwrap_or_default())?;
         let mut too_few = 0;
-        while plan.recompute == Recompute::Auto && too_few < best.recomputed {
-            let tried = self.rehearse(too_few.midpoint(best.recomputed))?;
+        while plan.recompute == Recompute::Auto && best.offloaded_bytes == 0 && too_few < best.recomputed {
+            let tried = self.rehearse(too_few.midpoint(best.recomputed), best.holding.resident_bytes)?;
             if tried.footprint.peak_bytes <= budget.bytes {
                 best = tried;
             } else {
@@ -135,20 +154,39 @@ impl Workload<'_> {
         Ok((bands, footprint))
     }
 
-    /// The same for drawing `requests` between two steps.
-    pub fn drawing(&self, requests: &[Request], plan: MemoryPlan) -> Result<(usize, Footprint)> {
+    /// The same for drawing `requests` between two steps. If they need more offload than `step` has, it gets more.
+    pub fn drawing(&self, requests: &[Request], plan: MemoryPlan, step: &mut Choice) -> Result<(usize, Footprint)> {
         let Some(largest) = requests.iter().max_by_key(|request| (request.size.area(), request.prompt.len())) else {
             return Ok((1, Footprint::default()));
         };
         let (budget, request) = (self.device.budget(plan.limit), [Request { steps: 1, ..largest.clone() }]);
-        let (bands, footprint) = budget.fewest_bands(|device, bands| {
-            let (trainer, _encoder) = self.residents(device, &Vec::from_iter(previews::texts(&request)), 0)?;
+        let (fit, footprint) = budget.fit(step.holding.resident_bytes, |device, Fit { bands, resident_bytes }| {
+            let (trainer, _encoder) =
+                self.residents(device, &Vec::from_iter(previews::texts(&request)), 0, resident_bytes)?;
             let loader = Loader::new(device, self.policy()).in_bands(bands);
             previews::draw(&trainer, &*self.checkpoint.family, &loader, &request[0], &Silent).map(drop)
         })?;
         let advice = || "Lower --w and --h in sample_prompts, or draw no samples.".into();
         budget.admit(&format!("Drawing a sample of {} while training", largest.size), footprint, advice)?;
-        Ok((bands, footprint))
+        if fit.resident_bytes < step.holding.resident_bytes {
+            *step = self.rehearse(step.recomputed, fit.resident_bytes)?;
+        }
+        Ok((fit.bands, footprint))
+    }
+
+    /// If `step` offloads, the mildest quantising under which it would not have to.
+    pub fn instead_of_offload(&self, plan: MemoryPlan, step: &Choice) -> Option<String> {
+        let fits = |quantize: Quantize| {
+            let smaller = Self { plan: StepPlan { quantize, ..self.plan.clone() }, state: None, ..self.clone() };
+            let tried = smaller.rehearse(step.recomputed, u64::MAX);
+            tried.is_ok_and(|tried| self.device.budget(plan.limit).holds(tried.footprint))
+        };
+        let is_the_cause = step.offloaded_bytes > 0 && !fits(self.plan.quantize);
+        let quantize = [Quantize::Int8, Quantize::Nf4].into_iter().find(|&quantize| is_the_cause && fits(quantize))?;
+        Some(format!(
+            "Offloading {} of frozen weights slows each step; with quantize = \"{quantize}\" they all stay on the device.",
+            BinaryBytes(step.offloaded_bytes)
+        ))
     }
 
     /// Tries the usual savings, one on top of the other, until the step fits.
@@ -180,10 +218,11 @@ impl Workload<'_> {
         let mut changes: Vec<String> =
             (plan.recompute == Recompute::None).then(|| "recompute = \"auto\"".into()).into_iter().collect();
         let mut savings = savings.into_iter();
-        while let Ok(Choice { footprint, .. }) = smaller.rehearse(usize::MAX) {
-            let needed = BinaryBytes(footprint.peak_bytes);
-            if budget.admit("", footprint, String::new).is_ok() {
-                return format!("It fits, in {needed}, with {}.", changes.join(", and "));
+        while let Ok(step) = smaller.offloading(plan, usize::MAX) {
+            let needed = BinaryBytes(step.footprint.peak_bytes);
+            if budget.holds(step.footprint) {
+                let hint = smaller.instead_of_offload(plan, &step).map_or(String::new(), |hint| format!(" {hint}"));
+                return format!("It fits, in {needed}, with {}.{hint}", changes.join(", and "));
             }
             let Some(change) = savings.find_map(|saving| saving(&mut smaller)) else {
                 return format!(
@@ -202,7 +241,7 @@ impl Workload<'_> {
         let network = &mut lighter.plan.network;
         network.control.filter(|&control| control == ControlPlan::ControlNet)?;
         (network.control, network.start) = (Some(ControlPlan::Lllite(Default::default())), None);
-        let needed = BinaryBytes(lighter.rehearse(usize::MAX).ok()?.footprint.peak_bytes);
+        let needed = BinaryBytes(lighter.rehearse(usize::MAX, u64::MAX).ok()?.footprint.peak_bytes);
         Some(format!(" ControlNet-LLLite needs only {needed}: set network_module = \"lllite\"."))
     }
 

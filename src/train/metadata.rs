@@ -57,6 +57,7 @@ pub fn of_run(run: &Run) -> HashMap<String, String> {
     let settings = json!({
         "lorakiln.format": FORMAT,
         "lorakiln.version": env!("CARGO_PKG_VERSION"),
+        "lorakiln.quantize": run.plan.step.quantize.to_string(),
         "modelspec.sai_model_spec": "1.0.1",
         "modelspec.architecture": format!("{}/{kind}", facts.architecture),
         "modelspec.implementation": "https://github.com/Stability-AI/generative-models",

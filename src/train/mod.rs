@@ -49,6 +49,7 @@ impl Run {
         self.device.release_unused()?;
 
         progress.begin("Loading the model", None);
+        let loader = &Loader::holding(&self.device, self.policy, self.memory.holding);
         let mut trainer = Trainer::new(&self.checkpoint, loader, &plan.step, &self.texts(), self.memory.recomputed)?;
         self.state.iter().try_for_each(|state| state.restore(&mut trainer))?;
         trainer.team = self.team.clone();

@@ -21,6 +21,7 @@ pub const REPLICAS: &str = "the number of replicas";
 /// Over all replicas.
 pub const BATCH: &str = "the batch size";
 pub const ACCUMULATION: &str = "gradient_accumulation_steps";
+pub const QUANTIZE: &str = "quantize";
 
 #[derive(Serialize, Deserialize)]
 struct Header {
@@ -96,7 +97,9 @@ impl State {
         if header["format"].as_u64() > Some(FORMAT.into()) {
             return Err(refusal("a later lorakiln wrote. Update lorakiln"));
         }
-        let header = serde_json::from_value(header).map_err(|_| refusal("is damaged. Give an earlier state"))?;
+        let mut header: Header =
+            serde_json::from_value(header).map_err(|_| refusal("is damaged. Give an earlier state"))?;
+        header.identity.entry(QUANTIZE.into()).or_insert("none".into());
         Ok(Self { folder: folder.to_owned(), header, file })
     }
 

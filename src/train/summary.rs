@@ -25,6 +25,7 @@ pub struct Summary<'a> {
     pub effective_batch_size: usize,
     pub family: &'static str,
     pub compute_dtype: DType,
+    pub quantize: String,
     /// In an epoch, with their repeats.
     pub images: usize,
     pub image_files: usize,
@@ -43,6 +44,7 @@ pub struct Summary<'a> {
     pub memory_budget_bytes: u64,
     pub segments: usize,
     pub recomputed_segments: usize,
+    pub offloaded_bytes: u64,
     pub vae_bands: usize,
     pub warnings: &'a [String],
 }
@@ -62,6 +64,7 @@ impl Run {
             effective_batch_size: self.effective_batch(),
             family: self.checkpoint.family.facts().name,
             compute_dtype: self.policy.activations(Role::Ordinary),
+            quantize: self.plan.step.quantize.to_string(),
             images: self.dataset.with_repeats(),
             image_files: self.dataset.pictures.len(),
             validation_images: self.dataset.held_back().count(),
@@ -80,6 +83,7 @@ impl Run {
             memory_budget_bytes: self.device.budget(self.plan.memory.limit).bytes,
             segments: self.memory.segments,
             recomputed_segments: self.memory.recomputed,
+            offloaded_bytes: self.memory.offloaded_bytes,
             vae_bands: self.bands,
             warnings: &self.warnings,
         }
@@ -101,13 +105,15 @@ impl Summary<'_> {
         );
         let resumed = any(steps_done, format!(", resuming after step {steps_done}"));
         let memory = format!(
-            "{} of {}, recomputing {} of {} segments, VAE in {} band(s)",
+            "{} of {}, recomputing {} of {} segments{}, VAE in {} band(s)",
             BinaryBytes(self.peak_bytes),
             BinaryBytes(self.memory_budget_bytes),
             self.recomputed_segments,
             self.segments,
+            any(usize::from(self.offloaded_bytes > 0), format!(", offloading {}", BinaryBytes(self.offloaded_bytes))),
             self.vae_bands
         );
+        let weights = any(usize::from(self.quantize != "none"), format!(", with frozen weights in {}", self.quantize));
         let values = HumanCount(self.trainable_parameters as u64);
         let alike = self.replica_devices.chunk_by(|a, b| a == b);
         let devices =
@@ -119,7 +125,7 @@ impl Summary<'_> {
         );
         vec![
             ("Device", devices.collect::<Vec<_>>().join("; ")),
-            ("Model", format!("{} in {}", self.family, self.compute_dtype)),
+            ("Model", format!("{} in {}{weights}", self.family, self.compute_dtype)),
             ("Adapter", format!("{} modules, {values} trainable values in fp32", self.modules)),
             ("Pictures", pictures),
             ("Batch", batch),

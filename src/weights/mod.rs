@@ -1,6 +1,7 @@
 //! Tensors in files: reading them through a map, renaming them, fetching them and writing them.
 
 mod folder;
+mod fp8;
 mod hub;
 mod key_map;
 mod lineage;
@@ -17,6 +18,7 @@ use memmap2::Mmap;
 use safetensors::{SafeTensorError, SafeTensors};
 
 pub use folder::{CONFIG, Folder, NETWORK_FILE, config_of, read_json};
+pub use fp8::E4M3;
 pub use hub::HubDataset;
 pub use key_map::KeyMap;
 pub use lineage::family_of_layers;
@@ -78,9 +80,11 @@ impl Weights {
         let tensors = header.tensors().into_iter().map(|(name, info)| {
             (name, Stored::mapped(map.clone(), 8 + length + info.data_offsets.0, info.dtype, info.shape.clone()))
         });
+        let mut tensors = tensors.collect();
+        fp8::fold_scales(&mut tensors);
         Ok(Self {
             origin: path.display().to_string(),
-            tensors: tensors.collect(),
+            tensors,
             metadata: header.metadata().clone().unwrap_or_default(),
         })
     }

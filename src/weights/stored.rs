@@ -6,6 +6,7 @@ use std::sync::Arc;
 use memmap2::Mmap;
 use safetensors::Dtype;
 
+use super::fp8::{E4M3, E5M2};
 use crate::device::DType;
 
 #[derive(Clone)]
@@ -29,11 +30,13 @@ pub struct Stored {
     pub shape: Vec<usize>,
     /// A matrix whose file holds its columns one after the other.
     by_columns: bool,
+    /// What its fp8 values are multiplied by. `None` if its file gives that in a form that cannot be read.
+    pub(super) scale: Option<f32>,
 }
 
 impl Stored {
     pub(super) fn mapped(map: Arc<Mmap>, start: usize, dtype: Dtype, shape: Vec<usize>) -> Self {
-        Self { source: Source::Mapped { map, start }, dtype, shape, by_columns: false }
+        Self { source: Source::Mapped { map, start }, dtype, shape, by_columns: false, scale: Some(1.0) }
     }
 
     /// Values that keep activations near one: matrices scaled by their inputs, gains near 1, biases near 0.
@@ -43,24 +46,43 @@ impl Stored {
             [_, inputs @ ..] => (0.0, (inputs.iter().product::<usize>() as f32).sqrt().recip()),
         };
         let seed = (index as u32).wrapping_mul(0x9e37_79b9);
-        Self { source: Source::Random { seed, centre, spread }, dtype: Dtype::F16, shape, by_columns: false }
+        Self {
+            source: Source::Random { seed, centre, spread },
+            dtype: Dtype::F16,
+            shape,
+            by_columns: false,
+            scale: Some(1.0),
+        }
     }
 
     /// Values within `spread` of zero, for a layer that is new.
     pub fn uniform(seed: u32, shape: Vec<usize>, spread: f32) -> Self {
-        Self { source: Source::Random { seed, centre: 0.0, spread }, dtype: Dtype::F32, shape, by_columns: false }
+        Self {
+            source: Source::Random { seed, centre: 0.0, spread },
+            dtype: Dtype::F32,
+            shape,
+            by_columns: false,
+            scale: Some(1.0),
+        }
     }
 
     pub(super) fn check(&self) -> Result<(), String> {
         match self.dtype {
             _ if self.count() == 0 => Err("with no values".to_owned()),
-            Dtype::F32 | Dtype::F16 | Dtype::BF16 => Ok(()),
-            other => Err(format!("as {other}, and only fp32, fp16 and bf16 weights can be read")),
+            _ if self.scale.is_none() => Err("in fp8 with a scale that is not one finite number".to_owned()),
+            Dtype::F32 | Dtype::F16 | Dtype::BF16 | Dtype::F8_E4M3 | Dtype::F8_E5M2 => Ok(()),
+            other => Err(format!("as {other}, and only fp32, fp16, bf16 and fp8 weights can be read")),
         }
     }
 
+    pub(super) fn is_fp8(&self) -> bool {
+        matches!(self.dtype, Dtype::F8_E4M3 | Dtype::F8_E5M2)
+    }
+
+    /// The narrowest that holds its values.
     pub fn dtype(&self) -> DType {
         match self.dtype {
+            _ if self.is_fp8() && self.scale == Some(1.0) => DType::F16,
             Dtype::F16 => DType::F16,
             Dtype::BF16 => DType::BF16,
             _ => DType::F32,
@@ -128,6 +150,11 @@ impl Stored {
 
     fn read_as_stored(&self, first: usize, values: &mut [f32]) {
         match self.source {
+            Source::Mapped { ref map, start } if self.is_fp8() => {
+                let levels = if self.dtype == Dtype::F8_E4M3 { &*E4M3 } else { &*E5M2 };
+                let (bytes, scale) = (&map[start + first..][..values.len()], self.scale.unwrap_or(f32::NAN));
+                values.iter_mut().zip(bytes).for_each(|(value, &byte)| *value = levels[usize::from(byte)] * scale);
+            }
             Source::Mapped { ref map, start } => {
                 let size = self.dtype().size();
                 let bytes = &map[start + first * size..][..values.len() * size];

@@ -13,6 +13,7 @@ mod dreambooth;
 mod events;
 mod hub;
 mod measure;
+mod memory;
 mod models;
 mod options;
 mod pairs;

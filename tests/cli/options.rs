@@ -24,6 +24,7 @@ const EFFECTS: &[(&str, &str, &str)] = &[
     ("max_token_length", "", "150"),
     ("clip_skip", "--pretrained_model_name_or_path sd15.safetensors", "2"),
     ("mixed_precision", "", "bf16"),
+    ("quantize", "", "nf4"),
     ("initial_loss_scale", "--mixed_precision fp16", "1e12"),
     ("network_module", "", "networks.loha"),
     ("network_dim", "", "2"),
@@ -288,6 +289,7 @@ fn each_preset_fits_the_memory_in_its_name() {
             ))
             .json();
         assert_eq!(plan["warnings"], json!([]), "{name}");
+        assert!(plan["offloaded_bytes"] == 0 || !family.starts_with("sd"), "{name}");
     }
 }
 

@@ -69,8 +69,13 @@ fn the_reference_run_is_planned_at_full_size() {
     assert!(!studio.path("output").exists());
 
     let too_small = "train reference.toml --backend cpu --train_batch_size 8 --max_memory";
-    studio.run(&format!("{too_small} 8GiB")).refuses(&["--max_memory is 8.00 GiB", "It fits", "train_batch_size = 1"]);
-    studio.run(&format!("{too_small} 4GiB")).refuses(&["Even at its smallest"]);
+    studio.run(&format!("{too_small} 5GiB")).refuses(&[
+        "--max_memory is 5.00 GiB",
+        "It fits",
+        "train_batch_size = 1",
+        "quantize = ",
+    ]);
+    studio.run(&format!("{too_small} 512MiB")).refuses(&["Even at its smallest"]);
 }
 
 #[test]

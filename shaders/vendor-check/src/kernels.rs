@@ -39,6 +39,7 @@ pub fn list() -> List {
         list.add(group_norm::run_moments::RunMoments::new, UNITS, (element,));
         list.add(layer_norm::layer_norm::LayerNorm::new, layer_norm::UNITS, (element,));
         list.add(layer_norm::layer_norm_backward::LayerNormBackward::new, layer_norm::UNITS, (element,));
+        list.add(dequantise::dequantise::Dequantise::new, UNITS, (element,));
         list.add(sum_windows::sum_windows::SumWindows::new, UNITS, (element,));
         for smooth in [false, true] {
             list.add(loss::loss::Loss::new, UNITS, (smooth, element));

@@ -5,6 +5,7 @@ use lorakiln_shaders::activation::Activation;
 use lorakiln_shaders::adamw::UpdateCompilationArg;
 use lorakiln_shaders::attention::HeadsCompilationArg;
 use lorakiln_shaders::contraction::{Axis, AxisCompilationArg};
+use lorakiln_shaders::dequantise::PackingCompilationArg;
 use lorakiln_shaders::factored_update::FactoringCompilationArg;
 use lorakiln_shaders::group_norm::NormaliserCompilationArg;
 use lorakiln_shaders::matrix::MatrixCompilationArg;
@@ -39,6 +40,7 @@ macro_rules! structs {
 structs! {
     AxisCompilationArg { size, a, b, out }
     MatrixCompilationArg<E> { data, start, pitch, rows, width }
+    PackingCompilationArg { start, pitch, scales, block, bits }
     UpdateCompilationArg { blocks, cohorts, gradients, gradient_scale, beta1, beta2, epsilon }
     WindowCompilationArg {
         source_height, source_width, height, width, out_height, out_width, size, stride, pad, shift, gaps, skip

@@ -26,7 +26,7 @@ pub use output::*;
 pub use schedule::*;
 pub use watch::*;
 
-use super::options::{Backend, Options, Precision, Recompute};
+use super::options::{Backend, Options, Precision, Quantize, Recompute};
 use super::read::{FORMAT, FORMAT_KEY, Given};
 use super::setting::Count;
 use crate::error::{Error, Problems, Result};
@@ -56,6 +56,7 @@ pub struct StepPlan {
     /// Encode the captions once, and drop the text encoders.
     pub caches_text: bool,
     pub precision: Precision,
+    pub quantize: Quantize,
     pub initial_loss_scale: f32,
     pub seed: u64,
 }
@@ -175,6 +176,10 @@ impl Options {
         self.mixed_precision
     }
 
+    pub fn quantize(&self) -> Quantize {
+        self.quantize
+    }
+
     pub fn step(&self, problems: &mut Problems) -> StepPlan {
         if self.initial_loss_scale < 1.0 {
             problems.add("initial_loss_scale is under 1. Raise it, or remove it.");
@@ -190,6 +195,7 @@ impl Options {
             loss: self.loss(problems),
             optimizer: self.optimizer(problems),
             precision: self.mixed_precision,
+            quantize: self.quantize,
             initial_loss_scale: self.initial_loss_scale as f32,
             seed: self.seed.unwrap_or_default(),
         }

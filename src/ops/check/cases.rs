@@ -7,7 +7,7 @@ use burn::tensor::ops::ConvOptions;
 use super::{Operand, Plain, plain};
 use crate::device::{DType, Tensor};
 use crate::ops::{self, Activation, Axis, Grid, Heads, LowRank, Place, Tape, Var, Weight, Window};
-use crate::precision::Frozen;
+use crate::precision::{Code, Coding, Frozen};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Role {
@@ -161,6 +161,7 @@ pub fn all() -> Vec<Case> {
         [Activation::Relu, Activation::Silu, Activation::Gelu, Activation::QuickGelu]
             .map(|kind| activation(kind, false)),
     );
+    cases.extend([Code::Fp8, Code::Int8, Code::Nf4].map(quantised));
     cases.extend([Activation::Gelu, Activation::Identity].map(|kind| activation(kind, true)));
     cases
 }
@@ -188,6 +189,34 @@ fn linear(rows: usize, inputs: usize, outputs: usize) -> Case {
         ],
         |tape, x| layer(tape, x, None, Some(&x[3])),
         |x| x[0].clone().matmul(x[1].clone().transpose()) + x[2].clone() + x[3].clone(),
+    )
+}
+
+/// The second of two fused layers, whose weights `code` holds exactly: every level, under scales that differ.
+fn quantised(code: Code) -> Case {
+    let (inputs, outputs, top) = (332, 12, code.top());
+    let levels: Vec<_> = code.levels().into_iter().filter(|level| level.abs() <= top).collect();
+    let value = |index: usize| {
+        let (row, column) = (index / inputs, index % inputs);
+        let level = if column.is_multiple_of(code.block()) { top } else { levels[index * 7 % levels.len()] };
+        level / ((top as usize).next_power_of_two() << ((row + column / code.block()) % 3)) as f32
+    };
+    let weights: Vec<_> = (0..2 * outputs * inputs).map(value).collect();
+    let second = plain(&weights[outputs * inputs..], inputs);
+    case(
+        format!("linear, {code:?}"),
+        &[values(5, inputs)],
+        move |tape, x| {
+            let (device, dtype, width) = (x[0].var.value.device(), x[0].var.value.dtype(), code.row_words(inputs));
+            let words = device.filled(2 * outputs, width, DType::F32, |bytes| {
+                let rows = weights.chunks(inputs).zip(bytes.chunks_mut(4 * width));
+                rows.for_each(|(values, row)| code.encode(values, row));
+            });
+            let levels = device.upload(&code.levels(), 1 << code.bits(), DType::F32);
+            let both = Frozen::new(words).coded(Some(Coding { code, levels, columns: inputs, dtype }));
+            ops::product(tape, &x[0].var, &Weight::Frozen(both.part(1, 2)), |_, own| own.into(), None, None, None)
+        },
+        move |x| x[0].clone().matmul(second.clone().autodiff().transpose()),
     )
 }
 

@@ -2,6 +2,7 @@
 
 mod attention;
 mod contraction;
+mod dequantise;
 mod elementwise;
 mod math;
 mod matmul;

@@ -6,6 +6,7 @@
 
 mod attention;
 mod contraction;
+mod dequantise;
 mod elementwise;
 mod matmul;
 mod matrix_cores;

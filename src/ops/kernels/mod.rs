@@ -14,6 +14,7 @@ use super::cpu::CpuKernel;
 use super::gpu::{GpuKernel, Launcher};
 use super::window::Window;
 use crate::device::{DType, Device, Engine, Tensor};
+use crate::precision::Code;
 
 pub trait Kernel: CpuKernel + GpuKernel {
     /// The kind of op, in a profile.
@@ -66,6 +67,7 @@ macro_rules! light_kernels {
 light_kernels! {
     Combine, "copy and add", out;
     SumWindows, "copy and add", out;
+    Dequantise, "dequantise", out;
     Activate, "activation", x;
     LayerNorm, "layer norm", x;
     GroupNorm, "group norm", x;
@@ -221,6 +223,15 @@ pub struct Combine<'a> {
     pub x: Option<&'a Tensor>,
     pub scale: f32,
     pub addend: Option<&'a Tensor>,
+    pub out: &'a Tensor,
+}
+
+/// Each value of `out` is the level of its code, times the scale of its block.
+pub struct Dequantise<'a> {
+    /// Rows as `Code::encode` writes them.
+    pub words: &'a Tensor,
+    pub code: Code,
+    pub levels: &'a Tensor,
     pub out: &'a Tensor,
 }
 

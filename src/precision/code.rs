@@ -1,0 +1,145 @@
+//! Quantised rows. Each block of a row has an fp32 scale, and each value the code of a level that the scale multiplies.
+
+use crate::config::Quantize;
+use crate::weights::E4M3;
+
+/// The levels of NF4 (Dettmers et al., arXiv 2305.14314), which are quantiles of a normal distribution.
+const NF4: [f32; 16] = [
+    -1.0,
+    -0.696_192_8,
+    -0.525_073_05,
+    -0.394_917_5,
+    -0.284_441_38,
+    -0.184_773_43,
+    -0.091_050_036,
+    0.0,
+    0.079_580_3,
+    0.160_930_2,
+    0.246_112_3,
+    0.337_915_24,
+    0.440_709_83,
+    0.562_617,
+    0.722_956_84,
+    1.0,
+];
+const LONGEST_BLOCK: usize = 256;
+/// Adding this leaves the nearest whole number in the low bits.
+const ROUNDER: f32 = 12_582_912.0;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Code {
+    /// e4m3. Scales are powers of two, so a file in e4m3 loses nothing.
+    Fp8,
+    Int8,
+    Nf4,
+}
+
+impl Code {
+    pub fn of(quantize: Quantize) -> Option<Self> {
+        match quantize {
+            Quantize::None => None,
+            Quantize::Fp8 => Some(Self::Fp8),
+            Quantize::Int8 => Some(Self::Int8),
+            Quantize::Nf4 => Some(Self::Nf4),
+        }
+    }
+
+    pub fn bits(self) -> usize {
+        if self == Self::Nf4 { 4 } else { 8 }
+    }
+
+    /// The values that share a scale. NF4's is that of bitsandbytes.
+    pub fn block(self) -> usize {
+        if self == Self::Nf4 { 64 } else { LONGEST_BLOCK }
+    }
+
+    /// One for each code.
+    pub fn levels(self) -> Vec<f32> {
+        match self {
+            Self::Fp8 => E4M3.to_vec(),
+            Self::Int8 => (0..=u8::MAX).map(|code| f32::from(code as i8)).collect(),
+            Self::Nf4 => NF4.to_vec(),
+        }
+    }
+
+    /// The level that no value passes.
+    pub fn top(self) -> f32 {
+        match self {
+            Self::Fp8 => 448.0,
+            Self::Int8 => 127.0,
+            Self::Nf4 => 1.0,
+        }
+    }
+
+    /// The 32-bit words that hold the codes of a row of `columns`. Its scales follow them.
+    pub fn code_words(self, columns: usize) -> usize {
+        (columns * self.bits()).div_ceil(32)
+    }
+
+    /// Those of the whole row, with its padding.
+    pub fn row_words(self, columns: usize) -> usize {
+        (self.code_words(columns) + columns.div_ceil(self.block())).next_multiple_of(4)
+    }
+
+    pub fn encode(self, values: &[f32], row: &mut [u8]) {
+        let (codes, scales) = row.split_at_mut(4 * self.code_words(values.len()));
+        let blocks = values.chunks(self.block()).zip(codes.chunks_mut(self.block() * self.bits() / 8));
+        pulp::Arch::new().dispatch(
+            #[inline(always)]
+            || {
+                for ((values, codes), scale) in blocks.zip(scales.as_chunks_mut().0) {
+                    *scale = self.encode_block(values, codes).to_le_bytes();
+                }
+            },
+        );
+    }
+
+    /// Returns the scale. Its loops have no branches, since billions of values pass through them.
+    #[inline(always)]
+    fn encode_block(self, values: &[f32], codes: &mut [u8]) -> f32 {
+        // As bits, so that a NaN wins and stays in the weight.
+        let peak = f32::from_bits(values.iter().fold(0, |peak, value| peak.max(value.abs().to_bits())));
+        let mut scale = peak / self.top();
+        if self == Self::Fp8 && scale.is_finite() {
+            scale = f32::from_bits((scale.to_bits() + 0x7f_ffff) & 0x7f80_0000);
+        }
+        let inverse = scale.max(f32::MIN_POSITIVE).recip();
+        match self {
+            Self::Fp8 => {
+                for (code, value) in codes.iter_mut().zip(values) {
+                    *code = nearest_e4m3(value * inverse);
+                }
+            }
+            Self::Int8 => {
+                for (code, value) in codes.iter_mut().zip(values) {
+                    *code = (value * inverse + ROUNDER).to_bits() as u8;
+                }
+            }
+            Self::Nf4 => {
+                let (mut scaled, mut levels) = ([0.0; 64], [0_u32; 64]);
+                for (scaled, value) in scaled.iter_mut().zip(values) {
+                    *scaled = value * inverse;
+                }
+                for (level, scaled) in levels.iter_mut().zip(scaled) {
+                    for upper in 1..NF4.len() {
+                        *level += u32::from(scaled > (NF4[upper - 1] + NF4[upper]) / 2.0);
+                    }
+                }
+                for (code, [first, second]) in codes.iter_mut().zip(levels.as_chunks().0) {
+                    *code = (first | second << 4) as u8;
+                }
+            }
+        }
+        scale
+    }
+}
+
+/// For a value within 448 of zero. A tie goes to the even code.
+#[inline(always)]
+fn nearest_e4m3(value: f32) -> u8 {
+    const LEAST_NORMAL: f32 = 1.0 / 64.0;
+    let (size, bits) = (value.abs(), value.abs().to_bits());
+    let normal = ((bits + 0x7_ffff + (bits >> 20 & 1)) >> 20).wrapping_sub((127 - 7) << 3);
+    let subnormal = (size * (8.0 / LEAST_NORMAL) + ROUNDER).to_bits();
+    (if size < LEAST_NORMAL { subnormal } else { normal } & 0x7f | value.to_bits() >> 24 & 0x80) as u8
+}
