@@ -11,6 +11,8 @@ pub enum Activation {
     Silu,
     /// The exact one, with the error function.
     Gelu,
+    /// GELU, with a hyperbolic tangent for the error function.
+    TanhGelu,
     /// CLIP's `x * sigmoid(1.702 x)`.
     QuickGelu,
     /// `1 / sqrt(x)`, for a sum of squares.
@@ -21,6 +23,8 @@ pub enum Activation {
 pub const NORMAL_TAIL: [f32; 5] = [0.530_702_7, -0.726_576, 0.710_706_9, -0.142_248_37, 0.127_414_8];
 pub const NORMAL_TAIL_STRETCH: f32 = 0.231_641_9;
 pub const NORMAL_PEAK: f32 = 0.398_942_3;
+/// `TanhGelu`'s gate is the sigmoid of this times `x`, plus that times its cube.
+pub const TANH_GELU: [f32; 2] = [1.595_769_2, 0.071_354_814];
 pub const QUICK_GELU_SLOPE: f32 = 1.702;
 /// Keeps `InverseRoot` and its derivative finite.
 pub const LEAST_SQUARE: f32 = 1e-14;
@@ -45,6 +49,10 @@ fn gate(x: Quad<f32>, #[comptime] kind: Activation) -> (Quad<f32>, Quad<f32>) {
         let square = max(x, splat(LEAST_SQUARE));
         value = square.inverse_sqrt() / square;
         slope = value / square * splat(-1.5f32);
+    } else if comptime![kind == Activation::TanhGelu] {
+        let (linear, cubic) = (splat(comptime![TANH_GELU[0]]), x * x * splat(comptime![TANH_GELU[1]]));
+        value = one / (one + min(-x * (linear + cubic), splat(80.0f32)).exp());
+        slope = value * (one - value) * fma(cubic, splat(3.0f32), linear);
     } else if comptime![kind == Activation::Relu] {
         value = select_many(x.greater_than(&splat(0.0f32)), one, splat(0.0f32));
     } else if comptime![kind != Activation::Identity] {

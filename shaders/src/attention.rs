@@ -29,6 +29,12 @@ pub struct Heads {
     /// A query sees no later key.
     #[cube(comptime)]
     pub causal: bool,
+    /// For each head, what is added to a score by how far its key lies after its query.
+    pub biases: Box<[f32]>,
+    /// Values from one head's biases to the next's.
+    pub bias_pitch: usize,
+    #[cube(comptime)]
+    pub biased: bool,
     pub scale: f32,
     /// The row tile at which this band starts.
     pub first_tile: usize,
@@ -53,9 +59,14 @@ impl Heads {
         head * self.queries + min(query, self.queries - 1)
     }
 
-    /// What is added to a score, to hide a key that comes after its query.
+    /// What is added to a score, beside `otherwise`: its bias, or what hides a key that comes after its query.
     pub fn mask(&self, query: usize, key: usize, otherwise: f32) -> f32 {
-        if comptime![self.causal] { select(key > query, HIDDEN, otherwise) } else { otherwise }
+        let mut added = otherwise;
+        if comptime![self.biased] {
+            let distance = min(key, self.keys - 1) + self.queries - 1 - min(query, self.queries - 1);
+            added += self.biases[CUBE_POS_Y as usize % self.count * self.bias_pitch + distance];
+        }
+        if comptime![self.causal] { select(key > query, HIDDEN, added) } else { added }
     }
 }
 

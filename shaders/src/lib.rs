@@ -25,6 +25,8 @@ pub mod loss;
 pub mod matmul;
 pub mod matrix;
 pub mod max_norm;
+pub mod rms_norm;
+pub mod scale_columns;
 pub mod sum_squares;
 pub mod sum_windows;
 pub mod thin_matmul;

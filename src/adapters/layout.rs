@@ -1,6 +1,6 @@
 //! The two ways to name an adapter's tensors. diffusers' has no alpha, so its `up` holds the scale.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use super::Target;
 use super::design::{ALPHA, designs};
@@ -25,6 +25,13 @@ pub fn check_layout(layout: AdapterLayout, targets: &[Target], plan: &NetworkPla
         return Ok(());
     }
     let designs = designs(targets, plan)?;
+    let wholes: HashSet<_> = targets.iter().filter_map(|target| Some(&target.site.within.as_ref()?.0)).collect();
+    if let Some(joined) = designs.iter().find(|design| wholes.contains(&design.target.site.path)) {
+        return Err(Error::input(format!(
+            "diffusers' layout has no name for {}, which network_weights holds. Set adapter_layout = \"kohya\".",
+            joined.target.name
+        )));
+    }
     let mut endings = designs.iter().flat_map(|design| &design.factors).map(|factor| factor.ending);
     endings.find(|ending| !KOHYA_PAIR.contains(ending)).map_or(Ok(()), |ending| Err(cannot_hold(ending)))
 }

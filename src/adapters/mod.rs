@@ -6,6 +6,7 @@ mod cut;
 mod design;
 mod dora;
 mod factor;
+mod joined;
 mod layout;
 mod lllite;
 mod loha;

@@ -4,10 +4,11 @@ use rand::Rng;
 use sha2::{Digest, Sha256};
 
 use super::design::{ALPHA, designs};
+use super::joined::join_parts;
 use super::layout::arrange;
 use super::module::{Module, components};
 use super::{Control, Target};
-use crate::config::{NetworkPlan, OutputPlan, Part};
+use crate::config::{AdapterLayout, NetworkPlan, OutputPlan, Part};
 use crate::device::{DType, Device, Tensor};
 use crate::error::Result;
 use crate::nn::{Adapters, Loader, Trained};
@@ -178,7 +179,18 @@ impl Network {
         if self.modules.is_empty() {
             return Ok(Export::lazy(self.whole.outline(), self.whole.export(chunks), dtype));
         }
-        Ok(Export::new(arrange(self.export(chunks)?, output.layout, targets)?, dtype))
+        let mut tensors = self.export(chunks)?;
+        let designs = || self.modules.iter().map(|module| &module.design);
+        // A DyLoRA's parts stay apart, so that each can be cut.
+        let can_join =
+            self.plan.dynamic_unit.is_none() && designs().all(|design| design.kind.is_pair() && design.dora.is_none());
+        if output.layout == AdapterLayout::Kohya
+            && can_join
+            && designs().any(|design| design.target.site.within.is_some())
+        {
+            tensors = join_parts(tensors, targets);
+        }
+        Ok(Export::new(arrange(tensors, output.layout, targets)?, dtype))
     }
 
     /// The gradients, under the names of their tensors.

@@ -14,6 +14,7 @@ use crate::replicas::{Replicas, launch};
 use crate::train::{Bench, Timing, open_device};
 
 const REFERENCE_RUN: &str = include_str!("../../configs/sdxl-dylora-12gb.toml");
+const FLUX_RUN: &str = include_str!("../../configs/flux-lora-12gb.toml");
 const CONTROL_RUN: &str = "resolution = 1024\nmixed_precision = 'fp16'\nlearning_rate = 1e-5";
 
 /// Time the reference run's step: SDXL at full size, with random weights
@@ -31,6 +32,12 @@ struct Arguments {
     /// Time a control network instead of the DyLoRA, with AdamW
     #[arg(long, value_parser = ["controlnet", "lllite"], conflicts_with = "lora")]
     control: Option<String>,
+    /// Time Flux.1 instead, as configs/flux-lora-12gb.toml trains it
+    #[arg(long, conflicts_with_all = ["lora", "control"])]
+    flux: bool,
+    /// How many double and single blocks that has [default: 19 38]
+    #[arg(long, num_args = 2, value_names = ["DOUBLE", "SINGLE"], requires = "flux", conflicts_with = "model", value_parser = value_parser!(u8).range(1..=38))]
+    blocks: Vec<u8>,
     /// Time this model instead
     #[arg(long)]
     model: Option<PathBuf>,
@@ -46,7 +53,7 @@ pub fn command() -> Command {
     );
     command
         .mut_arg("mixed_precision", |flag| flag.help("One of: no, fp16, bf16. Default: fp16."))
-        .mut_arg("resolution", |flag| flag.help("Default: 1024."))
+        .mut_arg("resolution", |flag| flag.help("Default: 1024; 768 for Flux."))
 }
 
 pub fn run(matches: &ArgMatches, console: &Console) -> Result<()> {
@@ -57,6 +64,7 @@ pub fn run(matches: &ArgMatches, console: &Console) -> Result<()> {
     let as_lora = if arguments.lora { "[plain]\nnetwork_module = 'networks.lora'\nnetwork_args = []" } else { "" };
     let run = match &arguments.control {
         Some(module) => format!("network_module = '{module}'\n{CONTROL_RUN}"),
+        None if arguments.flux => FLUX_RUN.to_owned(),
         None => format!("{REFERENCE_RUN}\n{as_lora}"),
     };
     let options = flags::options(&run, matches)?;
@@ -67,10 +75,12 @@ pub fn run(matches: &ArgMatches, console: &Console) -> Result<()> {
 fn time(arguments: &Arguments, options: &Options, replicas: &Replicas, console: &Console) -> Result<()> {
     let mut problems = Problems::default();
     let ((width, height), plan) = (options.resolution(&mut problems), options.step(&mut problems));
-    let checkpoint = arguments
-        .model
-        .as_ref()
-        .map_or_else(Checkpoint::random_sdxl, |model| Checkpoint::open(&model.into(), console))?;
+    let checkpoint = match (&arguments.model, &arguments.blocks[..]) {
+        (Some(model), _) => Checkpoint::open(&model.into(), console),
+        (None, &[double, single]) => Checkpoint::random_flux([double, single].map(usize::from)),
+        (None, _) if arguments.flux => Checkpoint::random_flux([19, 38]),
+        (None, _) => Checkpoint::random_sdxl(),
+    }?;
     problems.keep(checkpoint.family.facts().check_sides("--resolution", &[width, height]));
     problems.finish()?;
     let device = open_device(&options.devices(), replicas)??;

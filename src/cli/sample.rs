@@ -7,7 +7,7 @@ use serde_json::json;
 
 use super::{Console, flags};
 use crate::adapters::{AdapterFile, Control, Lllite};
-use crate::config::{SamplePrompt, USUAL_GUIDANCE, USUAL_STEPS};
+use crate::config::SamplePrompt;
 use crate::data::ControlPicture;
 use crate::device;
 use crate::error::{Error, Problems, Result};
@@ -33,18 +33,18 @@ struct Arguments {
     /// A LoRA, LoCon, DoRA, LoHa or LoKr in kohya's layout, a LoRA in diffusers', a ControlNet or an LLLite; may be repeated
     #[arg(long, value_name = "FILE[:STRENGTH]")]
     adapter: Vec<String>,
-    /// The picture that a ControlNet or an LLLite follows. It sets the size, unless --width or --height does
-    #[arg(long = "control_image", alias = "control-image")]
+    /// The picture that a ControlNet or an LLLite follows, or that Kontext edits. It sets the size, unless --width or --height does
+    #[arg(long = "control_image", alias = "control-image", visible_alias = "image")]
     control_image: Option<PathBuf>,
     /// What to steer away from
     #[arg(long, allow_hyphen_values = true)]
     negative: Option<String>,
-    /// Denoising steps
-    #[arg(long, default_value_t = USUAL_STEPS, value_parser = value_parser!(u16).range(1..=1000))]
-    steps: u16,
-    /// The guidance scale; 1 is none
-    #[arg(long, default_value_t = USUAL_GUIDANCE, value_parser = finite)]
-    cfg: f32,
+    /// Denoising steps [default: 25; 28 for Flux, and 4 for schnell]
+    #[arg(long, value_parser = value_parser!(u16).range(1..=1000))]
+    steps: Option<u16>,
+    /// The guidance scale; 1 is none [default: 5; 3.5 for Flux]
+    #[arg(long, value_parser = finite)]
+    cfg: Option<f32>,
     /// The same seed starts from the same noise as in ComfyUI and diffusers
     #[arg(long, default_value_t = 0)]
     seed: u64,
@@ -67,6 +67,7 @@ pub fn command() -> Command {
             &flags::DEVICE[..],
             &flags::QUANTIZE,
             &["mixed_precision", "vae", "v_parameterization", "zero_terminal_snr", "clip_skip"],
+            &["ae", "clip_l", "t5xxl", "t5xxl_max_token_length", "apply_t5_attn_mask"],
         ]
         .concat(),
     )
@@ -99,7 +100,7 @@ pub fn run(matches: &ArgMatches, console: &Console) -> Result<()> {
     }
     match (&arguments.control_image, controls.is_empty()) {
         (None, false) => problems.add("A ControlNet or an LLLite needs a picture to follow. Pass --control_image."),
-        (Some(_), true) if adapters.len() == arguments.adapter.len() => {
+        (Some(_), true) if !checkpoint.family.facts().reads_references && adapters.len() == arguments.adapter.len() => {
             problems.add("--control_image needs a ControlNet or an LLLite to read it. Pass one as --adapter.");
         }
         _ => {}
@@ -114,8 +115,8 @@ pub fn run(matches: &ArgMatches, console: &Console) -> Result<()> {
         (_, width, height) => (side(width), side(height)),
     };
     let Arguments { prompt, negative, steps, cfg, seed, .. } = arguments;
-    let prompt = SamplePrompt { text: prompt, negative, steps: steps.into(), guidance: cfg, size, ..usual };
-    let mut request = Request::new(&prompt, seed);
+    let prompt = SamplePrompt { text: prompt, negative, steps: steps.map(usize::from), guidance: cfg, size, ..usual };
+    let mut request = Request::new(&prompt, seed, facts);
     request.check(facts, "--width or --height")?;
     request.control = picture.map(|picture| picture.at(request.size)).transpose()?;
     let (policy, other_precision) = Policy::choose(options.precision(), &device);
@@ -129,8 +130,10 @@ pub fn run(matches: &ArgMatches, console: &Console) -> Result<()> {
     let fit = artist.fit(&request, &device, options.memory().limit)?;
 
     console.note(&format!("Device: {}", device.description()));
-    let unused = (request.negative.is_some() && cfg <= 1.0)
-        .then(|| "--negative does nothing unless --cfg is above 1.".to_owned());
+    let unused = (request.negative.is_some() && !request.is_guided(facts)).then(|| match facts.is_distilled {
+        true => format!("--negative does nothing for {}.", facts.name),
+        false => "--negative does nothing unless --cfg is above 1.".to_owned(),
+    });
     [other_precision, unused]
         .into_iter()
         .flatten()
@@ -141,11 +144,11 @@ pub fn run(matches: &ArgMatches, console: &Console) -> Result<()> {
     Ok(())
 }
 
-/// A control picture's size in whole latents, shrunk to the model's own area if it is larger.
+/// A control picture's size in whole patches, shrunk to the model's own area if it is larger.
 fn size_like(picture: Size, facts: Facts) -> (usize, usize) {
     let scale = (facts.native_side as f64 / (picture.area() as f64).sqrt()).min(1.0);
     let side =
-        |side: usize| ((side as f64 * scale / facts.latent_side as f64).round() as usize).max(1) * facts.latent_side;
+        |side: usize| ((side as f64 * scale / facts.patch_side as f64).round() as usize).max(1) * facts.patch_side;
     (side(picture.width), side(picture.height))
 }
 

@@ -1,7 +1,7 @@
 //! The flags of diffusers' training scripts: which option each stands for, and those scripts' defaults.
 
 use super::options::Options;
-use super::plan::{ControlPlan, OptimizerKind};
+use super::plan::{ControlPlan, OptimizerKind, USUAL_LAYERS};
 use super::setting::Arity;
 
 #[derive(Clone, Copy)]
@@ -58,6 +58,7 @@ pub const ALIASES: &[Alias] = &[
     value("prodigy_safeguard_warmup", Meaning::Argument("optimizer_args", "safeguard_warmup")),
     value("lr_num_cycles", Meaning::Option("lr_scheduler_num_cycles")),
     value("lr_power", Meaning::Option("lr_scheduler_power")),
+    value("max_sequence_length", Meaning::Option("t5xxl_max_token_length")),
     value("snr_gamma", Meaning::Option("min_snr_gamma")),
     value("num_train_epochs", Meaning::SpareEpochs),
     value("resume_from_checkpoint", Meaning::Option("resume")),
@@ -86,6 +87,9 @@ pub(super) fn fill_in(options: &mut Options, given: impl Fn(&str) -> bool) {
     if options.network_module.is_none() {
         options.network_module = Some(super::options::NetworkModule::Lora);
     }
+    if !given("discrete_flow_shift") {
+        options.discrete_flow_shift = 1.0;
+    }
     if !given("network_alpha") {
         options.network_alpha = 0.0;
     }
@@ -98,6 +102,6 @@ pub(super) fn fill_in(options: &mut Options, given: impl Fn(&str) -> bool) {
     }
     let names_layers = |item: &String| ["preset", "conv_dim"].iter().any(|name| item.trim().starts_with(name));
     if !options.network_args.iter().any(names_layers) {
-        options.lora_layers.get_or_insert_with(|| "to_q,to_k,to_v,to_out.0".into());
+        options.lora_layers.get_or_insert_with(|| USUAL_LAYERS.into());
     }
 }

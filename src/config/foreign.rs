@@ -38,7 +38,8 @@ pub const FOREIGN: &[Foreign] = &[
             gradient_checkpointing cpu_offload_checkpointing lowram highvram no_half_vae torch_compile \
             persistent_data_loader_workers disable_mmap_load_safetensors skip_cache_check cache_info allow_tf32 \
             sdxl use_safetensors fused_backward_pass ddp_gradient_as_bucket_view ddp_static_graph async_upload \
-            log_config console_log_simple set_grads_to_none pre_compute_text_embeddings upcast_before_saving",
+            log_config console_log_simple set_grads_to_none pre_compute_text_embeddings upcast_before_saving \
+            mem_eff_save",
     },
     Foreign {
         treatment: Treatment::NoEffect,
@@ -70,8 +71,7 @@ pub const FOREIGN: &[Foreign] = &[
     Foreign {
         treatment: Treatment::Refuse { unless: None },
         arity: Arity::Many,
-        names: "dataset_class ae \
-            clip_l t5xxl initial_epoch initial_step base_weights face_crop_aug_range \
+        names: "dataset_class initial_epoch initial_step base_weights face_crop_aug_range \
             skip_image_resolution lr_scheduler_type learning_rate_te learning_rate_te1 learning_rate_te2 \
             block_lr loraplus_lr_ratio",
     },

@@ -9,7 +9,8 @@ use super::prompts;
 use super::setting::{Setting, is_off, number};
 use crate::error::{Error, Result};
 
-const RENAMED: [(&str, &str); 4] = [
+const RENAMED: [(&str, &str); 5] = [
+    ("flux1_cache_text_encoder_outputs", "cache_text_encoder_outputs"),
     ("optimizer", "optimizer_type"),
     ("max_resolution", "resolution"),
     ("lora_network_weights", "network_weights"),
@@ -31,6 +32,11 @@ const OTHER_FAMILIES: &str = "ae clip_l clip_g clip_g_dropout_rate model_type di
     train_lora_ggpo ggpo_sigma ggpo_beta logit_mean logit_std mode_scale pos_emb_random_crop_rate save_clip \
     save_t5xxl weighting_scheme";
 const FAMILY_PREFIXES: [&str; 6] = ["flux1_", "sd3_", "hunyuan_", "anima_", "lumina_", "t5xxl"];
+/// Those of them that a Flux preset gives as options, and as `network_args`.
+const FLUX: &str = "ae clip_l t5xxl t5xxl_max_token_length discrete_flow_shift model_prediction_type timestep_sampling \
+    guidance_scale apply_t5_attn_mask fp8_base_unet flux1_cache_text_encoder_outputs";
+const FLUX_ARGUMENTS: &str = "train_blocks train_t5xxl split_qkv train_double_block_indices train_single_block_indices \
+    img_attn_dim img_mlp_dim img_mod_dim single_dim txt_attn_dim txt_mlp_dim txt_mod_dim single_mod_dim in_dims";
 
 /// The fields that become `network_args`, by the kinds of adapter that use them.
 const ALWAYS: &str =
@@ -42,8 +48,9 @@ const LYCORIS: &str = "LyCORIS_preset use_tucker bypass_mode dora_wd use_scalar 
 const KRONECKER: &str = "factor use_cp decompose_both";
 
 /// `LoRA_type`, its `network_module`, its LyCORIS `algo` and its fields.
-const ADAPTERS: [(&str, &str, Option<&str>, &[&str]); 9] = [
+const ADAPTERS: [(&str, &str, Option<&str>, &[&str]); 10] = [
     ("Standard", "networks.lora", None, &[BLOCKS]),
+    ("Flux1", "networks.lora", None, &[FLUX_ARGUMENTS]),
     ("Kohya LoCon", "networks.lora", None, &[CONV, BLOCKS]),
     ("Kohya DyLoRA", "networks.dylora", None, &[CONV, BLOCKS, "unit"]),
     ("Kohya LoHa", "networks.loha", None, &[CONV, "use_tucker"]),
@@ -69,15 +76,15 @@ pub fn translate(document: Document, origin: &str) -> Result<Preset> {
     let mut fields: Table = document.into_iter().collect();
     let rates = rates(&fields);
     fields.retain(|key, value| !is_off(value) || (holds(ZERO_IS_A_VALUE, key) && number(value).is_some()));
+    let is_flux = fields.remove("flux1_checkbox").is_some();
     if let Some(family) = fields.keys().find(|key| key.ends_with("_checkbox")) {
         return Err(Error::input(format!(
-            "In {origin}, {family} asks for a model family that lorakiln does not train. Use a preset for SDXL or SD 1.5."
+            "In {origin}, {family} asks for a model family that lorakiln does not train. Use a preset for SDXL, SD 1.5 or Flux.1."
         )));
     }
     fields.retain(|key, _| {
-        !holds(GUI_ONLY, key)
-            && !holds(OTHER_FAMILIES, key)
-            && !FAMILY_PREFIXES.iter().any(|prefix| key.starts_with(prefix))
+        let is_of_a_family = holds(OTHER_FAMILIES, key) || FAMILY_PREFIXES.iter().any(|prefix| key.starts_with(prefix));
+        !holds(GUI_ONLY, key) && (!is_of_a_family || is_flux && (holds(FLUX, key) || holds(FLUX_ARGUMENTS, key)))
     });
     fields.extend(rates);
     if !fields.contains_key("sdxl") {
@@ -178,7 +185,9 @@ fn adapter(fields: &mut Table, origin: &str) -> Result<()> {
     if algorithm.is_some() && !fields.contains_key("conv_dim") {
         arguments.push("conv_dim=0".into());
     }
-    fields.retain(|key, _| ![ALWAYS, BLOCKS, CONV, LYCORIS, KRONECKER, "unit"].iter().any(|names| holds(names, key)));
+    fields.retain(|key, _| {
+        ![ALWAYS, BLOCKS, CONV, LYCORIS, KRONECKER, FLUX_ARGUMENTS, "unit"].iter().any(|names| holds(names, key))
+    });
     fields.insert("network_module".into(), module.into());
     fields.insert("network_args".into(), arguments.into());
     Ok(())

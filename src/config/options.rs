@@ -7,8 +7,8 @@ use toml::{Table, Value};
 
 use super::dataset_config::DatasetConfig;
 use super::plan::{
-    IMAGE_COLUMN, KneeSchedule, LossType, OptimizerKind, OptimizerName, Sampler, SamplerName, Schedule, Scheduler,
-    Stretch, Tracker,
+    IMAGE_COLUMN, KneeSchedule, LossType, OptimizerKind, OptimizerName, PredictionType, Sampler, SamplerName, Schedule,
+    Scheduler, Stretch, TimestepSampling, Tracker, Weighting,
 };
 use super::prompts::Prompts;
 use super::setting::{Arity, Bytes, Chance, Count, Indices, Resolution, Separator, Setting, Side, Signed, choices};
@@ -20,7 +20,7 @@ choices!(Quantize { None = "none", Fp8 = "fp8", Int8 = "int8", Nf4 = "nf4", });
 choices!(SavePrecision { Float = "float" | "fp32", Fp16 = "fp16", Bf16 = "bf16", });
 choices!(SaveFormat { Safetensors = "safetensors", });
 choices!(AdapterLayout { Kohya = "kohya", Diffusers = "diffusers", });
-choices!(NetworkModule { Lora = "networks.lora", Dylora = "networks.dylora", Loha = "networks.loha", Lokr = "networks.lokr", Lycoris = "lycoris.kohya", ControlNet = "controlnet", Lllite = "lllite", });
+choices!(NetworkModule { Lora = "networks.lora" | "networks.lora_flux", Dylora = "networks.dylora", Loha = "networks.loha", Lokr = "networks.lokr", Lycoris = "lycoris.kohya", ControlNet = "controlnet", Lllite = "lllite", });
 
 choices!(Recompute { Auto = "auto", All = "all", None = "none", });
 
@@ -104,7 +104,7 @@ options! {
         max_token_length: u64 = 75;
         /// For SD 1.5: 2 leaves out the text encoder's last layer, and so on. SDXL ignores it.
         clip_skip: Option<Count<24>> = None;
-        /// Encode the captions once and drop the text encoders, which must not train.
+        /// Encode the captions once and drop the text encoders, which must not train. For Flux, only T5.
         cache_text_encoder_outputs: bool = false;
         /// The same as `cache_text_encoder_outputs`: the outputs stay in the host's memory.
         cache_text_encoder_outputs_to_disk: bool = false;
@@ -114,6 +114,38 @@ options! {
         quantize: Quantize = Quantize::None;
         /// Where fp16's dynamic loss scale starts.
         initial_loss_scale: f64 = 65536.0;
+    }
+    "Flux" {
+        /// Flux's VAE, if the model is only the transformer's file.
+        ae: Option<PathBuf> = None;
+        /// Its CLIP, likewise.
+        clip_l: Option<PathBuf> = None;
+        /// Its T5, likewise.
+        t5xxl: Option<PathBuf> = None;
+        /// Tokens of a text that T5 reads. Unset, 512, or 256 for schnell.
+        t5xxl_max_token_length: Option<Count<1024>> = None;
+        /// Hide T5's padding from all attention. Short texts then take less time.
+        apply_t5_attn_mask: bool = false;
+        /// The guidance scale that the model is told in training. schnell is told none.
+        guidance_scale: f64 = 3.5;
+    }
+    "Flow matching" {
+        /// How each picture's noise level is drawn; see docs/flux.md.
+        timestep_sampling: TimestepSampling = TimestepSampling::Sigma;
+        /// For sigma and shift: above 1, more of the levels lie near noise.
+        discrete_flow_shift: f64 = 3.0;
+        /// For sigmoid, shift and flux_shift: above 1, the levels spread from the middle.
+        sigmoid_scale: f64 = 1.0;
+        /// logit_normal and mode draw the levels for sigma; sigma_sqrt and cosmap weigh the loss.
+        weighting_scheme: Weighting = Weighting::None;
+        /// For logit_normal.
+        logit_mean: Signed = Signed(0.0);
+        /// For logit_normal.
+        logit_std: f64 = 1.0;
+        /// For mode.
+        mode_scale: Signed = Signed(1.29);
+        /// What is done to the prediction before the loss. Flux was trained with raw.
+        model_prediction_type: PredictionType = PredictionType::Raw;
     }
     "Data" {
         /// A folder of folders named `REPEATS_name`, or one folder of pictures.
@@ -226,7 +258,7 @@ options! {
         network_alpha: f64 = 1.0;
         /// `name=value` items such as `unit=4`, `conv_dim=8` or `algo=lokr`; see docs/adapters.md.
         network_args: Vec<String> = Vec::new();
-        /// The U-Net's layers to adapt, by the ends of diffusers' names: `to_q,to_k,ff.net.2`. Text encoders then adapt only attention.
+        /// The denoiser's layers to adapt, by the ends of diffusers' names: `to_q,to_k,ff.net.2`, or `default` for those of its script. Text encoders then adapt only attention.
         lora_layers: Option<String> = None;
         /// The chance that each of a LoRA's hidden values is dropped in a step.
         network_dropout: f64 = 0.0;

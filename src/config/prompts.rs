@@ -14,12 +14,13 @@ use crate::text_file;
 const MOST_MEGABYTES: u64 = 1;
 
 /// Each switch, and the key that stands for it in a table.
-const SWITCHES: [(&str, &str); 8] = [
+const SWITCHES: [(&str, &str); 9] = [
     ("n", "negative_prompt"),
     ("w", "width"),
     ("h", "height"),
     ("d", "seed"),
     ("l", "scale"),
+    ("g", "guidance_scale"),
     ("s", "sample_steps"),
     ("ss", "sample_sampler"),
     ("cn", "controlnet_image"),
@@ -131,15 +132,14 @@ fn set(prompt: &mut SamplePrompt, key: &str, value: &Value, written: &str, reade
         "width" => prompt.size.0 = side(reader).unwrap_or(prompt.size.0),
         "height" => prompt.size.1 = side(reader).unwrap_or(prompt.size.1),
         "seed" => prompt.seed = reader.required(value, &place),
-        "scale" => prompt.guidance = reader.required(value, &place).map_or(0.0, |Signed(scale)| scale as f32),
-        "sample_steps" => prompt.steps = reader.required::<Count<1000>>(value, &place).map_or(1, |steps| steps.0),
+        "scale" => prompt.guidance = reader.required(value, &place).map(|Signed(scale)| scale as f32),
+        "guidance_scale" => {
+            prompt.distilled_guidance = reader.required(value, &place).map(|Signed(scale)| scale as f32)
+        }
+        "sample_steps" => prompt.steps = reader.required::<Count<1000>>(value, &place).map(|steps| steps.0),
         "sample_sampler" => {
             let Some(name) = reader.required::<SamplerName>(value, &place) else { return };
             prompt.sampler = name.nearest(reader.problems);
-        }
-        // The GUI writes it for every family.
-        _ if ["--g", "guidance_scale"].contains(&written) => {
-            reader.problems.warn(format!("{place} does nothing for this model. The guidance scale is --l."));
         }
         _ => {
             let known = SWITCHES.map(|(switch, key)| format!("--{switch} ({key})")).join(", ");

@@ -25,6 +25,16 @@ use crate::weights::{Export, Saved, Weights};
 const VERSION: u32 = 2;
 const TENSOR: &str = "distribution";
 
+/// One of a pair. A control is encoded only for a family that reads references.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Side {
+    Picture,
+    Control,
+}
+
+/// A picture by its number, and what of it is encoded.
+type Job = (usize, (View, Side));
+
 enum Entry {
     Memory(Bytes),
     File(PathBuf),
@@ -53,7 +63,7 @@ pub struct Cache {
     pub pictures: Arc<[Picture]>,
     pub facts: Facts,
     /// For each picture.
-    entries: Vec<Vec<(View, Entry)>>,
+    entries: Vec<Vec<((View, Side), Entry)>>,
     _temporary: Option<Temporary>,
 }
 
@@ -71,12 +81,15 @@ impl Cache {
         let encoder_hash =
             format!("{VERSION} {} {}", family.image_encoder_hash(), loader.policy.activations(Role::Wide));
         let (facts, pictures, mut encoder) = (family.facts(), &dataset.pictures, None);
-        let path = |&(index, view): &(usize, View)| folder.join(file_name(&pictures[index], view, &encoder_hash));
-        let is_stored =
-            |job: &(usize, View)| store != LatentStore::Memory && read(&path(job), &pictures[job.0], facts).is_ok();
+        let path = |&(index, (view, side)): &Job| folder.join(file_name(&pictures[index], view, side, &encoder_hash));
+        let is_stored = |job: &Job| store != LatentStore::Memory && read(&path(job), &pictures[job.0], facts).is_ok();
 
         let views = (0..pictures.len()).flat_map(|index| pictures[index].usual_views().map(move |view| (index, view)));
-        let jobs: Vec<_> = views.collect();
+        let is_read = |&(index, (_, side)): &Job| {
+            side == Side::Picture || facts.reads_references && pictures[index].control.is_some()
+        };
+        let both = views.flat_map(|(index, view)| [Side::Picture, Side::Control].map(|side| (index, (view, side))));
+        let jobs: Vec<_> = both.filter(is_read).collect();
         let stored = replicas.gather_bytes(&jobs.iter().map(|job| u8::from(is_stored(job))).collect::<Vec<_>>())?;
         let (mut entries, mut missing) = (Vec::from_iter(pictures.iter().map(|_| Vec::new())), Vec::new());
         for (number, job) in jobs.iter().enumerate() {
@@ -89,12 +102,12 @@ impl Cache {
         progress.begin("Encoding pictures", Some(missing.len()));
         for round in missing.chunks(replicas.place.count) {
             let mut own = Vec::new();
-            if let Some(job @ &&(index, view)) = round.get(replicas.place.rank) {
+            if let Some(job @ &&(index, (view, side))) = round.get(replicas.place.rank) {
                 let encoder = match &mut encoder {
                     Some(encoder) => encoder,
                     None => encoder.insert(family.image_encoder(loader)?),
                 };
-                let latents = encode(&**encoder, &pictures[index].pixels(view)?, &pictures[index])?;
+                let latents = encode(&**encoder, &pixels(&pictures[index], view, side)?, &pictures[index])?;
                 own.clone_from(&latents.values);
                 if store != LatentStore::Memory {
                     write(&path(job), latents)?;
@@ -117,8 +130,8 @@ impl Cache {
     }
 
     /// `None` unless `view` is one of that picture's usual ones.
-    pub fn get(&self, index: usize, view: View) -> Result<Option<Image>> {
-        match self.entries[index].iter().find(|(cached, _)| *cached == view) {
+    pub fn get(&self, index: usize, view: View, side: Side) -> Result<Option<Image>> {
+        match self.entries[index].iter().find(|(cached, _)| *cached == (view, side)) {
             None => Ok(None),
             Some((_, Entry::Memory(bytes))) => {
                 Ok(Some(shaped(bytemuck::pod_collect_to_vec(bytes), &self.pictures[index], self.facts)))
@@ -128,6 +141,11 @@ impl Cache {
             }),
         }
     }
+}
+
+pub fn pixels(picture: &Picture, view: View, side: Side) -> Result<RgbaImage> {
+    let control = if side == Side::Control { picture.control(view)? } else { None };
+    control.map_or_else(|| picture.pixels(view), Ok)
 }
 
 pub fn encode(encoder: &dyn ImageEncoder, pixels: &RgbaImage, picture: &Picture) -> Result<Image> {
@@ -141,8 +159,14 @@ pub fn encode(encoder: &dyn ImageEncoder, pixels: &RgbaImage, picture: &Picture)
     Ok(latents)
 }
 
-fn file_name(Picture { hash, fit, handling, .. }: &Picture, view: View, encoder_hash: &str) -> String {
+fn file_name(
+    Picture { hash, control, fit, handling, .. }: &Picture,
+    view: View,
+    side: Side,
+    encoder_hash: &str,
+) -> String {
     let key = Sha256::new_with_prefix(hash)
+        .chain_update(control.as_ref().filter(|_| side == Side::Control).map_or(&[][..], |control| &control.hash))
         .chain_update(format!("{encoder_hash} {} {} {}", fit.resized, fit.framing.target, handling.interpolation))
         .chain_update([view.mirrored, handling.alpha_mask].map(u8::from));
     format!("{:x}.safetensors", key.finalize())

@@ -7,7 +7,7 @@ use image::RgbaImage;
 use rayon::prelude::*;
 
 use super::batches::{Moment, Part};
-use super::cache::{self, Cache, Encoding};
+use super::cache::{self, Cache, Encoding, Side};
 use super::{Dataset, StepBatches, tags, view};
 use crate::error::{Error, Result};
 use crate::models::{Batch, Example, Framing, Image, ImageEncoder};
@@ -22,7 +22,7 @@ pub struct Latents {
 }
 
 enum Content {
-    Encoded(Image),
+    Ready(Image),
     Pixels(RgbaImage),
 }
 
@@ -34,7 +34,7 @@ struct Loaded {
     framing: Framing,
     key: Key,
     loss_mask: Option<Vec<f32>>,
-    control: Option<Image>,
+    control: Option<Content>,
 }
 
 /// A step whose files are being read.
@@ -79,16 +79,16 @@ impl Latents {
 
     fn example(&self, Loaded { index, content, caption, framing, key, loss_mask, control }: Loaded) -> Result<Example> {
         let picture = &self.cache.pictures[index];
-        let distribution = match content {
-            Content::Encoded(latents) => latents,
+        let finish = |content| match content {
+            Content::Ready(image) => Ok(image),
             Content::Pixels(pixels) => {
                 let encoder = self.encoder.as_deref().expect("the encoder is kept when a view can vary");
-                cache::encode(encoder, &pixels, picture)?
+                cache::encode(encoder, &pixels, picture)
             }
         };
         Ok(Example {
-            control,
-            distribution,
+            control: control.map(finish).transpose()?,
+            distribution: finish(content)?,
             caption,
             framing,
             key,
@@ -101,16 +101,21 @@ impl Latents {
 fn load(cache: &Cache, index: usize, moment: Moment) -> Result<Loaded> {
     let picture = &cache.pictures[index];
     let view = picture.view(moment.key);
+    let for_encoder = |side: Side| match cache.get(index, view, side)? {
+        Some(latents) => Ok(Content::Ready(latents)),
+        None => cache::pixels(picture, view, side).map(Content::Pixels),
+    };
+    let control = match picture.control.is_some() && cache.facts.reads_references {
+        true => Some(for_encoder(Side::Control)?),
+        false => picture.control(view)?.as_ref().map(view::levels).map(Content::Ready),
+    };
     Ok(Loaded {
         index,
-        content: match cache.get(index, view)? {
-            Some(latents) => Content::Encoded(latents),
-            None => Content::Pixels(picture.pixels(view)?),
-        },
+        content: for_encoder(Side::Picture)?,
         caption: tags::vary(&picture.caption, &picture.handling.captions, moment),
         framing: picture.framing(view),
         key: moment.key,
-        control: picture.control(view)?.as_ref().map(view::levels),
+        control,
         loss_mask: picture.mask(view)?.map(|mask| view::averaged(&mask, cache.facts.latent_side)),
     })
 }

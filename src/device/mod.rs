@@ -102,6 +102,10 @@ impl Device {
         Self::new(Engine::Cpu, host::describe())
     }
 
+    pub fn is_rehearsal(&self) -> bool {
+        matches!(self.engine(), Engine::Rehearsal)
+    }
+
     /// A stand-in for this device, with a meter of its own.
     pub fn rehearsal(&self) -> Self {
         Self::new(Engine::Rehearsal, self.description().clone())

@@ -7,6 +7,7 @@ use crate::device::{DType, Device};
 use crate::error::Result;
 use crate::nn::{Guide, Pictures};
 use crate::ops::Grid;
+use crate::random::{Key, Purpose};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Size {
@@ -54,6 +55,16 @@ impl Image {
 
     pub fn scaled(&self, factor: f32) -> Self {
         Self { values: self.values.iter().map(|value| value * factor).collect(), ..*self }
+    }
+
+    /// Latents from the distribution that an `ImageEncoder` gave: drawn with `key`, or else its means.
+    pub(super) fn drawn(&self, key: Option<Key>) -> Self {
+        let channels = self.channels / 2;
+        let draws = key.map(|key| key.normal(Purpose::Latent, self.values.len() / 2)).unwrap_or_default();
+        let latents = self.values.chunks(self.channels).flat_map(|latent| latent.iter().zip(&latent[channels..]));
+        let draws = draws.into_iter().chain(std::iter::repeat(0.0));
+        let values = latents.zip(draws).map(|((mean, deviation), draw)| mean + deviation * draw).collect();
+        Self { size: self.size, channels, values }
     }
 
     /// Uploads images of one size as a batch.

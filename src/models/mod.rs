@@ -3,6 +3,9 @@
 mod clip;
 mod control;
 mod controlnet;
+mod embedding;
+mod flow;
+mod flux;
 mod image;
 
 #[cfg(test)]
@@ -12,21 +15,23 @@ mod resnet;
 mod sd15;
 mod sdxl;
 mod stable_diffusion;
+mod t5;
 mod unet;
 mod vae;
 
 pub use image::{Image, Size};
 
 use crate::adapters::{Control, Target};
-use crate::config::{ControlPlan, LossPlan, ModelPlan, Sampler, Schedule};
+use crate::config::{ControlPlan, LossPlan, ModelPlan, Sampler, Schedule, StepPlan};
 use crate::device::Device;
-use crate::error::{Error, Result};
+use crate::error::{Error, Problems, Result};
 use crate::nn::{Adapters, Loader, Site, Step};
 use crate::ops::Loss;
 use crate::precision::Policy;
 use crate::progress::Progress;
 use crate::random::Key;
-use crate::weights::Weights;
+use crate::weights::{self, Weights};
+use flux::Flux;
 use stable_diffusion::StableDiffusion;
 
 /// A checkpoint whose header has been read. Each part is loaded only for the phase that needs it.
@@ -34,6 +39,8 @@ pub trait Family {
     fn facts(&self) -> Facts;
     /// Where the checkpoint and the options disagree.
     fn warnings(&self) -> &[String];
+    /// Notes each option of `plan` that this family refuses, or does not read.
+    fn review(&self, plan: &StepPlan, problems: &mut Problems);
     /// Tells this checkpoint from others, by a small sample of its weights.
     fn fingerprint(&self) -> String;
     /// Whether `caption` has more tokens than the text encoders read.
@@ -55,27 +62,45 @@ pub trait Family {
 #[derive(Clone, Copy)]
 pub struct Facts {
     pub name: &'static str,
-    /// The values of `ss_base_model_version` and `modelspec.architecture`.
+    /// The values of `ss_base_model_version`, `modelspec.architecture` and `modelspec.implementation`.
     pub kohya_version: &'static str,
     pub architecture: &'static str,
-    /// Pixels along the side of one latent.
+    pub implementation: &'static str,
+    /// Pixels along the side of one latent, and of the patch of latents that the denoiser takes as one.
     pub latent_side: usize,
+    pub patch_side: usize,
     pub latent_channels: usize,
     pub native_side: usize,
     pub predicts_velocity: bool,
+    /// What it draws with, unless it is told otherwise.
+    pub usual_steps: usize,
+    pub usual_guidance: f32,
+    /// The `lora_layers` of diffusers' script.
+    pub usual_layers: &'static str,
+    /// It draws in one pass a step: it is told the guidance scale, and has no use for a negative prompt.
+    pub is_distilled: bool,
+    /// It reads a control picture itself, as the `ImageEncoder` gives it.
+    pub reads_references: bool,
+    /// The most values that one cached text holds.
+    pub text_values: usize,
 }
 
 impl Facts {
-    /// Refuses `sides`, set by `option`, that are no whole number of latents.
+    /// Refuses `sides`, set by `option`, that are no whole number of patches.
     pub fn check_sides(self, option: &str, sides: &[usize]) -> Result<()> {
-        match sides.iter().find(|side| !side.is_multiple_of(self.latent_side)) {
+        match sides.iter().find(|side| !side.is_multiple_of(self.patch_side)) {
             Some(side) => Err(Error::input(format!(
                 "{option} is {side}, but for this model must be a multiple of {}.",
-                self.latent_side
+                self.patch_side
             ))),
             None => Ok(()),
         }
     }
+}
+
+/// A warning for each of `options` that is set, and that `family` does not read.
+fn unread(family: &str, options: impl IntoIterator<Item = (&'static str, bool)>) -> impl Iterator<Item = String> {
+    options.into_iter().filter(|&(_, is_set)| is_set).map(move |(name, _)| format!("{name} does nothing for {family}."))
 }
 
 pub trait ImageEncoder {
@@ -108,8 +133,17 @@ pub struct Example {
     pub loss_weight: f32,
     /// A weight from 0 to 1 for each latent, row by row.
     pub loss_mask: Option<Vec<f32>>,
-    /// At the size in pixels of `framing.target`, as `ImageEncoder::encode` takes a picture.
+    /// At the size in pixels of `framing.target`, as `ImageEncoder::encode` takes a picture. For a family
+    /// that `reads_references`, as that gives it.
     pub control: Option<Image>,
+}
+
+impl Example {
+    /// For each of its latents, `ops::Loss`'s weight and knee.
+    fn loss_shapes(&self, [weight, knee]: [f32; 2]) -> impl Iterator<Item = [f32; 2]> {
+        let masked = |latent: usize| self.loss_mask.as_ref().map_or(1.0, |mask| mask[latent]);
+        (0..self.distribution.size.area()).map(move |latent| [weight * self.loss_weight * masked(latent), knee])
+    }
 }
 
 /// One replica's part of a batch.
@@ -167,14 +201,32 @@ pub struct Descent {
     /// What unit noise is multiplied by, to start.
     pub start: f32,
     pub strides: Vec<Stride>,
+    /// What the clean latents are multiplied by at a sigma.
+    pub signal: fn(f32) -> f32,
 }
 
 impl Descent {
     /// Through `levels`, from the most noise to the least, and then to none.
     fn through(start: f32, levels: &[NoiseLevel]) -> Self {
         let ends = levels.iter().skip(1).map(|level| level.sigma).chain([0.0]);
-        Self { start, strides: levels.iter().zip(ends).map(|(&from, to)| Stride { from, to, carry: 1.0 }).collect() }
+        Self {
+            start,
+            signal: |_| 1.0,
+            strides: levels.iter().zip(ends).map(|(&from, to)| Stride { from, to, carry: 1.0 }).collect(),
+        }
     }
+}
+
+/// What a picture is drawn from.
+#[derive(Clone, Copy)]
+pub struct Conditions<'a> {
+    /// Without one, the slope is the one that guidance steers away from.
+    pub prompt: Option<&'a str>,
+    pub size: Size,
+    /// As `Example::control`.
+    pub control: Option<&'a Image>,
+    /// For a family that `is_distilled`.
+    pub guidance: f32,
 }
 
 /// The derivative of noisy latents by their noise level, for one prompt.
@@ -185,15 +237,8 @@ pub trait Model {
     /// The pictures of a batch have one size.
     fn loss<'m>(&'m self, step: &Step<'_, 'm>, batch: &[Example], plan: &LossPlan) -> Result<Loss>;
     /// Without one of ComfyUI's schedules, the way of diffusers' scheduler for `sampler`.
-    fn descent(&self, steps: usize, sampler: Sampler, schedule: Option<Schedule>) -> Descent;
-    /// Without a `prompt`, the slope that guidance steers away from.
-    fn slope<'m>(
-        &'m self,
-        adapters: &'m Adapters,
-        prompt: Option<&str>,
-        size: Size,
-        control: Option<&Image>,
-    ) -> Result<Slope<'m>>;
+    fn descent(&self, latents: Size, steps: usize, sampler: Sampler, schedule: Option<Schedule>) -> Descent;
+    fn slope<'m>(&'m self, adapters: &'m Adapters, conditions: Conditions) -> Result<Slope<'m>>;
 }
 
 /// A family with its layers listed, and every tensor checked against them.
@@ -205,7 +250,16 @@ pub struct Checkpoint {
 impl Checkpoint {
     /// Opens a model by its path or Hub id. It reads no weights.
     pub fn open(plan: &ModelPlan, progress: &dyn Progress) -> Result<Self> {
-        Self::check(Box::new(StableDiffusion::open(plan, progress)?))
+        let location = weights::locate(&plan.path, progress)?;
+        if flux::is_flux(&location, plan)? {
+            return Self::check(Box::new(Flux::open(location, plan, progress)?));
+        }
+        Self::check(Box::new(StableDiffusion::open(location, plan, progress)?))
+    }
+
+    /// Flux.1 dev at its real widths, with random weights in this many double and single blocks.
+    pub fn random_flux(blocks: [usize; 2]) -> Result<Self> {
+        Self::check(Box::new(Flux::random(blocks)?))
     }
 
     /// SDXL at its real size, with random weights.

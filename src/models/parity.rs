@@ -34,7 +34,8 @@ pub(super) fn loader(device: &Device, precision: Precision) -> Loader {
 }
 
 pub(super) fn family(name: &str, toml: &str) -> StableDiffusion {
-    StableDiffusion::open(&options(toml).model(fixture_path(name), &mut Default::default()), &Silent).unwrap()
+    let plan = options(toml).model(fixture_path(name), &mut Default::default());
+    StableDiffusion::open(weights::locate(&plan.path, &Silent).unwrap(), &plan, &Silent).unwrap()
 }
 
 /// The bounds are for outputs and all gradients together, and for each gradient alone.

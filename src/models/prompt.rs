@@ -1,9 +1,22 @@
 //! ComfyUI's prompt weights: `(word)` is 1.1 times its surroundings, `(word:1.2)` is 1.2, and `\(` is a bracket.
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 /// A run of fewer tokens moves to the next chunk whole.
 const SHORTEST_SPLIT: usize = 8;
+
+/// Without any marks around them.
+pub fn token_ids(tokenizer: &tokenizers::Tokenizer, text: &str) -> Result<Vec<u32>> {
+    let refusal = |cause| Error::input(format!("The text {text:?} cannot be tokenised: {cause}. Reword it."));
+    Ok(tokenizer.encode_fast(text, false).map_err(refusal)?.get_ids().to_vec())
+}
+
+/// A weight moves a `token` from where an `empty` prompt has it.
+pub fn weigh(token: &mut [f32], empty: &[f32], weight: f32) {
+    if weight != 1.0 {
+        token.iter_mut().zip(empty).for_each(|(value, empty)| *value = (*value - empty) * weight + empty);
+    }
+}
 
 /// The ids of `text` with their weights, in at least one chunk of at most `room`.
 pub fn chunks(text: &str, room: usize, words: impl Fn(&str) -> Result<Vec<u32>>) -> Result<Vec<Vec<(u32, f32)>>> {

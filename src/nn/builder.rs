@@ -87,6 +87,11 @@ impl<'a> Builder<'a> {
         self.loader.policy.activations(self.role)
     }
 
+    /// The dtype of those that could overflow it. Kernels widen a weight as they read it.
+    pub fn wide_dtype(&self) -> DType {
+        self.loader.policy.activations(Role::Wide)
+    }
+
     pub fn optional(&self, name: &str) -> Option<Self> {
         Some(self.at(name)).filter(|child| self.weights.has(&child.prefix()))
     }

@@ -4,6 +4,7 @@ use super::product::Product;
 use super::{Builder, Step};
 use crate::error::Result;
 use crate::ops::Var;
+use crate::weights::Stored;
 
 pub struct Linear(Product);
 
@@ -16,6 +17,24 @@ impl Linear {
     /// The layers `names`, with their outputs side by side.
     pub fn fused(builder: &Builder, names: &[&str], inputs: usize, outputs: usize) -> Result<Self> {
         Self::of_layers(&names.iter().map(|name| builder.at(name)).collect::<Vec<_>>(), inputs, Some(outputs))
+    }
+
+    /// The layers `parts`, each with its outputs, as the one layer `name`. An adapter may change that, or any of them.
+    pub fn joined(builder: &Builder, name: &str, parts: &[(&str, usize)], inputs: usize) -> Result<Self> {
+        let (mut weights, mut biases) = (Vec::new(), Vec::new());
+        for &(part, outputs) in parts {
+            let (part, outputs) = (builder.at(part), Some(builder.check_width(outputs)?));
+            weights.push((part.tensor("weight", &[outputs, Some(builder.check_width(inputs)?)])?, part.clone()));
+            biases.push(part.tensor("bias", &[outputs])?.clone());
+        }
+        let (whole, bias) = (builder.at(name), Stored::stacked(biases));
+        let weight = Stored::stacked(weights.iter().map(|&(weight, _)| weight.clone()));
+        let product = Product::new(
+            std::slice::from_ref(&whole),
+            &[(whole.at("weight").path, &weight)],
+            &[(whole.at("bias").path, &bias)],
+        );
+        Ok(Self(product.made_of(weights.iter().map(|(weight, part)| (part, *weight)))))
     }
 
     fn of_layers(builders: &[Builder], inputs: usize, outputs: Option<usize>) -> Result<Self> {

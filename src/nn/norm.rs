@@ -2,7 +2,7 @@
 
 use super::{Builder, Pictures, Step};
 use crate::error::Result;
-use crate::ops::{self, Activation, Var, Weight, layer_norm};
+use crate::ops::{self, Activation, Var, Weight, layer_norm, rms_norm};
 
 fn gain_and_bias(builder: &Builder, width: usize) -> Result<Weight> {
     let shape = [Some(builder.check_width(width)?)];
@@ -22,6 +22,22 @@ impl LayerNorm {
 
     pub fn forward(&self, step: &Step, x: &Var) -> Var {
         layer_norm(step.tape, x, &self.affine, Self::EPSILON)
+    }
+}
+
+pub struct RmsNorm {
+    gain: Weight,
+}
+
+impl RmsNorm {
+    pub(super) const EPSILON: f32 = 1e-6;
+
+    pub fn new(builder: &Builder, width: usize) -> Result<Self> {
+        Ok(Self { gain: builder.vectors(&[builder.named("weight", &[Some(builder.check_width(width)?)])?]) })
+    }
+
+    pub fn forward(&self, step: &Step, x: &Var) -> Var {
+        rms_norm(step.tape, x, &self.gain, Self::EPSILON)
     }
 }
 

@@ -17,6 +17,8 @@ pub struct Site {
     /// The side of the kernel, if the checkpoint holds the layer as a convolution.
     pub kernel: Option<usize>,
     pub weight: Stored,
+    /// If it is part of a joined layer: that layer's path, and the first of its outputs there.
+    pub within: Option<(String, usize)>,
 }
 
 impl Site {
@@ -32,27 +34,41 @@ pub(super) struct Product {
     bias: Option<Weight>,
     /// Each layer's path, and its columns of the output.
     layers: Vec<(String, Range<usize>)>,
+    /// The same for all of them as one layer, if that has a name.
+    whole: Option<(String, Range<usize>)>,
     pub outputs: usize,
+}
+
+/// Notes each layer as a site, and gives its path and its columns.
+fn list<'a>(
+    layers: impl Iterator<Item = (&'a Builder<'a>, &'a Stored)>,
+    whole: Option<&String>,
+) -> Vec<(String, Range<usize>)> {
+    let mut end = 0;
+    let note = |(builder, weight): (&Builder, &Stored)| {
+        let (outputs, inputs, kernel) = (weight.shape[0], weight.shape[1], weight.shape.get(2).copied());
+        let within = whole.map(|whole| (whole.clone(), end));
+        let site = Site { path: builder.path.clone(), inputs, outputs, kernel, weight: weight.clone(), within };
+        builder.loader.sites.borrow_mut().push(site);
+        end += outputs;
+        (builder.path.clone(), end - outputs..end)
+    };
+    layers.map(note).collect()
 }
 
 impl Product {
     /// `biases` holds one for each layer, or none.
     pub fn new(builders: &[Builder], weights: &[Named], biases: &[Named]) -> Self {
-        let (mut layers, mut end) = (Vec::new(), 0);
-        for (builder, &(_, weight)) in builders.iter().zip(weights) {
-            let (outputs, inputs, kernel) = (weight.shape[0], weight.shape[1], weight.shape.get(2).copied());
-            builder.loader.sites.borrow_mut().push(Site {
-                path: builder.path.clone(),
-                inputs,
-                outputs,
-                kernel,
-                weight: weight.clone(),
-            });
-            layers.push((builder.path.clone(), end..end + outputs));
-            end += outputs;
-        }
+        let layers = list(builders.iter().zip(weights.iter().map(|&(_, weight)| weight)), None);
+        let outputs = layers.last().map_or(0, |(_, columns)| columns.end);
         let bias = (!biases.is_empty()).then(|| builders[0].vectors(biases));
-        Self { weight: builders[0].matrix(weights), bias, layers, outputs: end }
+        Self { weight: builders[0].matrix(weights), bias, layers, whole: None, outputs }
+    }
+
+    /// The same one layer, whose outputs are those of `parts`.
+    pub fn made_of<'a>(mut self, parts: impl Iterator<Item = (&'a Builder<'a>, &'a Stored)>) -> Self {
+        let whole = self.layers.pop();
+        Self { layers: list(parts, whole.as_ref().map(|(path, _)| path)), whole, ..self }
     }
 
     pub fn forward(&self, step: &Step, x: &Var, window: Option<Window>, addend: Option<&Var>) -> Var {
@@ -79,7 +95,7 @@ impl Product {
     fn layer(&self, index: usize) -> Self {
         let ((path, columns), part) = (&self.layers[index], |weight: &Weight| weight.part(index, self.layers.len()));
         let (weight, bias, outputs) = (part(&self.weight), self.bias.as_ref().map(part), columns.len());
-        Self { weight, bias, layers: vec![(path.clone(), 0..outputs)], outputs }
+        Self { weight, bias, layers: vec![(path.clone(), 0..outputs)], whole: None, outputs }
     }
 
     fn multiply(&self, step: &Step, x: &Var, window: Option<Window>, addend: Option<&Var>) -> Var {
@@ -87,18 +103,20 @@ impl Product {
             (step.adapters.changing(Changes::Weight, path).collect::<Vec<_>>(), rows.clone())
         };
         let (layers, choices) = (self.layers.iter().map(changing).collect::<Vec<_>>(), step.choices);
+        let of_whole: Vec<_> = self.whole.iter().flat_map(|whole| changing(whole).0).collect();
         let change = move |tape: &Tape<'_>, weight: Tensor| {
-            if layers.iter().all(|(adapters, _)| adapters.is_empty()) {
+            if of_whole.is_empty() && layers.iter().all(|(adapters, _)| adapters.is_empty()) {
                 return weight.into();
             }
             let parts = layers.iter().map(|(adapters, rows)| {
                 let wide = cast(&weight.slice_rows(rows.clone()), 1.0, DType::F32).into();
                 adapters.iter().fold(wide, |weight, adapter| adapter.change_weight(tape, choices, weight))
             });
-            stack_rows(tape, parts.collect())
+            let stacked = stack_rows(tape, parts.collect());
+            of_whole.iter().fold(stacked, |weight, adapter| adapter.change_weight(tape, choices, weight))
         };
         let mut y = product(step.tape, x, &self.weight, change, self.bias.as_ref(), window, addend);
-        for (path, columns) in &self.layers {
+        for (path, columns) in self.layers.iter().chain(&self.whole) {
             for adapter in step.adapters.changing(Changes::Output, path) {
                 y = adapter.add_to_output(step.tape, choices, x, y, Place { columns: columns.clone(), window });
             }

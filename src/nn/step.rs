@@ -92,6 +92,12 @@ impl<'t, 'm> Step<'t, 'm> {
         Self { tape, adapters, choices: Choices::default(), guide: None }
     }
 
+    /// For a model that works on sample `index` of the batch alone.
+    pub fn of_sample(&self, index: usize) -> Self {
+        let dropout = self.choices.dropout.map(|all| Dropping { before: all.before + index, samples: 1, ..all });
+        Self { choices: Choices { dropout, ..self.choices }, ..*self }
+    }
+
     /// A part of the model that the memory plan may compute again instead of keeping.
     pub fn segment(&self, forward: impl Fn(&Step<'_, 'm>) -> Var + 'm) -> Var {
         let (Self { adapters, choices, .. }, guide) = (*self, self.guide.cloned());

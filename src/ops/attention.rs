@@ -14,6 +14,15 @@ pub struct Heads {
 
 /// `own` holds q, k and v side by side or, when `context` holds k and v, only q.
 pub fn attention(tape: &Tape, own: &Var, context: Option<&Var>, heads: Heads) -> Var {
+    attend(tape, own, context, heads, None)
+}
+
+/// T5's attention, over one text. See `Attention::biases`.
+pub fn biased_attention(tape: &Tape, own: &Var, biases: &Tensor) -> Var {
+    attend(tape, own, None, Heads { samples: 1, count: biases.rows(), causal: false }, Some(biases.clone()))
+}
+
+fn attend(tape: &Tape, own: &Var, context: Option<&Var>, heads: Heads, biases: Option<Tensor>) -> Var {
     let [q, ..] = split(&own.value, context.map(|context| &context.value));
     let out = q.empty_like();
     let log_sums = q.device().empty(1, (q.rows() * heads.count).next_multiple_of(4), DType::F32);
@@ -21,8 +30,9 @@ pub fn attention(tape: &Tape, own: &Var, context: Option<&Var>, heads: Heads) ->
     let inputs = (own.value.clone(), context.as_ref().map(|context| context.value.clone()));
     let run = move |gradients: Option<AttentionGradients>| {
         let [q, k, v] = &split(&inputs.0, inputs.1.as_ref());
-        let Heads { samples, count, causal } = heads;
-        Attention { q, k, v, out: &result, log_sums: &log_sums, samples, heads: count, causal, gradients }.run();
+        let (Heads { samples, count, causal }, biases) = (heads, biases.as_ref());
+        Attention { q, k, v, out: &result, log_sums: &log_sums, samples, heads: count, causal, biases, gradients }
+            .run();
     };
     run(None);
 

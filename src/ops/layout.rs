@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::kernels::{Combine, Kernel};
+use super::tape::Gradient;
 use super::{Tape, Var};
 use crate::device::{DType, Tensor};
 
@@ -19,6 +20,47 @@ pub fn cast(x: &Tensor, scale: f32, dtype: DType) -> Tensor {
     let out = x.device().empty(x.rows(), x.columns(), dtype);
     Combine { x: Some(x), scale, addend: None, out: &out }.run();
     out
+}
+
+/// The same value in `dtype`.
+pub fn convert(tape: &Tape, x: &Var, dtype: DType) -> Var {
+    if x.value.dtype() == dtype {
+        return x.clone();
+    }
+    tape.record_one(cast(&x.value, 1.0, dtype), x.gradient.clone(), |gradient, to_x| to_x.add(gradient))
+}
+
+/// Views of all of `x`, in runs of these many rows.
+pub fn split_rows(tape: &Tape, x: &Var, lengths: &[usize]) -> Vec<Var> {
+    split(tape, x, lengths, Tensor::slice_rows)
+}
+
+/// Views of all of `x`, in runs of these many columns.
+pub fn split_columns<const N: usize>(tape: &Tape, x: &Var, widths: [usize; N]) -> [Var; N] {
+    let parts = split(tape, x, &widths, Tensor::slice_columns);
+    std::array::from_fn(|index| parts[index].clone())
+}
+
+fn split(tape: &Tape, x: &Var, sizes: &[usize], slice: fn(&Tensor, Range<usize>) -> Tensor) -> Vec<Var> {
+    if sizes.len() == 1 {
+        return vec![x.clone()];
+    }
+    let runs: Vec<_> =
+        (0..sizes.len()).map(|index| sizes[..index].iter().sum()..sizes[..=index].iter().sum()).collect();
+    let to_x = x.gradient.clone().filter(|_| tape.is_recording());
+    let part = |value: Tensor| Var { gradient: to_x.as_ref().map(|_| Gradient::of(&value)), value };
+    let parts: Vec<_> = runs.iter().map(|run| part(slice(&x.value, run.clone()))).collect();
+    let sums: Vec<_> = parts.iter().filter_map(|part| part.gradient.clone()).collect();
+    let (device, rows, columns, dtype) = (x.value.device().clone(), x.value.rows(), x.value.columns(), x.value.dtype());
+    tape.push(move || {
+        let Some(to_x) = to_x.filter(|_| sums.iter().any(|sum| sum.peek().is_some())) else { return };
+        let whole = device.empty(rows, columns, dtype);
+        for (sum, run) in sums.iter().zip(runs) {
+            Combine { x: sum.take().as_ref(), scale: 1.0, addend: None, out: &slice(&whole, run) }.run();
+        }
+        to_x.add(whole);
+    });
+    parts
 }
 
 /// `x`, or a copy of it if it is some of the columns of another.

@@ -28,7 +28,7 @@ pub struct Request {
     pub prompt: String,
     pub negative: Option<String>,
     pub steps: usize,
-    /// diffusers' `guidance_scale`: 1 or less is no guidance.
+    /// diffusers' `guidance_scale`.
     pub guidance: f32,
     pub seed: u64,
     pub size: Size,
@@ -40,20 +40,35 @@ pub struct Request {
 
 impl Request {
     /// `seed` counts if the prompt has none.
-    pub fn new(prompt: &SamplePrompt, seed: u64) -> Self {
-        let SamplePrompt { steps, guidance, sampler, schedule, size: (width, height), .. } = *prompt;
+    pub fn new(prompt: &SamplePrompt, seed: u64, facts: Facts) -> Self {
+        let SamplePrompt { steps, guidance, distilled_guidance, sampler, schedule, size: (width, height), .. } =
+            *prompt;
         let (negative, seed) = (prompt.negative.clone(), prompt.seed.unwrap_or(seed));
         Self {
             prompt: prompt.text.clone(),
             negative,
-            steps,
-            guidance,
+            steps: steps.unwrap_or(facts.usual_steps),
+            guidance: distilled_guidance.filter(|_| facts.is_distilled).or(guidance).unwrap_or(facts.usual_guidance),
             seed,
             size: Size { width, height },
             sampler,
             schedule,
             control: None,
         }
+    }
+
+    /// Whether each step also runs without the prompt, to steer away from that.
+    pub fn is_guided(&self, facts: Facts) -> bool {
+        self.guidance > 1.0 && !facts.is_distilled
+    }
+
+    /// The same, with its control picture as the model reads it.
+    pub fn encoded(&self, family: &dyn Family, loader: &Loader) -> Result<Self> {
+        let Some(picture) = self.control.as_ref().filter(|_| family.facts().reads_references) else {
+            return Ok(self.clone());
+        };
+        let control = Some(family.image_encoder(loader)?.encode(picture)?);
+        loader.device.release_unused().map(|()| Self { control, ..self.clone() })
     }
 
     /// Refuses what the model cannot draw. `sides` names the options that set the size.
@@ -103,6 +118,8 @@ impl Artist<'_> {
         progress: &dyn Progress,
     ) -> Result<Vec<RgbImage>> {
         let loader = Loader::new(device, self.policy).in_bands(bands);
+        let requests =
+            requests.iter().map(|request| request.encoded(self.family, &loader)).collect::<Result<Vec<_>>>()?;
         let latents = {
             progress.begin("Loading the model", None);
             let of_model = Loader::holding(device, self.policy, Holding { quantize: self.quantize, resident_bytes });

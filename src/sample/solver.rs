@@ -4,7 +4,7 @@ use super::Request;
 use super::noise::TorchNoise;
 use crate::config::Sampler;
 use crate::error::Result;
-use crate::models::{Facts, Image, Model, Stride};
+use crate::models::{Conditions, Facts, Image, Model, Stride};
 use crate::nn::Adapters;
 use crate::progress::Progress;
 
@@ -17,10 +17,12 @@ pub fn denoise(
 ) -> Result<Image> {
     let (size, mut noise) = (request.size.shrunk(facts.latent_side), TorchNoise::new(request.seed));
     let mut draw_noise = || Image::from_planes(size, &noise.normal(size.area() * facts.latent_channels));
-    let descent = model.descent(request.steps, request.sampler, request.schedule);
-    let slope = |prompt: Option<&str>| model.slope(adapters, prompt, request.size, request.control.as_ref());
+    let descent = model.descent(size, request.steps, request.sampler, request.schedule);
+    let conditions =
+        Conditions { prompt: None, size: request.size, control: request.control.as_ref(), guidance: request.guidance };
+    let slope = |prompt| model.slope(adapters, Conditions { prompt, ..conditions });
     let towards = slope(Some(&request.prompt))?;
-    let away = (request.guidance > 1.0).then(|| slope(request.negative.as_deref())).transpose()?;
+    let away = request.is_guided(facts).then(|| slope(request.negative.as_deref())).transpose()?;
 
     let (mut latents, mut multistep) = (draw_noise().scaled(descent.start), Multistep::default());
     for Stride { from, to, carry } in descent.strides {
@@ -37,7 +39,9 @@ pub fn denoise(
             Sampler::EulerAncestral => {
                 let below = to * to / from;
                 add(values, below - from, &slope);
-                add(values, (to * to - below * below).max(0.0).sqrt(), &draw_noise().values);
+                let fade = (descent.signal)(to) / (descent.signal)(below);
+                values.iter_mut().for_each(|value| *value *= fade);
+                add(values, (to * to - (below * fade).powi(2)).max(0.0).sqrt(), &draw_noise().values);
             }
             Sampler::DpmPlusPlus2M => multistep.step(values, &slope, from, to),
         }

@@ -6,18 +6,20 @@ use std::path::Path;
 use serde_json::{Map, Value};
 
 use super::{Request, denoise};
-use crate::config::SamplePrompt;
+use crate::config::{LossPlan, SamplePrompt, Sampler, Schedule};
 use crate::device::Device;
-use crate::models::{Checkpoint, Image};
-use crate::nn::{Adapters, Loader};
+use crate::error::Result;
+use crate::models::{Checkpoint, Conditions, Descent, Example, Facts, Image, Model, Size, Slope};
+use crate::nn::{Adapters, Loader, Step};
+use crate::ops::Loss;
 use crate::precision::Policy;
 use crate::progress::Silent;
 use crate::testing::{assert_close, fixture, fixture_path, options};
 use crate::weights::read_json;
 
-fn request(toml: &str) -> Request {
+fn request(toml: &str, facts: Facts) -> Request {
     let usual = options(toml).usual_prompt((72, 56), &mut Default::default());
-    Request::new(&SamplePrompt { text: "a photo of a cat".into(), steps: 7, ..usual }, 7)
+    Request::new(&SamplePrompt { text: "a photo of a cat".into(), steps: Some(7), ..usual }, 7, facts)
 }
 
 fn copy_folder(from: &Path, to: &Path) {
@@ -42,7 +44,8 @@ fn each_sampler_follows_diffusers_scheduler() {
         let family = Checkpoint::open(&model.into(), &Silent).unwrap().family;
         let model = family.model(&Loader::new(&Device::cpu(), Policy::FULL), None).unwrap();
         for sampler in ["euler", "euler_a", "ddim", "dpmpp_2m"] {
-            let (name, request) = (format!("{sampler}.{index}"), request(&format!("sample_sampler = '{sampler}'")));
+            let (name, request) =
+                (format!("{sampler}.{index}"), request(&format!("sample_sampler = '{sampler}'"), family.facts()));
             let latents = denoise(&*model, &Adapters::default(), family.facts(), &request, &Silent).unwrap();
             let expected = Image::from_planes(latents.size, &file.get(&name).unwrap().to_vec());
             // From a sigma of 4096, the first step cancels three of fp32's digits.
@@ -60,9 +63,10 @@ fn each_schedule_has_comfyuis_noise_levels() {
         let toml = format!("sample_schedule = '{schedule}'\nzero_terminal_snr = {zero_snr}");
         let plan = options(&toml).model(fixture_path("sdxl.safetensors"), &mut Default::default());
         let loader = Loader::new(&Device::cpu().rehearsal(), Policy::FULL);
-        let model = Checkpoint::open(&plan, &Silent).unwrap().family.model(&loader, None).unwrap();
-        let (request, expected) = (request(&toml), expected.to_vec());
-        let strides = model.descent(steps.parse().unwrap(), request.sampler, request.schedule).strides;
+        let family = Checkpoint::open(&plan, &Silent).unwrap().family;
+        let model = family.model(&loader, None).unwrap();
+        let (request, expected) = (request(&toml, family.facts()), expected.to_vec());
+        let strides = model.descent(request.size, steps.parse().unwrap(), request.sampler, request.schedule).strides;
         let (sigmas, timesteps) = expected.split_at(expected.len() / 2);
         assert_eq!(strides.len(), sigmas.len());
         for ((stride, sigma), &timestep) in strides.iter().zip(sigmas).zip(timesteps) {
@@ -72,4 +76,33 @@ fn each_schedule_has_comfyuis_noise_levels() {
             assert!(stride.from.timestep == timestep || is_tie, "{name}: {stride:?} is not at {timestep}");
         }
     }
+}
+
+/// A model's noise levels, with the sine of the latents for its slope.
+struct Sine(Box<dyn Model>);
+
+impl Model for Sine {
+    fn loss<'m>(&'m self, step: &Step<'_, 'm>, batch: &[Example], plan: &LossPlan) -> Result<Loss> {
+        self.0.loss(step, batch, plan)
+    }
+
+    fn descent(&self, latents: Size, steps: usize, sampler: Sampler, schedule: Option<Schedule>) -> Descent {
+        self.0.descent(latents, steps, sampler, schedule)
+    }
+
+    fn slope<'m>(&'m self, _: &'m Adapters, _: Conditions) -> Result<Slope<'m>> {
+        Ok(Box::new(|latents, _| Ok(latents.values.iter().map(|value| value.sin()).collect())))
+    }
+}
+
+#[test]
+fn a_flow_models_ancestral_steps_are_comfyuis() {
+    let family = Checkpoint::open(&fixture_path("flux/dev").into(), &Silent).unwrap().family;
+    let model = Sine(family.model(&Loader::new(&Device::cpu().rehearsal(), Policy::FULL), None).unwrap());
+    let request = request("sample_sampler = 'euler_a'\nsample_schedule = 'simple'", family.facts());
+    let request = Request { size: Size { width: 16, height: 16 }, ..request };
+    let latents = denoise(&model, &Adapters::default(), family.facts(), &request, &Silent).unwrap();
+    let expected: Vec<f32> =
+        serde_json::from_value(read_json::<Value>(&fixture_path("flow.json")).unwrap()["euler_a"].take()).unwrap();
+    assert_close("latents", &latents.values, &Image::from_planes(latents.size, &expected).values, 1e-5);
 }

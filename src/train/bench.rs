@@ -6,12 +6,12 @@ use std::time::Instant;
 use serde::Serialize;
 
 use super::Trainer;
-use super::memory::{Choice, Workload, stand_in_for};
+use super::memory::{Choice, STAND_IN_CAPTION, Workload, stand_in_for};
 use super::team::Team;
 use crate::config::{Backend, MemoryPlan, StepPlan};
 use crate::device::{DType, Device, Engine, OpTotals};
 use crate::error::Result;
-use crate::models::{Batch, Checkpoint, Size};
+use crate::models::{Batch, Checkpoint, Size, Wording};
 use crate::nn::Loader;
 use crate::ops::check::{calibrate, relative_error};
 use crate::precision::{Policy, Role};
@@ -97,7 +97,8 @@ impl Bench<'_> {
                 .choose(self.memory)?;
         progress.begin("Making random weights", None);
         let loader = Loader::holding(device, policy, choice.holding);
-        let mut trainer = Trainer::new(checkpoint, &loader, &self.plan, &[], choice.recomputed)?;
+        let texts = [Wording::Caption(STAND_IN_CAPTION.into())];
+        let mut trainer = Trainer::new(checkpoint, &loader, &self.plan, &texts, choice.recomputed)?;
 
         replicas.wait()?;
         let alone = replicas.leads().then(|| self.time(&mut trainer, (policy, &choice), steps, by_op, progress));

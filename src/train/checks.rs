@@ -8,10 +8,10 @@ use super::state::{self, Identity, State};
 use super::team::{self, Team};
 use super::{previews, saver};
 use crate::adapters::{Target, check_layout};
-use crate::config::{Backend, ControlPlan, DatasetPlan, LossPlan, NetworkPlan, Part, Plan, names_layer};
+use crate::config::{Backend, ControlPlan, DatasetPlan, Layer, NetworkPlan, Part, Plan, names_layer};
 use crate::data::{Dataset, Order};
 use crate::device::Device;
-use crate::error::{Error, Problems, Result};
+use crate::error::{Problems, Result};
 use crate::models::{Checkpoint, Facts, Family, Size};
 use crate::ops::check::calibrate;
 use crate::precision::{Policy, Role};
@@ -71,12 +71,15 @@ impl Run {
         let mut previews = Vec::new();
         if let Some(checkpoint) = &checkpoint {
             previews = previews::requests(&plan, checkpoint.family.facts(), &mut problems);
+            let blocks: Vec<_> = checkpoint.targets.iter().filter_map(|target| target.block).collect();
+            let has_t5 = checkpoint.targets.iter().any(|target| target.layer == Some(Layer::T5));
+            plan.step.network.fit(checkpoint.family.facts().usual_layers, &blocks, has_t5, &mut problems);
             check_layer_names(&plan.step.network.layer_names, &checkpoint.targets, &mut problems);
             problems.keep(plan.data.datasets.iter().try_for_each(|dataset| check_sides(dataset, &*checkpoint.family)));
             found_start.and_then(|()| problems.keep(checkpoint.control(&plan.step.network, 0)));
-            problems.keep(check_weighting(&plan.step.loss, checkpoint.family.facts()));
+            checkpoint.family.review(&plan.step, &mut problems);
             problems.keep(check_layout(plan.output.layout, &checkpoint.targets, &plan.step.network));
-            warnings.extend_from_slice(checkpoint.family.warnings());
+            warnings.extend(checkpoint.family.warnings().iter().cloned().chain(problems.take_warnings()));
         }
         check_output(&plan, &mut problems);
         let (Some(device), Some(dataset), Some(checkpoint)) = (device, dataset, checkpoint) else {
@@ -89,7 +92,7 @@ impl Run {
             warnings.push("Nothing is validated, since no validation_split holds pictures back.".into());
         }
         let order = Order::new(&dataset, &plan.data, plan.length, plan.step.seed);
-        warnings.extend(settle_text_cache(&mut plan, &dataset));
+        warnings.extend(settle_text_cache(&mut plan, &dataset, checkpoint.family.facts()));
         if plan.schedule.warmup.steps(order.steps) >= order.steps {
             warnings.push(format!(
                 "lr_warmup_steps is not less than the run's {} steps, so the rate never reaches its height.",
@@ -234,26 +237,13 @@ fn long_captions(dataset: &Dataset, family: &dyn Family) -> Option<String> {
     ))
 }
 
-fn check_weighting(loss: &LossPlan, facts: Facts) -> Result<()> {
-    match facts.predicts_velocity {
-        true if loss.like_velocity > 0.0 => Err(Error::input(
-            "v_pred_like_loss is for a model that predicts noise, and this one predicts velocity. Remove it.",
-        )),
-        false if loss.like_noise_prediction => {
-            Err(Error::input("scale_v_pred_loss_like_noise_pred needs v_parameterization. Set that, or remove it."))
-        }
-        _ => Ok(()),
-    }
-}
-
 /// Caching text never changes a result, so where it cannot be done the encoders just stay.
-fn settle_text_cache(plan: &mut Plan, dataset: &Dataset) -> Option<String> {
-    /// Each takes 0.6 MB of the host's memory.
-    const MOST_CHUNKS: usize = 5000;
+fn settle_text_cache(plan: &mut Plan, dataset: &Dataset, facts: Facts) -> Option<String> {
+    const MOST_BYTES: usize = 3 << 30;
     let why = match dataset.fixed_captions() {
         _ if !plan.step.caches_text => return None,
         None => "the captions change from step to step",
-        Some(captions) if captions.len() * (1 + plan.model.more_chunks) > MOST_CHUNKS => {
+        Some(captions) if captions.len() * facts.text_values * size_of::<f32>() > MOST_BYTES => {
             "their outputs would take over 3 GB"
         }
         Some(_) => return None,

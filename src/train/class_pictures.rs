@@ -29,7 +29,7 @@ impl Run {
     /// How they fit in memory, if any are missing; or why they cannot be drawn.
     pub(super) fn check_class_pictures(&self) -> Result<Option<Fit>> {
         let Some(prior) = self.lacking_prior() else { return Ok(None) };
-        let request = Request::new(&prior.prompt, 0);
+        let request = Request::new(&prior.prompt, 0, self.checkpoint.family.facts());
         request.check(self.checkpoint.family.facts(), "resolution")?;
         self.artist().fit(&request, &self.device, self.plan.memory.limit).map(Some)
     }
@@ -57,7 +57,8 @@ impl Run {
                 first + some.len() - 1,
                 seeds.len()
             ));
-            let requests: Vec<_> = some.iter().map(|&seed| Request::new(&prior.prompt, seed)).collect();
+            let requests: Vec<_> =
+                some.iter().map(|&seed| Request::new(&prior.prompt, seed, self.checkpoint.family.facts())).collect();
             let pictures = self.artist().draw(&requests, &self.device, fit, progress)?;
             some.iter().zip(pictures).try_for_each(|(&seed, picture)| save_png(&picture, &path(seed)))?;
         }

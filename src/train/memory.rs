@@ -14,7 +14,7 @@ use crate::progress::Silent;
 use crate::random::Key;
 use crate::sample::Request;
 
-const STAND_IN_CAPTION: &str = "a photo of a red circle";
+pub const STAND_IN_CAPTION: &str = "a photo of a red circle";
 
 /// A step, as far as its memory goes.
 #[derive(Clone)]
@@ -60,7 +60,9 @@ pub fn stand_in(facts: Facts, size: Size, key: Key) -> Example {
 
 /// The same, with a plain control picture if `plan` reads one.
 pub fn stand_in_for(plan: &StepPlan, facts: Facts, size: Size, key: Key) -> Example {
-    Example { control: plan.network.control.map(|_| Image::zeros(size, 4)), ..stand_in(facts, size, key) }
+    let example = stand_in(facts, size, key);
+    let control = || if facts.reads_references { example.distribution.clone() } else { Image::zeros(size, 4) };
+    Example { control: plan.is_paired.then(control), ..example }
 }
 
 impl Workload<'_> {
@@ -156,7 +158,9 @@ impl Workload<'_> {
 
     /// The same for drawing `requests` between two steps. If they need more offload than `step` has, it gets more.
     pub fn drawing(&self, requests: &[Request], plan: MemoryPlan, step: &mut Choice) -> Result<(usize, Footprint)> {
-        let Some(largest) = requests.iter().max_by_key(|request| (request.size.area(), request.prompt.len())) else {
+        let weight =
+            |request: &&Request| (request.size.area() * (1 + request.control.iter().len()), request.prompt.len());
+        let Some(largest) = requests.iter().max_by_key(weight) else {
             return Ok((1, Footprint::default()));
         };
         let (budget, request) = (self.device.budget(plan.limit), [Request { steps: 1, ..largest.clone() }]);

@@ -60,7 +60,7 @@ pub fn of_run(run: &Run) -> HashMap<String, String> {
         "lorakiln.quantize": run.plan.step.quantize.to_string(),
         "modelspec.sai_model_spec": "1.0.1",
         "modelspec.architecture": format!("{}/{kind}", facts.architecture),
-        "modelspec.implementation": "https://github.com/Stability-AI/generative-models",
+        "modelspec.implementation": facts.implementation,
         "modelspec.title": output.name,
         "modelspec.resolution": format!("{width}x{height}"),
         "modelspec.prediction_type": if facts.predicts_velocity { "v" } else { "epsilon" },

@@ -14,7 +14,13 @@ use crate::sample::{self, Request};
 /// A prompt without a seed gets the run's, plus its place in the list.
 pub fn requests(plan: &Plan, facts: Facts, problems: &mut Problems) -> Vec<Request> {
     let checked = plan.watch.prompts.iter().zip(0..).map(|(prompt, place)| {
-        let mut request = Request::new(prompt, plan.step.seed.wrapping_add(place));
+        let mut request = Request::new(prompt, plan.step.seed.wrapping_add(place), facts);
+        if prompt.distilled_guidance.is_some() && !facts.is_distilled {
+            problems.warn(format!("In {}, --g does nothing for this model. The guidance scale is --l.", prompt.place));
+        }
+        if prompt.negative.as_ref().is_some_and(|text| !text.is_empty()) && facts.is_distilled {
+            problems.warn(format!("In {}, --n does nothing: {} reads no negative prompt.", prompt.place, facts.name));
+        }
         problems.keep(request.check(facts, &format!("The width or height of {}", prompt.place)));
         let control = prompt.control.as_deref().map(|path| ControlPicture::open(path)?.at(request.size));
         request.control = control.and_then(|control| problems.keep(control));
@@ -37,6 +43,7 @@ pub fn draw(
     request: &Request,
     progress: &dyn Progress,
 ) -> Result<RgbImage> {
+    let request = &request.encoded(family, loader)?;
     let latents = sample::denoise(&*trainer.model, &trainer.network.adapters, family.facts(), request, progress)?;
     loader.device.release_unused()?;
     sample::to_rgb(&family.image_decoder(loader)?.decode(&latents)?)

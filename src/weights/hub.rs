@@ -14,7 +14,7 @@ use crate::error::{Error, Result};
 use crate::progress::Progress;
 
 /// The components that a trainer reads. Repositories also hold exports for other runtimes.
-const COMPONENTS: [&str; 5] = ["unet", "vae", "text_encoder", "tokenizer", "scheduler"];
+const COMPONENTS: [&str; 6] = ["unet", "transformer", "vae", "text_encoder", "tokenizer", "scheduler"];
 
 /// `model` as an id such as `owner/name`, unless it looks like a mistyped path.
 pub fn as_id(model: &Path) -> Option<&str> {

@@ -12,10 +12,12 @@ use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
+use std::str::FromStr;
 use std::sync::Arc;
 
 use memmap2::Mmap;
 use safetensors::{SafeTensorError, SafeTensors};
+use sha2::{Digest, Sha256};
 
 pub use folder::{CONFIG, Folder, NETWORK_FILE, config_of, read_json};
 pub use fp8::E4M3;
@@ -99,7 +101,7 @@ impl Weights {
         let tensors = layout.lines().enumerate().map(|(index, line)| {
             let (name, shape) = line.split_once('\t').unwrap_or((line, ""));
             let shape = shape.split('x').filter_map(|side| side.parse().ok()).collect();
-            (name.to_owned(), Stored::random(index, shape, name.ends_with("weight")))
+            (name.to_owned(), Stored::random(index, shape, name.ends_with("weight") || name.ends_with("scale")))
         });
         Self { origin: origin.to_owned(), tensors: tensors.collect(), metadata: HashMap::new() }
     }
@@ -128,6 +130,27 @@ impl Weights {
     pub fn renamed(self, rename: impl Fn(&str) -> Option<String>) -> Self {
         let tensors = self.tensors.into_iter().filter_map(|(name, stored)| Some((rename(&name)?, stored)));
         Self { tensors: tensors.collect(), ..self }
+    }
+
+    /// A figure that tensor shapes do not tell, if the header's metadata gives it.
+    pub fn figure<T: FromStr + PartialOrd + Default>(&self, name: &str) -> Result<Option<T>> {
+        let parse = |text: &String| {
+            let value = text.parse().ok().filter(|value| *value > T::default());
+            value
+                .ok_or_else(|| self.problem(&format!("gives lorakiln.{name} as {text:?}, which is no positive number")))
+        };
+        self.metadata.get(&format!("lorakiln.{name}")).map(parse).transpose()
+    }
+
+    /// Models tuned from one another have the same header, and differ in nearly every tensor.
+    pub fn fingerprint(&self) -> String {
+        let mut hash = Sha256::new();
+        for (name, stored) in self.tensors.iter().step_by(16) {
+            hash.update(name);
+            hash.update(&stored.bytes()[..stored.bytes().len().min(1024)]);
+            stored.release();
+        }
+        format!("{:x}", hash.finalize())
     }
 
     pub fn problem(&self, what: &str) -> Error {

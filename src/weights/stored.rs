@@ -21,6 +21,8 @@ enum Source {
         centre: f32,
         spread: f32,
     },
+    /// One under the other.
+    Stacked(Arc<[Stored]>),
 }
 
 #[derive(Clone)]
@@ -121,8 +123,21 @@ impl Stored {
         match &mut part.source {
             Source::Mapped { start, .. } => *start += index * bytes,
             Source::Random { seed, .. } => *seed ^= (index as u32) << 28,
+            Source::Stacked(_) => unreachable!("only a file's own tensors are cut"),
         }
         part
+    }
+
+    /// At least one tensor, whose shapes differ at most along the first axis, as one.
+    pub fn stacked(parts: impl IntoIterator<Item = Self>) -> Self {
+        let parts: Arc<[Self]> = parts.into_iter().collect();
+        let mut whole = parts[0].clone();
+        if parts.len() > 1 {
+            whole.shape[0] = parts.iter().map(|part| part.shape[0]).sum();
+            whole.dtype = if parts.iter().all(|part| part.dtype == whole.dtype) { whole.dtype } else { Dtype::F32 };
+            whole.source = Source::Stacked(parts);
+        }
+        whole
     }
 
     /// The transpose of a matrix.
@@ -166,6 +181,16 @@ impl Stored {
                     self.dtype().decode(&bytemuck::cast_slice(&aligned)[..bytes.len()], values);
                 }
             }
+            Source::Stacked(ref parts) => {
+                let mut start = 0;
+                for part in parts.iter() {
+                    let (from, to) = (first.max(start), (first + values.len()).min(start + part.count()));
+                    if from < to {
+                        part.read(from - start, &mut values[from - first..to - first]);
+                    }
+                    start += part.count();
+                }
+            }
             Source::Random { seed, centre, spread } => {
                 // A hash of the position, since billions are drawn and in any order.
                 for (index, value) in (first as u32..).zip(values) {
@@ -181,16 +206,20 @@ impl Stored {
         start..start + self.count() * self.dtype.bitsize() / 8
     }
 
-    /// The bytes in the file; none for a stand-in.
+    /// The bytes in the file; none for a stand-in, and for a stack those of its first part.
     pub fn bytes(&self) -> &[u8] {
         match &self.source {
             Source::Mapped { map, start } => &map[self.byte_range(*start)],
             Source::Random { .. } => &[],
+            Source::Stacked(parts) => parts[0].bytes(),
         }
     }
 
     /// Gives up the mapped pages, once the values live elsewhere. Windows trims them by itself.
     pub fn release(&self) {
+        if let Source::Stacked(parts) = &self.source {
+            parts.iter().for_each(Self::release);
+        }
         #[cfg(unix)]
         if let Source::Mapped { map, start } = &self.source {
             // The system maps the pages around each one that is read, so take the neighbours too.

@@ -7,6 +7,7 @@ use safetensors::Dtype;
 use serde_json::json;
 
 use crate::data::DATA_OPTIONS;
+use crate::flux::FLUX_OPTIONS;
 use crate::sample::DRAW;
 use crate::support::*;
 
@@ -124,7 +125,7 @@ const SAME_RESULT: &[(&str, &str, &str)] = &[
 ];
 
 /// Other tests show what these do.
-const SHOWN_ELSEWHERE: &str = "resume backend device instance_data_dir instance_prompt with_prior_preservation \
+const SHOWN_ELSEWHERE: &str = "ae clip_l t5xxl resume backend device instance_data_dir instance_prompt with_prior_preservation \
     class_data_dir class_prompt num_class_images sample_prompts validation_prompt num_validation_images \
     sample_every_n_steps sample_every_n_epochs sample_at_first sample_sampler sample_schedule validate_every_n_steps \
     validate_every_n_epochs max_validation_steps log_tracker_name log_prefix controlnet_model_name_or_path cond_emb_dim \
@@ -178,7 +179,7 @@ fn stocked_studio() -> Studio {
 fn every_own_option_is_accounted_for() {
     let table = table();
     let own: BTreeSet<_> = table.iter().flat_map(|[first, _]| names(first)).collect();
-    let shown = [EFFECTS, SAME_RESULT, DATA_OPTIONS]
+    let shown = [EFFECTS, SAME_RESULT, FLUX_OPTIONS, DATA_OPTIONS]
         .concat()
         .into_iter()
         .map(|(name, ..)| name)
@@ -274,6 +275,10 @@ fn each_preset_fits_the_memory_in_its_name() {
     write_hollow_model(&studio.path("sd15"), &layout(&table), json!({}));
     write_hollow_model(&studio.path("sdxl"), &sdxl_layout(), json!({}));
     studio.copy_folder(&studio.path("img/2_cat"), "controls");
+    let flux = layout(&unpack(&repository("src/models/flux/layout.tsv.gz")));
+    for name in ["flux", "models/ae.safetensors", "models/clip_l.safetensors", "models/t5xxl_fp16.safetensors"] {
+        write_hollow_model(&studio.place(name), &flux, json!({}));
+    }
     let presets: Vec<_> = fs::read_dir(repository("configs")).unwrap().map(|entry| entry.unwrap().path()).collect();
     assert!(presets.len() >= 5);
     for preset in presets {

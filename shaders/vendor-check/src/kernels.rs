@@ -4,7 +4,7 @@
 //! A new `CubeLaunch` struct among its run-time arguments also needs a line in `placeholder.rs`.
 
 use cubecl::ir::{ElemType, FloatKind};
-use lorakiln_shaders::activation::Activation::{Gelu, Identity, InverseRoot, QuickGelu, Relu, Silu};
+use lorakiln_shaders::activation::Activation::{Gelu, Identity, InverseRoot, QuickGelu, Relu, Silu, TanhGelu};
 use lorakiln_shaders::update_rule::Rule;
 use lorakiln_shaders::*;
 
@@ -13,6 +13,8 @@ use crate::variant::List;
 const F32: ElemType = ElemType::Float(FloatKind::F32);
 const F16: ElemType = ElemType::Float(FloatKind::F16);
 const BF16: ElemType = ElemType::Float(FloatKind::BF16);
+/// Whether attention is causal, and whether it has biases.
+const MASKS: [(bool, bool); 3] = [(false, false), (true, false), (false, true)];
 
 pub fn list() -> List {
     let mut list = List::default();
@@ -47,15 +49,26 @@ pub fn list() -> List {
         // An adapter's convolution, and a weight that an adapter built.
         list.add(weight_gradient::weight_gradient::WeightGradient::new, UNITS, (false, [F32, element, F32]));
         list.add(matmul::matmul::Matmul::new, UNITS, (true, element == F16, [element, F32, element]));
-        for causal in [false, true] {
-            list.add_with(causal, attention_backward::output_dots::OutputDots::new, UNITS, (element,));
+        list.add(scale_columns::scale_columns::ScaleColumns::new, UNITS, (element,));
+        for backward in [false, true] {
+            list.add(rms_norm::rms_norm::RmsNorm::new, rms_norm::UNITS, (backward, element));
+        }
+        for masks in MASKS {
+            list.add_with(masks, attention_backward::output_dots::OutputDots::new, UNITS, (element,));
         }
         for out in [F32, F16, BF16] {
             list.add(combine::combine::Combine::new, UNITS, ([element, out],));
         }
-        for (kind, gated) in
-            [(Relu, false), (Silu, false), (Gelu, false), (QuickGelu, false), (Gelu, true), (Identity, true)]
-        {
+        for (kind, gated) in [
+            (Relu, false),
+            (Silu, false),
+            (Gelu, false),
+            (QuickGelu, false),
+            (TanhGelu, false),
+            (Gelu, true),
+            (TanhGelu, true),
+            (Identity, true),
+        ] {
             list.add(activation::activation_forward::ActivationForward::new, UNITS, (kind, gated, element));
             list.add(activation::activation_backward::ActivationBackward::new, UNITS, (kind, gated, element));
         }
@@ -76,12 +89,12 @@ pub fn list() -> List {
 
     for (element, packed) in [(F32, false), (F16, false), (F16, true), (BF16, false)] {
         let tiling = attention::tiling(element.size(), packed);
-        // Causal attention is never packed.
-        for &causal in if packed { &[false][..] } else { &[false, true] } {
-            list.add_with(causal, attention::attention::Attention::new, tiling.units(), (tiling, element));
+        // Text's attention is never packed.
+        for &masks in if packed { &MASKS[..1] } else { &MASKS } {
+            list.add_with(masks, attention::attention::Attention::new, tiling.units(), (tiling, element));
             for for_keys in [false, true] {
                 let new = attention_backward::attention_backward::AttentionBackward::new;
-                list.add_with(causal, new, tiling.units(), (for_keys, tiling, element));
+                list.add_with(masks, new, tiling.units(), (for_keys, tiling, element));
             }
         }
         let types = [element, element, if packed { element } else { F32 }];

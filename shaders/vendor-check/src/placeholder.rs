@@ -47,9 +47,21 @@ structs! {
     }
 }
 
-impl Placeholder<bool> for HeadsCompilationArg {
-    fn new(causal: bool) -> Self {
-        Self { count: (), width: (), queries: (), keys: (), causal, scale: (), first_tile: () }
+impl Placeholder<(bool, bool)> for HeadsCompilationArg {
+    fn new((causal, biased): (bool, bool)) -> Self {
+        let biases = Placeholder::new(());
+        Self {
+            count: (),
+            width: (),
+            queries: (),
+            keys: (),
+            causal,
+            biases,
+            bias_pitch: (),
+            biased,
+            scale: (),
+            first_tile: (),
+        }
     }
 }
 

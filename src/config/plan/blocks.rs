@@ -1,21 +1,58 @@
-//! What each U-Net block's rate is multiplied by.
+//! What each block's rate is multiplied by.
+
+use std::ops::RangeInclusive;
 
 use crate::config::setting::{Setting, choices};
 
 choices!(Curve { Sine = "sine", Cosine = "cosine", Linear = "linear", ReverseLinear = "reverse_linear", Zeros = "zeros", });
 
-/// A U-Net block, as kohya numbers them for block weights.
+/// A block of a denoiser, as kohya numbers them.
 #[derive(Clone, Copy, Debug)]
 pub struct Block {
-    /// 0 on the way down, 1 in the middle, 2 on the way up.
+    /// In a U-Net, 0 on the way down, 1 in the middle and 2 on the way up. Flux has the other two.
     pub stage: usize,
     pub index: usize,
     /// The blocks in its stage.
     pub count: usize,
 }
 
+impl Block {
+    pub const DOUBLE: usize = 3;
+    pub const SINGLE: usize = 4;
+    /// For each stage, the item of `network_args` that weighs or chooses its blocks.
+    pub(super) const ARGUMENTS: [&str; 5] =
+        ["down_lr_weight", "mid_lr_weight", "up_lr_weight", "train_double_block_indices", "train_single_block_indices"];
+}
+
+/// The numbers of some blocks, or all of them.
+pub(super) struct Chosen(pub Option<Vec<RangeInclusive<usize>>>);
+
+impl Setting for Chosen {
+    fn expected() -> String {
+        "all, none, or numbers of blocks such as 0,4-7".into()
+    }
+
+    fn read(value: &toml::Value) -> Option<Self> {
+        let run = |text: &String| {
+            let (first, last) = text.split_once('-').unwrap_or((text, text));
+            Some(first.trim().parse().ok()?..=last.trim().parse().ok()?)
+                .filter(|run: &RangeInclusive<usize>| !run.is_empty())
+        };
+        match value.as_str() {
+            Some("all") => Some(Self(None)),
+            Some("none") => Some(Self(Some(Vec::new()))),
+            _ => Some(Self(Some(Vec::<String>::read(value)?.iter().map(run).collect::<Option<_>>()?))),
+        }
+    }
+
+    fn write(&self) -> Option<toml::Value> {
+        None
+    }
+}
+
 #[derive(Clone)]
 pub(super) enum BlockWeights {
+    Chosen(Vec<RangeInclusive<usize>>),
     Each(Vec<f64>),
     Curve(Curve, f64),
 }
@@ -43,6 +80,7 @@ impl BlockWeights {
     pub(super) fn of(&self, Block { index, count, .. }: Block) -> f64 {
         let along = index as f64 / (count - 1).max(1) as f64;
         match *self {
+            Self::Chosen(ref runs) => f64::from(runs.iter().any(|run| run.contains(&index))),
             Self::Each(ref weights) => weights.get(index).copied().unwrap_or(1.0),
             Self::Curve(Curve::Sine, base) => base + (along * std::f64::consts::FRAC_PI_2).sin(),
             Self::Curve(Curve::Cosine, base) => base + ((1.0 - along) * std::f64::consts::FRAC_PI_2).sin(),

@@ -74,10 +74,9 @@ impl Options {
         }
     }
 
-    /// A control network needs pictures that have controls, and nothing else reads those.
+    /// A control network needs pictures that have controls.
     pub(super) fn check_pairs(&self, data: &DataPlan, problems: &mut Problems) {
         match (self.control(), data.is_paired()) {
-            (None, true) => problems.add("The pictures have controls, which this network does not use. Set network_module to \"controlnet\" or \"lllite\", or remove conditioning_image_column or conditioning_data_dir; for masks, set masked_loss = true."),
             (Some(_), false) if self.masked_loss && self.conditioning_data_dir.is_some() => problems.add("Under masked_loss, conditioning_data_dir holds masks, and a control network needs it for control pictures. Remove masked_loss."),
             (Some(_), false) => problems.add("A control network needs a control picture for each picture. Set conditioning_data_dir or conditioning_image_column."),
             _ => {}

@@ -5,6 +5,7 @@ mod captions;
 mod control;
 mod data;
 mod dreambooth;
+mod flow;
 mod model;
 mod network;
 mod optimizer;
@@ -19,6 +20,7 @@ pub use blocks::Block;
 pub use captions::*;
 pub use control::*;
 pub use data::*;
+pub use flow::*;
 pub use model::*;
 pub use network::*;
 pub use optimizer::*;
@@ -55,6 +57,8 @@ pub struct StepPlan {
     pub loss: LossPlan,
     /// Encode the captions once, and drop the text encoders.
     pub caches_text: bool,
+    /// Each picture has a control picture.
+    pub is_paired: bool,
     pub precision: Precision,
     pub quantize: Quantize,
     pub initial_loss_scale: f32,
@@ -105,11 +109,12 @@ impl Plan {
         let (model, output) = (options.model(model, &mut problems), options.output(output_folder, &mut problems));
         let step = StepPlan {
             seed: options.seed.unwrap_or_else(|| rand::random::<u32>().into()),
+            is_paired: data.is_paired(),
             ..options.step(&mut problems)
         };
         let schedule = options.schedule(step.optimizer.has_own_schedule(), &mut problems);
         let size = data.datasets.first().map_or((0, 0), |dataset| dataset.resolution);
-        let watch = options.watch(size, &output, &mut problems);
+        let watch = options.watch(size, step.is_paired, &output, &mut problems);
         warnings.extend(problems.take_warnings());
         warnings.iter().for_each(|warning| progress.warn(warning));
         let (length, devices, memory, resume) =
@@ -186,12 +191,10 @@ impl Options {
         }
         let (network, caches_text) =
             (self.network(problems), self.cache_text_encoder_outputs || self.cache_text_encoder_outputs_to_disk);
-        if caches_text && network.trains_text() {
-            problems.add("cache_text_encoder_outputs needs text encoders that do not train. Set network_train_unet_only, or remove it.");
-        }
         StepPlan {
             network,
             caches_text,
+            is_paired: self.control().is_some(),
             loss: self.loss(problems),
             optimizer: self.optimizer(problems),
             precision: self.mixed_precision,
@@ -210,6 +213,9 @@ impl Options {
             output_dir: self.output_dir.as_deref().map(absolute),
             logging_dir: self.logging_dir.as_deref().map(absolute),
             vae: self.vae.as_deref().map(model),
+            ae: self.ae.as_deref().map(model),
+            clip_l: self.clip_l.as_deref().map(model),
+            t5xxl: self.t5xxl.as_deref().map(model),
             network_weights: self.network_weights.as_deref().map(absolute),
             controlnet_model_name_or_path: self.controlnet_model_name_or_path.as_deref().map(model),
             validation_image: self.validation_image.iter().map(|path| absolute(path)).collect(),

@@ -3,7 +3,10 @@
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use crate::config::options::Options;
+use rand::Rng;
+
+use super::{FlowPlan, FluxPlan};
+use crate::config::options::{AdapterLayout, Options};
 use crate::config::setting::{Setting, choices};
 use crate::error::Problems;
 
@@ -23,6 +26,9 @@ pub struct ModelPlan {
     pub more_chunks: usize,
     /// Last layers of the text encoder that are left out, where the family allows it.
     pub skipped_layers: usize,
+    pub flux: FluxPlan,
+    /// Where a single file holds q, k and v as one layer, each gets an adapter of its own.
+    pub splits_layers: bool,
 }
 
 impl<P: AsRef<Path>> From<P> for ModelPlan {
@@ -34,6 +40,12 @@ impl<P: AsRef<Path>> From<P> for ModelPlan {
 /// A strength, and whether each sample draws its own, from 0 up to that.
 #[derive(Clone, Copy)]
 pub struct Strength(pub f32, pub bool);
+
+impl Strength {
+    pub fn draw(self, generator: &mut impl Rng) -> f32 {
+        if self.1 { self.0 * generator.random::<f32>() } else { self.0 }
+    }
+}
 
 #[derive(Clone)]
 pub struct LossPlan {
@@ -51,9 +63,36 @@ pub struct LossPlan {
     pub debiased: bool,
     pub like_noise_prediction: bool,
     pub like_velocity: f32,
+    pub flow: FlowPlan,
 }
 
 impl LossPlan {
+    /// The weight and the knee that give this kind of loss, `share` of the way through the timesteps.
+    pub fn shape(&self, share: f32, noise_to_signal: f32) -> [f32; 2] {
+        let knee = match self.knee_schedule {
+            KneeSchedule::Constant => self.knee * self.knee_scale,
+            KneeSchedule::Exponential => self.knee_scale * self.knee.powf(share),
+            KneeSchedule::Snr => (1.0 - self.knee) / (1.0 + noise_to_signal).powi(2) + self.knee,
+        };
+        match self.kind {
+            LossType::L2 | LossType::SmoothL1 => [1.0, knee],
+            LossType::Huber => [knee, knee],
+            LossType::L1 => [0.5, 0.0],
+        }
+    }
+
+    /// The options that a flow model does not read, as in kohya, each with whether it is set.
+    pub fn diffusion_options(&self) -> [(&'static str, bool); 6] {
+        [
+            ("noise_offset", self.offset.0 > 0.0),
+            ("multires_noise_iterations", self.multires.is_some()),
+            ("min_snr_gamma", self.min_snr_gamma.is_some()),
+            ("debiased_estimation_loss", self.debiased),
+            ("scale_v_pred_loss_like_noise_pred", self.like_noise_prediction),
+            ("v_pred_like_loss", self.like_velocity > 0.0),
+        ]
+    }
+
     /// The same loss with plain noise, at the one timestep that lies `share` of the way through those that train.
     pub fn at(&self, share: f32) -> Self {
         let (timestep, none) =
@@ -79,6 +118,8 @@ impl Options {
             zero_terminal_snr: self.zero_terminal_snr,
             more_chunks: chunks as usize - 1,
             skipped_layers: self.clip_skip.map_or(0, |skip| skip.0 - 1),
+            flux: self.flux(problems),
+            splits_layers: self.adapter_layout == AdapterLayout::Diffusers || self.lora_layers.is_some(),
         }
     }
 
@@ -104,6 +145,7 @@ impl Options {
             debiased: self.debiased_estimation_loss,
             like_noise_prediction: self.scale_v_pred_loss_like_noise_pred,
             like_velocity: self.v_pred_like_loss as f32,
+            flow: self.flow(problems),
         }
     }
 }

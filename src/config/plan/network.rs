@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use super::ControlPlan;
-use super::blocks::{Block, BlockWeights};
+use super::blocks::{Block, BlockWeights, Chosen};
 use crate::config::arguments::Arguments;
 use crate::config::options::{NetworkModule, Options};
 use crate::config::setting::{Count, Setting, choices};
@@ -20,6 +20,10 @@ choices!(Preset {
     UnetConvolutions = "unet-convblock-only",
 });
 
+choices!(BlockKinds { All = "all", Double = "double", Single = "single", });
+
+/// As `lora_layers`, it stands for those that diffusers' script adapts in the model's family.
+pub const USUAL_LAYERS: &str = "default";
 pub const MOST_RANK: usize = 1024;
 
 /// A part of a model that has a rate of its own.
@@ -38,8 +42,10 @@ pub enum Layer {
     /// The ResNet blocks and the resamplers.
     Resnet,
     TimeEmbedding,
-    /// The first and the last convolution.
+    /// The first and the last layers.
     Ends,
+    /// Any of T5's, which train only if they are asked for.
+    T5,
 }
 
 #[derive(Clone, Copy)]
@@ -91,12 +97,13 @@ pub struct NetworkPlan {
     pub layer_names: Vec<String>,
     denoiser_layers: &'static [Layer],
     encoder_layers: &'static [Layer],
+    adapts_t5: bool,
     denoiser_rate: f64,
     /// Never empty. The last serves any later encoders too.
     encoder_rates: Vec<f64>,
     /// LoRA+: for the denoiser, and for the encoders.
     boosts: [f64; 2],
-    block_weights: [Option<BlockWeights>; 3],
+    block_weights: [Option<BlockWeights>; 5],
     least_block_weight: f64,
 }
 
@@ -114,6 +121,7 @@ impl NetworkPlan {
         let is_named = self.layer_names.is_empty() || self.layer_names.iter().any(|name| names_layer(name, path));
         match part {
             Part::Denoiser => is_named && self.denoiser_layers.contains(&layer),
+            Part::TextEncoder(_) if layer == Layer::T5 => self.adapts_t5,
             Part::TextEncoder(_) => self.encoder_layers.contains(&layer),
         }
     }
@@ -139,6 +147,36 @@ impl NetworkPlan {
 
     pub fn trains_text(&self) -> bool {
         !self.encoder_layers.is_empty() && self.encoder_rates.iter().any(|&rate| rate > 0.0)
+    }
+
+    pub fn trains_t5(&self) -> bool {
+        self.adapts_t5 && self.rate(Part::TextEncoder(1)) > 0.0
+    }
+
+    /// Gives `USUAL_LAYERS` its meaning, and refuses what the plan asks of a model that has only these `blocks`.
+    pub fn fit(&mut self, usual_layers: &str, blocks: &[Block], has_t5: bool, problems: &mut Problems) {
+        let names = self
+            .layer_names
+            .iter()
+            .flat_map(|name| (if name == USUAL_LAYERS { usual_layers } else { name }).split(','));
+        self.layer_names = names.map(str::to_owned).collect();
+        if self.trains_t5() && !has_t5 {
+            problems.add("network_args holds train_t5xxl, and this model has no T5. Remove it.");
+        }
+        for (stage, name) in Block::ARGUMENTS.into_iter().enumerate() {
+            match (&self.block_weights[stage], blocks.iter().find(|block| block.stage == stage)) {
+                (Some(_), None) => problems
+                    .add(format!("In network_args, {name} is for blocks that this model does not have. Remove it.")),
+                (Some(BlockWeights::Chosen(runs)), Some(&Block { count, .. }))
+                    if runs.iter().any(|run| *run.end() >= count) =>
+                {
+                    problems.add(format!(
+                        "In network_args, {name} names a block past the last: this model has {count}, numbered from 0."
+                    ));
+                }
+                _ => {}
+            }
+        }
     }
 
     /// The rate that the metrics show: the denoiser's, if it trains.
@@ -170,8 +208,9 @@ impl Preset {
     }
 }
 
-/// Arguments of LyCORIS that are not built, and that its GUI always writes.
-const UNBUILT: [&str; 9] = [
+/// Arguments that are not built, and that GUIs always write.
+const UNBUILT: [&str; 10] = [
+    "split_qkv",
     "use_scalar",
     "bypass_mode",
     "train_norm",
@@ -263,7 +302,16 @@ impl Options {
         let [shared_boost, own_boosts @ ..] =
             ["loraplus_lr_ratio", "loraplus_unet_lr_ratio", "loraplus_text_encoder_lr_ratio"]
                 .map(|name| arguments.take::<f64>(name).filter(|&ratio| ratio > 0.0));
-        let block_weights = ["down_lr_weight", "mid_lr_weight", "up_lr_weight"].map(|name| arguments.take(name));
+        let kinds = arguments.take("train_blocks").unwrap_or(BlockKinds::All);
+        let block_weights = std::array::from_fn(|stage| {
+            if stage < Block::DOUBLE {
+                return arguments.take(Block::ARGUMENTS[stage]);
+            }
+            let chosen = arguments.take(Block::ARGUMENTS[stage]).and_then(|Chosen(runs)| runs);
+            let other = if stage == Block::DOUBLE { BlockKinds::Single } else { BlockKinds::Double };
+            (kinds == other).then(Vec::new).or(chosen).map(BlockWeights::Chosen)
+        });
+        let adapts_t5 = arguments.take("train_t5xxl").unwrap_or(false);
         let least_block_weight = arguments.take("block_lr_zero_threshold").unwrap_or(0.0);
         arguments.take::<bool>("verbose");
         arguments.finish(module, &UNBUILT);
@@ -289,6 +337,7 @@ impl Options {
             layer_names,
             denoiser_layers,
             encoder_layers,
+            adapts_t5,
             denoiser_rate: if self.network_train_text_encoder_only {
                 0.0
             } else {

@@ -65,10 +65,6 @@ impl SamplerName {
     }
 }
 
-/// What `sample` and a run's samples use, unless they are told otherwise.
-pub const USUAL_STEPS: u16 = 25;
-pub const USUAL_GUIDANCE: f32 = 5.0;
-
 #[derive(Clone)]
 pub struct SamplePrompt {
     pub text: String,
@@ -77,8 +73,11 @@ pub struct SamplePrompt {
     pub size: (usize, usize),
     /// Unset, it follows from the run's.
     pub seed: Option<u64>,
-    pub guidance: f32,
-    pub steps: usize,
+    /// Unset, these two are the family's.
+    pub guidance: Option<f32>,
+    pub steps: Option<usize>,
+    /// For a distilled model, it beats `guidance`.
+    pub distilled_guidance: Option<f32>,
     pub sampler: Sampler,
     pub schedule: Option<Schedule>,
     /// Its control picture.
@@ -131,8 +130,9 @@ impl Options {
             negative: None,
             size,
             seed: None,
-            guidance: USUAL_GUIDANCE,
-            steps: USUAL_STEPS.into(),
+            guidance: None,
+            steps: None,
+            distilled_guidance: None,
             sampler: self.sample_sampler.nearest(problems),
             schedule: self.sample_schedule,
             control: None,
@@ -140,19 +140,26 @@ impl Options {
         }
     }
 
-    pub(super) fn watch(&self, size: (usize, usize), output: &OutputPlan, problems: &mut Problems) -> WatchPlan {
+    pub(super) fn watch(
+        &self,
+        size: (usize, usize),
+        is_paired: bool,
+        output: &OutputPlan,
+        problems: &mut Problems,
+    ) -> WatchPlan {
         let (prompts, samples) =
             (self.prompts(size, problems), Cadence::new(self.sample_every_n_steps, self.sample_every_n_epochs));
         if self.sample_prompts.is_none() && prompts.is_empty() && samples != Cadence::default() {
             problems.warn("No samples are drawn, since neither sample_prompts nor validation_prompt is set.");
         }
-        match (self.control(), prompts.iter().find(|prompt| prompt.control.is_some() != self.control().is_some())) {
+        let reads_controls = is_paired || self.control().is_some();
+        match (self.control(), prompts.iter().find(|prompt| prompt.control.is_some() != reads_controls)) {
             (Some(_), Some(bare)) => problems.warn(format!(
                 "No control picture is given for {}, so it shows only the base model. Use validation_image, or --cn in sample_prompts.",
                 bare.place
             )),
-            (None, Some(paired)) => problems.add(format!(
-                "A control picture is given for {}, and only a control network reads one. Remove validation_image or --cn.",
+            (None, Some(paired)) if !is_paired => problems.add(format!(
+                "A control picture is given for {}, and only a control network or a run on pairs reads one. Remove validation_image or --cn.",
                 paired.place
             )),
             _ => {}

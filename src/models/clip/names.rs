@@ -10,6 +10,12 @@ const LAYER: [(&str, &str); 5] = [
     ("mlp.fc2", "mlp.c_proj"),
 ];
 
+/// transformers has saved CLIP both with and without `text_model.` before its names.
+pub fn with_text_model(name: &str) -> String {
+    let is_bare = ["embeddings.", "encoder.", "final_layer_norm."].iter().any(|start| name.starts_with(start));
+    format!("{}{name}", if is_bare { "text_model." } else { "" })
+}
+
 /// The tensors under `prefix`, as transformers names and shapes them.
 pub fn from_open_clip(weights: &Weights, prefix: &str) -> Vec<(String, Stored)> {
     let mut map = KeyMap::default();

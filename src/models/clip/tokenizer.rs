@@ -6,7 +6,7 @@ use std::sync::Arc;
 use serde_json::{Map, Value, json};
 
 use crate::error::{Error, Result};
-use crate::weights::{read_json, unpack};
+use crate::weights::{Weights, read_json, unpack};
 
 const START: &str = "<|startoftext|>";
 const END: &str = "<|endoftext|>";
@@ -22,6 +22,13 @@ pub struct Tokenizer {
 impl Tokenizer {
     pub fn built_in() -> Result<Self, String> {
         Self::from_merges(&unpack(include_bytes!("merges.txt.gz")))
+    }
+
+    /// The built-in one, unless the header of `file` holds other merges.
+    pub fn of_single_file(file: &Weights) -> Result<Self> {
+        let tokenizer =
+            file.metadata.get("lorakiln.merges").map_or_else(Self::built_in, |merges| Self::from_merges(merges));
+        tokenizer.map_err(|cause| file.problem(&format!("has damaged lorakiln.merges: {cause}")))
     }
 
     /// The vocabulary follows from the merges: each byte, each byte that ends a word, each merge, and the two marks.
@@ -76,11 +83,7 @@ impl Tokenizer {
     }
 
     pub fn words(&self, text: &str) -> Result<Vec<u32>> {
-        let encoding = self.inner.encode_fast(text, false);
-        Ok(encoding
-            .map_err(|cause| Error::input(format!("The text {text:?} cannot be tokenised: {cause}. Reword it.")))?
-            .get_ids()
-            .to_vec())
+        crate::models::prompt::token_ids(&self.inner, text)
     }
 
     /// `chunks` times `length` ids. Each chunk holds the start mark, the next words that fit, the end mark, and `padding`.

@@ -53,10 +53,9 @@ pub fn read(folder: &Folder) -> Result<Parts> {
     let is_ours = |spec: &&Spec| {
         ["Pipeline", "Img2ImgPipeline"].iter().any(|ending| index.pipeline == format!("{}{ending}", spec.pipeline))
     };
-    let spec = SPECS
-        .into_iter()
-        .find(is_ours)
-        .ok_or_else(|| Error::input(format!("{origin} holds a {}. Give an SDXL or SD 1.5 model.", index.pipeline)))?;
+    let spec = SPECS.into_iter().find(is_ours).ok_or_else(|| {
+        Error::input(format!("{origin} holds a {}. Give an SDXL, SD 1.5 or Flux.1 model.", index.pipeline))
+    })?;
     let (unet, vae): (Unet, Vae) = (folder.json("unet/config.json")?, folder.json("vae/config.json")?);
     if vae.latents_mean.is_some() {
         return Err(unsupported(&origin, "latents with a mean of their own"));
@@ -85,7 +84,13 @@ pub fn read(folder: &Folder) -> Result<Parts> {
             groups: unet.norm_num_groups.unwrap_or(32),
             heads: heads.into_iter().map(|count| HeadSize::Count(count.get())).collect(),
         },
-        vae: VaeConfig { groups: vae.norm_num_groups.unwrap_or(32), latent_channels: LATENT_CHANNELS, latent_scale },
+        vae: VaeConfig {
+            groups: vae.norm_num_groups.unwrap_or(32),
+            latent_channels: LATENT_CHANNELS,
+            latent_scale,
+            latent_shift: 0.0,
+            has_quant_convs: true,
+        },
         encoders: spec.encoders.iter().zip(ENCODERS).map(encoder).collect::<Result<_>>()?,
         schedule: folder.json("scheduler/scheduler_config.json")?,
         zeros_for_no_prompt: index.force_zeros_for_empty_prompt.unwrap_or(spec.zeros_for_no_prompt),

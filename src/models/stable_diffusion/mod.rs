@@ -12,20 +12,18 @@ mod single_file;
 mod targets;
 mod text;
 
-use sha2::{Digest, Sha256};
-
 use super::clip::{self, Clip, ClipConfig, Reading};
 use super::unet::{self, HeadSize, Text, UnetConfig};
 use super::vae::{self, VaeConfig};
-use super::{Facts, Family, ImageDecoder, ImageEncoder, Model, Wording, sd15, sdxl};
+use super::{Facts, Family, ImageDecoder, ImageEncoder, Model, Wording, sd15, sdxl, unread};
 use crate::adapters::{Control, Lllite, Target};
-use crate::config::{Block, ControlPlan, ModelPlan};
-use crate::error::{Error, Result};
+use crate::config::{Block, ControlPlan, ModelPlan, StepPlan};
+use crate::error::{Error, Problems, Result};
 use crate::nn::{Loader, Site, Step};
 use crate::ops::Activation;
 use crate::precision::Role;
 use crate::progress::Progress;
-use crate::weights::{self, KeyMap, Location, Weights};
+use crate::weights::{KeyMap, Location, Weights};
 use noise_schedule::{NoiseSchedule, ScheduleConfig};
 
 const LATENT_CHANNELS: usize = 4;
@@ -81,15 +79,15 @@ struct Parts {
 pub struct StableDiffusion {
     parts: Parts,
     unet_names: KeyMap,
-    vae_levels: usize,
+    latent_side: usize,
     schedule: NoiseSchedule,
     reading: Reading,
     warnings: Vec<String>,
 }
 
 impl StableDiffusion {
-    pub fn open(plan: &ModelPlan, progress: &dyn Progress) -> Result<Self> {
-        let mut parts = match weights::locate(&plan.path, progress)? {
+    pub fn open(location: Location, plan: &ModelPlan, progress: &dyn Progress) -> Result<Self> {
+        let mut parts = match location {
             Location::File(path) => single_file::read(Weights::open(&path)?)?,
             Location::Folder(folder) => folder::read(&folder)?,
         };
@@ -104,20 +102,24 @@ impl StableDiffusion {
     }
 
     fn new(mut parts: Parts, plan: &ModelPlan) -> Result<Self> {
-        let warnings = parts.schedule.reconcile(plan);
+        if plan.flux.names_a_part() {
+            return Err(Error::input(format!(
+                "ae, clip_l and t5xxl are for Flux, and {} is {}. Remove them; another VAE is given as vae.",
+                parts.weights.origin, parts.spec.name
+            )));
+        }
+        let mut warnings = parts.schedule.reconcile(plan);
+        warnings.extend(unread(parts.spec.name, [("apply_t5_attn_mask", plan.flux.masks_padding)]));
         let weights = &parts.weights;
         let schedule = NoiseSchedule::new(&parts.schedule).map_err(|what| unsupported(&weights.origin, &what))?;
-        let vae_levels = weights.count("vae.encoder.down_blocks");
-        if !(1..=8).contains(&vae_levels) || vae_levels != weights.count("vae.decoder.up_blocks") {
-            return Err(weights.problem("has no whole VAE"));
-        }
+        let latent_side = vae::latent_side(weights)?;
         if parts.encoders.iter().any(|encoder| encoder.tokenizer.end != parts.encoders[0].tokenizer.end) {
             return Err(unsupported(&weights.origin, "text encoders with different vocabularies"));
         }
         let reading = Reading { chunks: 1 + plan.more_chunks, skipped_layers: plan.skipped_layers };
         Ok(Self {
             unet_names: unet::names::of_folder(weights, "unet."),
-            vae_levels,
+            latent_side,
             schedule,
             reading,
             warnings,
@@ -137,29 +139,56 @@ fn unsupported(origin: &str, what: &str) -> Error {
     ))
 }
 
-/// transformers has saved CLIP both with and without `text_model.` before its names.
 fn with_text_model(component: &str, name: &str) -> String {
-    let is_bare = ["embeddings.", "encoder.", "final_layer_norm."].iter().any(|start| name.starts_with(start));
-    format!("{component}.{}{name}", if is_bare { "text_model." } else { "" })
+    format!("{component}.{}", clip::names::with_text_model(name))
 }
 
 impl Family for StableDiffusion {
     fn facts(&self) -> Facts {
         let Spec { name, kohya_version, architecture, native_side, .. } = *self.parts.spec;
-        let (latent_side, predicts_velocity) = (1 << (self.vae_levels - 1), self.schedule.predicts_velocity);
+        let (latent_side, predicts_velocity) = (self.latent_side, self.schedule.predicts_velocity);
         Facts {
             name,
             kohya_version,
             architecture,
+            implementation: "https://github.com/Stability-AI/generative-models",
             latent_side,
+            patch_side: latent_side,
             latent_channels: LATENT_CHANNELS,
             native_side,
             predicts_velocity,
+            usual_steps: 25,
+            usual_guidance: 5.0,
+            usual_layers: "to_q,to_k,to_v,to_out.0",
+            is_distilled: false,
+            reads_references: false,
+            text_values: self.reading.chunks * clip::LENGTH * 2048,
         }
     }
 
     fn warnings(&self) -> &[String] {
         &self.warnings
+    }
+
+    fn review(&self, plan: &StepPlan, problems: &mut Problems) {
+        if plan.caches_text && plan.network.trains_text() {
+            problems.add("cache_text_encoder_outputs needs text encoders that do not train. Set network_train_unet_only, or remove it.");
+        }
+        if plan.is_paired && plan.network.control.is_none() {
+            problems.add("The pictures have controls, which this network does not use. Set network_module to \"controlnet\" or \"lllite\", or remove conditioning_image_column or conditioning_data_dir; for masks, set masked_loss = true.");
+        }
+        match self.schedule.predicts_velocity {
+            true if plan.loss.like_velocity > 0.0 => {
+                problems.add(
+                    "v_pred_like_loss is for a model that predicts noise, and this one predicts velocity. Remove it.",
+                );
+            }
+            false if plan.loss.like_noise_prediction => {
+                problems.add("scale_v_pred_loss_like_noise_pred needs v_parameterization. Set that, or remove it.");
+            }
+            _ => {}
+        }
+        unread(self.parts.spec.name, plan.loss.flow.options()).for_each(|warning| problems.warn(warning));
     }
 
     fn truncates(&self, caption: &str) -> bool {
@@ -170,24 +199,11 @@ impl Family for StableDiffusion {
     }
 
     fn fingerprint(&self) -> String {
-        // Models tuned from one another have the same header, and differ in nearly every tensor.
-        let mut hash = Sha256::new();
-        for (name, stored) in self.parts.weights.tensors.iter().step_by(16) {
-            hash.update(name);
-            hash.update(&stored.bytes()[..stored.bytes().len().min(1024)]);
-            stored.release();
-        }
-        format!("{:x}", hash.finalize())
+        self.parts.weights.fingerprint()
     }
 
     fn image_encoder_hash(&self) -> String {
-        let Parts { weights, vae, .. } = &self.parts;
-        let mut hash = Sha256::new_with_prefix(format!("{} {}", vae.groups, vae.latent_scale));
-        for (_, stored) in weights.under("vae.encoder.").chain(weights.under("vae.quant_conv.")) {
-            hash.update(stored.bytes());
-            stored.release();
-        }
-        format!("{:x}", hash.finalize())
+        vae::encoder_hash(&self.parts.weights, self.parts.vae)
     }
 
     fn image_encoder(&self, loader: &Loader) -> Result<Box<dyn ImageEncoder>> {

@@ -8,7 +8,7 @@ use crate::config::{LossPlan, LossType, Sampler, Schedule};
 use crate::device::{DType, Device};
 use crate::error::Result;
 use crate::models::unet::{Sizes, Text, Unet};
-use crate::models::{Descent, Example, Framing, Image, Model, Size, Slope, Wording};
+use crate::models::{Conditions, Descent, Example, Framing, Image, Model, Size, Slope, Wording};
 use crate::nn::{Adapters, Loader, Pictures, Step};
 use crate::ops::{Loss, Tape};
 use crate::precision::Role;
@@ -59,11 +59,7 @@ impl Model for Denoiser {
         let (mut timesteps, mut inputs, mut targets, mut shapes) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
         for example in batch {
             let noised = add_noise(example, &self.schedule, plan);
-            let [weight, knee] = loss_shape(noised.timestep, &self.schedule, plan);
-            let masked = |latent: usize| example.loss_mask.as_ref().map_or(1.0, |mask| mask[latent]);
-            shapes.extend(
-                (0..noised.input.size.area()).map(|latent| [weight * example.loss_weight * masked(latent), knee]),
-            );
+            shapes.extend(example.loss_shapes(loss_shape(noised.timestep, &self.schedule, plan)));
             timesteps.push(noised.timestep as f32);
             inputs.push(noised.input);
             targets.push(noised.target);
@@ -81,20 +77,15 @@ impl Model for Denoiser {
         })
     }
 
-    fn descent(&self, steps: usize, sampler: Sampler, schedule: Option<Schedule>) -> Descent {
+    fn descent(&self, _: Size, steps: usize, sampler: Sampler, schedule: Option<Schedule>) -> Descent {
         match schedule {
             Some(schedule) => descent::of_comfyui(&self.schedule, steps, schedule),
             None => descent::of_diffusers(&self.schedule, steps, sampler),
         }
     }
 
-    fn slope<'m>(
-        &'m self,
-        adapters: &'m Adapters,
-        prompt: Option<&str>,
-        size: Size,
-        control: Option<&Image>,
-    ) -> Result<Slope<'m>> {
+    fn slope<'m>(&'m self, adapters: &'m Adapters, conditions: Conditions) -> Result<Slope<'m>> {
+        let Conditions { prompt, size, control, .. } = conditions;
         let text = self.reader.prompt(adapters, prompt)?;
         let guide = Image::guide(control.into_iter(), &self.device, self.dtype);
         Ok(Box::new(move |latents, level| {

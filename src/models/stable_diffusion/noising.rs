@@ -8,7 +8,7 @@ use rand_distr::StandardNormal;
 
 use super::LATENT_CHANNELS as CHANNELS;
 use super::noise_schedule::NoiseSchedule;
-use crate::config::{KneeSchedule, LossPlan, LossType, Strength};
+use crate::config::LossPlan;
 use crate::models::{Example, Image, Size};
 use crate::random::{Key, Purpose};
 
@@ -22,23 +22,14 @@ fn add_scaled(values: &mut [f32], scale: f32, added: impl IntoIterator<Item = f3
     values.iter_mut().zip(added).for_each(|(value, added)| *value += scale * added);
 }
 
-fn draw_strength(Strength(most, is_random): Strength, generator: &mut impl Rng) -> f32 {
-    if is_random { most * generator.random::<f32>() } else { most }
-}
-
 pub fn add_noise(example: &Example, schedule: &NoiseSchedule, plan: &LossPlan) -> Noised {
     let (Example { distribution, key, .. }, size) = (example, example.distribution.size);
-    let latents =
-        distribution.values.chunks(2 * CHANNELS).flat_map(|latent| latent[..CHANNELS].iter().zip(&latent[CHANNELS..]));
-    let clean: Vec<_> = latents
-        .zip(key.normal(Purpose::Latent, size.area() * CHANNELS))
-        .map(|((mean, deviation), draw)| mean + deviation * draw)
-        .collect();
+    let clean = distribution.drawn(Some(*key)).values;
 
     let mut noise = key.normal(Purpose::Noise, clean.len());
     if plan.offset.0 > 0.0 {
         let mut generator = key.generator(Purpose::NoiseOffset);
-        let strength = draw_strength(plan.offset, &mut generator);
+        let strength = plan.offset.draw(&mut generator);
         let shifts: [f32; CHANNELS] = std::array::from_fn(|channel| {
             let mean = clean.iter().skip(channel).step_by(CHANNELS).sum::<f32>() / size.area() as f32;
             (strength + plan.adaptive_offset * mean.abs()).max(0.0) * generator.sample::<f32, _>(StandardNormal)
@@ -59,7 +50,7 @@ pub fn add_noise(example: &Example, schedule: &NoiseSchedule, plan: &LossPlan) -
         let mut generator = key.generator(Purpose::Perturbation);
         add_scaled(
             &mut input,
-            of_noise * draw_strength(plan.perturbation, &mut generator),
+            of_noise * plan.perturbation.draw(&mut generator),
             generator.sample_iter(StandardNormal),
         );
     }
@@ -105,16 +96,7 @@ fn add_coarse_noise(noise: &mut [f32], size: Size, levels: usize, discount: f32,
 /// The weight of the loss at `timestep`, and its knee, as `ops::Loss` takes them.
 pub fn loss_shape(timestep: usize, schedule: &NoiseSchedule, plan: &LossPlan) -> [f32; 2] {
     let (of_clean, of_noise) = schedule.mixture(timestep);
-    let knee = match plan.knee_schedule {
-        KneeSchedule::Constant => plan.knee * plan.knee_scale,
-        KneeSchedule::Exponential => plan.knee_scale * plan.knee.powf(timestep as f32 / schedule.timesteps() as f32),
-        KneeSchedule::Snr => (1.0 - plan.knee) / (1.0 + of_noise / of_clean).powi(2) + plan.knee,
-    };
-    let (mut weight, knee) = match plan.kind {
-        LossType::L2 | LossType::SmoothL1 => (1.0, knee),
-        LossType::Huber => (knee, knee),
-        LossType::L1 => (0.5, 0.0),
-    };
+    let [mut weight, knee] = plan.shape(timestep as f32 / schedule.timesteps() as f32, of_noise / of_clean);
     let (ratio, velocity) = (schedule.signal_to_noise(timestep), schedule.predicts_velocity);
     let capped = ratio.min(1000.0);
     if let Some(gamma) = plan.min_snr_gamma {
@@ -133,6 +115,7 @@ pub fn loss_shape(timestep: usize, schedule: &NoiseSchedule, plan: &LossPlan) ->
 mod tests {
     use super::super::noise_schedule::ScheduleConfig;
     use super::*;
+    use crate::config::LossType;
     use crate::device::DType;
     use crate::models::Framing;
     use crate::ops::{Loss, SquareSum, Tape, Var};

@@ -1,7 +1,5 @@
 //! Reads a model from the one file that model sites offer.
 
-use std::str::FromStr;
-
 use super::noise_schedule::ScheduleConfig;
 use super::{ENCODERS, LATENT_CHANNELS, Parts, SPECS, Spec, with_text_model};
 use crate::error::{Error, Result};
@@ -16,21 +14,20 @@ const VAE: &str = "first_stage_model.";
 /// The family's own figures hold, unless the header's metadata gives others.
 pub fn read(file: Weights) -> Result<Parts> {
     let spec = recognise(&file)?;
-    let tokenizer =
-        file.metadata.get("lorakiln.merges").map_or_else(Tokenizer::built_in, |merges| Tokenizer::from_merges(merges));
-    let tokenizer = tokenizer.map_err(|cause| file.problem(&format!("has damaged lorakiln.merges: {cause}")))?;
+    let tokenizer = Tokenizer::of_single_file(&file)?;
     let (groups, head_width) =
-        (positive(&file, "norm_groups")?.unwrap_or(32), positive(&file, "text_head_width")?.unwrap_or(64));
-    let heads = positive(&file, "unet_heads")?
-        .map(HeadSize::Count)
-        .or(positive(&file, "unet_head_width")?.map(HeadSize::Width));
+        (file.figure("norm_groups")?.unwrap_or(32), file.figure("text_head_width")?.unwrap_or(64));
+    let heads =
+        file.figure("unet_heads")?.map(HeadSize::Count).or(file.figure("unet_head_width")?.map(HeadSize::Width));
     Ok(Parts {
         spec,
         unet: UnetConfig { groups, heads: vec![heads.unwrap_or(spec.heads)] },
         vae: VaeConfig {
             groups,
             latent_channels: LATENT_CHANNELS,
-            latent_scale: positive(&file, "latent_scale")?.unwrap_or(spec.latent_scale),
+            latent_scale: file.figure("latent_scale")?.unwrap_or(spec.latent_scale),
+            latent_shift: 0.0,
+            has_quant_convs: true,
         },
         encoders: spec
             .encoders
@@ -41,14 +38,6 @@ pub fn read(file: Weights) -> Result<Parts> {
         zeros_for_no_prompt: spec.zeros_for_no_prompt,
         weights: rename(file, spec),
     })
-}
-
-fn positive<T: FromStr + PartialOrd + Default>(file: &Weights, name: &str) -> Result<Option<T>> {
-    let parse = |text: &String| {
-        let value = text.parse().ok().filter(|value| *value > T::default());
-        value.ok_or_else(|| file.problem(&format!("gives lorakiln.{name} as {text:?}, which is no positive number")))
-    };
-    file.metadata.get(&format!("lorakiln.{name}")).map(parse).transpose()
 }
 
 /// An unknown name inside a network is kept, so that the network refuses it.
@@ -87,9 +76,12 @@ fn recognise(file: &Weights) -> Result<&'static Spec> {
         }
         None if holds("lora_") => "an adapter, not a model".to_owned(),
         None if file.has("cond_stage_model.") => "a Stable Diffusion 2 model".to_owned(),
-        None if holds("double_blocks.") => "a Flux model".to_owned(),
+        None if holds("double_blocks.") => "not a whole Flux.1 model".to_owned(),
         None if file.has("decoder.") => "a VAE, which belongs in the vae option".to_owned(),
         None => "not a model that lorakiln knows".to_owned(),
     };
-    Err(Error::input(format!("{} is {what}. Give a whole SDXL or SD 1.5 checkpoint.", file.origin)))
+    Err(Error::input(format!(
+        "{} is {what}. Give a whole SDXL or SD 1.5 checkpoint, or Flux.1's transformer.",
+        file.origin
+    )))
 }

@@ -88,7 +88,7 @@ impl Reader {
         }
     }
 
-    /// As ComfyUI does: whole chunks one after the other, and a weight moves a token from where an empty prompt has it.
+    /// As ComfyUI does: whole chunks one after the other.
     fn read_prompt(&self, step: &Step, text: &str) -> Result<Held> {
         let chunks = prompt::chunks(text, LENGTH - 2, |part| self.tokenizer.words(part))?;
         let read = |words: Vec<u32>| {
@@ -100,9 +100,7 @@ impl Reader {
         for chunk in chunks {
             let Held { rows, mut context, pooled } = read(chunk.iter().map(|&(id, _)| id).collect())?;
             let tokens = context.chunks_mut(self.inputs.context).zip(empty.chunks(self.inputs.context)).skip(1);
-            for ((token, empty), (_, weight)) in tokens.zip(chunk).filter(|(_, (_, weight))| *weight != 1.0) {
-                token.iter_mut().zip(empty).for_each(|(value, empty)| *value = (*value - empty) * weight + empty);
-            }
+            tokens.zip(chunk).for_each(|((token, empty), (_, weight))| prompt::weigh(token, empty, weight));
             if whole.rows == 0 {
                 whole.pooled = pooled;
             }

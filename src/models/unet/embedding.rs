@@ -2,26 +2,12 @@
 
 use crate::device::{DType, Device};
 use crate::error::Result;
-use crate::nn::{Builder, Linear, Step};
+use crate::models::embedding::{Perceptron, waves};
+use crate::nn::{Builder, Step};
 use crate::ops::{Activation, Var, activate, join_columns};
 
 /// The sizes that SDXL is told: original height and width, crop top and left, target height and width.
 pub type Sizes = [f32; 6];
-
-struct Perceptron([Linear; 2]);
-
-impl Perceptron {
-    fn new(builder: &Builder, inputs: usize, outputs: Option<usize>) -> Result<Self> {
-        let first = Linear::new(&builder.at("linear_1"), inputs, None)?;
-        let second = Linear::new(&builder.at("linear_2"), first.outputs(), outputs)?;
-        Ok(Self([first, second]))
-    }
-
-    fn forward(&self, step: &Step, x: &Var, addend: Option<&Var>) -> Var {
-        let hidden = activate(step.tape, &self.0[0].forward(step, x), Activation::Silu);
-        self.0[1].forward_onto(step, &hidden, addend)
-    }
-}
 
 pub struct Embedding {
     time: Perceptron,
@@ -40,7 +26,7 @@ impl Embedding {
             let inputs = added.at("linear_1").tensor("weight", &[None, None])?.shape[1];
             let size_waves = inputs.saturating_sub(pooled_width) / 12 * 2;
             let inputs = pooled_width + added.check_width(6 * size_waves)?;
-            Ok((Perceptron::new(&added, inputs, Some(time.0[1].outputs()))?, size_waves))
+            Ok((Perceptron::new(&added, inputs, Some(time.outputs()))?, size_waves))
         });
         Ok(Self {
             added: added.transpose()?,
@@ -52,7 +38,7 @@ impl Embedding {
     }
 
     pub fn width(&self) -> usize {
-        self.time.0[1].outputs()
+        self.time.outputs()
     }
 
     /// A row for each sample, after the activation that every block would apply.
@@ -71,11 +57,4 @@ impl Embedding {
         }
         activate(step.tape, &sum, Activation::Silu)
     }
-}
-
-/// Cosines and then sines of `number`, at frequencies from 1 down to 1/10,000.
-fn waves(number: f32, width: usize) -> impl Iterator<Item = f32> {
-    let half = width / 2;
-    let angles = (0..half).map(move |index| number * (-(10_000_f32.ln()) * index as f32 / half as f32).exp());
-    angles.clone().map(f32::cos).chain(angles.map(f32::sin))
 }

@@ -1,6 +1,8 @@
-//! Stable Diffusion's autoencoder, under diffusers' names. It never trains.
+//! The autoencoder of Stable Diffusion and Flux, under diffusers' names. It never trains.
 
 pub mod names;
+
+use sha2::{Digest, Sha256};
 
 use super::resnet::{Resnet, ResnetStyle};
 use super::{Image, ImageDecoder, ImageEncoder};
@@ -8,6 +10,7 @@ use crate::device::{DType, Device};
 use crate::error::Result;
 use crate::nn::{Adapters, Bands, Builder, Conv, GroupNorm, Linear, Resize, Step};
 use crate::ops::{Activation, Heads, Tape, attention};
+use crate::weights::Weights;
 
 const COLOURS: usize = 3;
 
@@ -17,6 +20,32 @@ pub struct VaeConfig {
     pub latent_channels: usize,
     /// What brings latents to unit variance.
     pub latent_scale: f32,
+    /// What is taken from them before that.
+    pub latent_shift: f32,
+    /// A 1x1 convolution on each side of the latents.
+    pub has_quant_convs: bool,
+}
+
+/// Pixels along the side of one latent, for the VAE under `vae.` in `weights`.
+pub fn latent_side(weights: &Weights) -> Result<usize> {
+    let levels = weights.count("vae.encoder.down_blocks");
+    if !(1..=8).contains(&levels) || levels != weights.count("vae.decoder.up_blocks") {
+        return Err(weights.problem("has no whole VAE"));
+    }
+    Ok(1 << (levels - 1))
+}
+
+/// A hash of all that decides what the encoder computes.
+pub fn encoder_hash(weights: &Weights, config: VaeConfig) -> String {
+    let mut hash = Sha256::new_with_prefix(format!("{} {}", config.groups, config.latent_scale));
+    if config.latent_shift != 0.0 {
+        hash.update(config.latent_shift.to_le_bytes());
+    }
+    for (_, stored) in weights.under("vae.encoder.").chain(weights.under("vae.quant_conv.")) {
+        hash.update(stored.bytes());
+        stored.release();
+    }
+    format!("{:x}", hash.finalize())
 }
 
 enum Layer {
@@ -31,7 +60,7 @@ struct Stack {
     /// The channels after the last layer so far.
     width: usize,
     style: ResnetStyle,
-    latent_scale: f32,
+    config: VaeConfig,
     bands: usize,
     device: Device,
     dtype: DType,
@@ -44,7 +73,7 @@ impl Stack {
             layers: Vec::new(),
             width,
             style,
-            latent_scale: config.latent_scale,
+            config,
             bands: builder.bands(),
             device: builder.device().clone(),
             dtype: builder.dtype(),
@@ -131,7 +160,9 @@ impl Encoder {
         stack.levels(&half.list("down_blocks"), "downsamplers.0.conv", Resize::Halve { pad: 0 })?;
         stack.middle(&half.at("mid_block"))?;
         stack.end(&half, moments)?;
-        stack.conv(&builder.at("quant_conv"), Some(moments), 1, Resize::Keep)?;
+        if config.has_quant_convs {
+            stack.conv(&builder.at("quant_conv"), Some(moments), 1, Resize::Keep)?;
+        }
         Ok(Self(stack))
     }
 }
@@ -140,10 +171,11 @@ impl ImageEncoder for Encoder {
     fn encode(&self, picture: &Image) -> Result<Image> {
         let mut moments = self.0.forward(picture.clone())?;
         for latent in moments.values.chunks_mut(moments.channels) {
-            let (_, log_variances) = latent.split_at_mut(moments.channels / 2);
+            let (means, log_variances) = latent.split_at_mut(moments.channels / 2);
+            means.iter_mut().for_each(|mean| *mean -= self.0.config.latent_shift);
             log_variances.iter_mut().for_each(|value| *value = (0.5 * value.clamp(-30.0, 20.0)).exp());
         }
-        Ok(moments.scaled(self.0.latent_scale))
+        Ok(moments.scaled(self.0.config.latent_scale))
     }
 }
 
@@ -153,7 +185,9 @@ impl Decoder {
     pub fn new(builder: &Builder, config: VaeConfig) -> Result<Self> {
         let half = builder.at("decoder");
         let mut stack = Stack::new(builder, config, config.latent_channels);
-        stack.conv(&builder.at("post_quant_conv"), Some(config.latent_channels), 1, Resize::Keep)?;
+        if config.has_quant_convs {
+            stack.conv(&builder.at("post_quant_conv"), Some(config.latent_channels), 1, Resize::Keep)?;
+        }
         stack.conv(&half.at("conv_in"), None, 3, Resize::Keep)?;
         stack.middle(&half.at("mid_block"))?;
         stack.levels(&half.list("up_blocks"), "upsamplers.0.conv", Resize::Double { exactly: None })?;
@@ -164,6 +198,8 @@ impl Decoder {
 
 impl ImageDecoder for Decoder {
     fn decode(&self, latents: &Image) -> Result<Image> {
-        self.0.forward(latents.scaled(self.0.latent_scale.recip()))
+        let mut latents = latents.scaled(self.0.config.latent_scale.recip());
+        latents.values.iter_mut().for_each(|value| *value += self.0.config.latent_shift);
+        self.0.forward(latents)
     }
 }

@@ -1,5 +1,6 @@
 //! The VAE's names in a single file, and in old diffusers folders.
 
+use crate::error::{Error, Result};
 use crate::weights::{KeyMap, Weights};
 
 const RESNET: [(&str, &str); 1] = [("conv_shortcut", "nin_shortcut")];
@@ -7,6 +8,18 @@ const ATTENTION: [(&str, &str); 5] =
     [("group_norm", "norm"), ("to_q", "q"), ("to_k", "k"), ("to_v", "v"), ("to_out.0", "proj_out")];
 const OLD_ATTENTION: [(&str, &str); 4] =
     [("to_q", "query"), ("to_k", "key"), ("to_v", "value"), ("to_out.0", "proj_attn")];
+
+/// The VAE that `file` holds, in any layout, under diffusers' names.
+pub fn ours(file: Weights) -> Result<Weights> {
+    let prefix = if file.has("first_stage_model.") { "first_stage_model." } else { "" };
+    let is_single_file = file.has(&format!("{prefix}encoder.down."));
+    if !is_single_file && !file.has("encoder.down_blocks.") {
+        return Err(Error::input(format!("{} holds no VAE. Give a VAE's file in its place.", file.origin)));
+    }
+    let names = if is_single_file { of_single_file(&file, prefix) } else { of_old_folder("") };
+    // What a single file holds beside the two halves is left from its training.
+    Ok(file.renamed(|name| names.ours(name.strip_prefix(prefix)?).or((!is_single_file).then(|| name.to_owned()))))
+}
 
 /// The map for a VAE that has a single file's names, under `prefix`.
 pub fn of_single_file(weights: &Weights, prefix: &str) -> KeyMap {

@@ -1,6 +1,6 @@
 //! Each op beside its definition, at sizes that fit no tile.
 
-use burn::tensor::activation::{gelu, relu, sigmoid, silu, softmax};
+use burn::tensor::activation::{gelu, gelu_approximate, relu, sigmoid, silu, softmax};
 use burn::tensor::module::conv2d;
 use burn::tensor::ops::ConvOptions;
 
@@ -148,6 +148,10 @@ pub fn all() -> Vec<Case> {
         layer_norm(37, 268),
         group_norm(Activation::Silu, 271, 60, 6),
         group_norm(Activation::Identity, 3, 12, 4),
+        rms_norm(),
+        placed_heads(),
+        biased_attention(),
+        modulation(),
         layout(),
         algebra(),
         adapted(linear(77, 132, 140)),
@@ -158,7 +162,7 @@ pub fn all() -> Vec<Case> {
         trained(group_norm(Activation::Silu, 67, 20, 2)),
     ];
     cases.extend(
-        [Activation::Relu, Activation::Silu, Activation::Gelu, Activation::QuickGelu]
+        [Activation::Relu, Activation::Silu, Activation::Gelu, Activation::TanhGelu, Activation::QuickGelu]
             .map(|kind| activation(kind, false)),
     );
     cases.extend([Code::Fp8, Code::Int8, Code::Nf4].map(quantised));
@@ -327,6 +331,79 @@ fn layer_norm(rows: usize, width: usize) -> Case {
     )
 }
 
+fn by_root_mean_square(x: Plain) -> Plain {
+    x.clone() / (x.square().mean_dim(1) + 1e-6).sqrt()
+}
+
+fn rms_norm() -> Case {
+    case(
+        "RMS norm",
+        &[values(37, 268), input(Role::Fp32, 1, 268)],
+        |tape, x| ops::rms_norm(tape, &x[0].var, &weight(&x[1..], DType::F32), 1e-6),
+        |x| by_root_mean_square(x[0].clone()) * x[1].clone(),
+    )
+}
+
+/// Two streams of three heads.
+fn placed_heads() -> Case {
+    let (rows, head, width) = ([5, 14], 12, 36);
+    let gains = input(Role::Fp32, 2, head);
+    case(
+        "normed and turned heads",
+        &[values(rows[0], 3 * width), values(rows[1], 3 * width), gains, gains, input(Role::Fp32, 19, head)],
+        |tape, x| {
+            let streams = [0, 1].map(|index| (x[index].var.clone(), weight(&x[index + 2..index + 3], DType::F32)));
+            ops::place_heads(tape, &streams, &x[4].var.value, 1e-6)
+        },
+        move |x| {
+            let turns = x[4].clone().reshape([19, 1, head / 2, 2]).split(1, 3);
+            let third = |stream: usize, index: usize| x[stream].clone().narrow(1, index * width, width);
+            let placed = [0, 1].map(|index| {
+                let normal = [0, 1].map(|stream| {
+                    let heads = third(stream, index).reshape([rows[stream] * 3, head]);
+                    by_root_mean_square(heads) * x[stream + 2].clone().narrow(0, index, 1)
+                });
+                let pairs = Plain::cat(normal.into(), 0).reshape([19, 3, head / 2, 2]).split(1, 3);
+                let term = |value: usize, turn: usize| pairs[value].clone() * turns[turn].clone();
+                burn::Tensor::cat(vec![term(0, 0) - term(1, 1), term(1, 0) + term(0, 1)], 3).reshape([19, width])
+            });
+            Plain::cat(placed.into_iter().chain([Plain::cat(vec![third(0, 2), third(1, 2)], 0)]).collect(), 1)
+        },
+    )
+}
+
+fn biased_attention() -> Case {
+    let (tokens, count, width) = (70, 2, 8);
+    case(
+        "attention, biased",
+        &[Input { deviation: 0.6, ..values(tokens, 3 * count * width) }, input(Role::Fp32, count, 2 * tokens)],
+        |tape, x| ops::biased_attention(tape, &x[0].var, &x[1].var.value),
+        move |x| {
+            let heads = x[0].clone().reshape([tokens, 3 * count, width]).swap_dims(0, 1).split(count, 0);
+            let biases = (0..tokens).map(|query| x[1].clone().narrow(1, tokens - 1 - query, tokens));
+            let scores = heads[0].clone().matmul(heads[1].clone().transpose())
+                + Plain::cat(biases.collect(), 1).reshape([count, tokens, tokens]);
+            softmax(scores, 2).matmul(heads[2].clone()).swap_dims(0, 1).reshape([tokens, count * width])
+        },
+    )
+}
+
+fn modulation() -> Case {
+    let width = 44;
+    case(
+        "modulation and gate",
+        &[values(131, width), values(1, 3 * width)],
+        move |tape, x| {
+            let [shift, scale, gate] = ops::split_columns(tape, &ops::convert(tape, &x[1].var, DType::F32), [width; 3]);
+            ops::add_gated(tape, &x[0].var, &ops::modulate(tape, &x[0].var, &shift, &scale, 1e-5), &gate)
+        },
+        move |x| {
+            let figure = |index: usize| x[1].clone().narrow(1, index * width, width);
+            x[0].clone() + (standardise(x[0].clone()) * (figure(1) + 1.0) + figure(0)) * figure(2)
+        },
+    )
+}
+
 fn group_norm(kind: Activation, pixels: usize, channels: usize, groups: usize) -> Case {
     let (samples, size) = (2, channels / groups);
     case(
@@ -358,6 +435,7 @@ fn activate(x: Plain, kind: Activation) -> Plain {
         Activation::Relu => relu(x),
         Activation::Silu => silu(x),
         Activation::Gelu => gelu(x),
+        Activation::TanhGelu => gelu_approximate(x),
         Activation::QuickGelu => x.clone() * sigmoid(x * 1.702),
     }
 }

@@ -29,6 +29,7 @@ struct Head<'a> {
     keys: usize,
     /// A query sees the keys before its own position plus this.
     reach: usize,
+    biases: Option<&'a [f32]>,
     paired: bool,
     scale: f32,
 }
@@ -36,6 +37,7 @@ struct Head<'a> {
 impl CpuKernel for Attention<'_> {
     fn on_cpu(&self) {
         let (queries, keys, width) = (self.queries(), self.keys(), self.head_width());
+        let biases = self.biases.map(|biases| biases.host());
         let head = |index: usize| Head {
             values: [self.q, self.k, self.v, self.out].map(|tensor| tensor.host()),
             log_sums: self.log_sums.host(),
@@ -46,6 +48,7 @@ impl CpuKernel for Attention<'_> {
             queries,
             keys,
             reach: if self.causal { 1 } else { keys },
+            biases: biases.as_ref().map(|biases| biases.row(index % self.heads)),
             paired: is_paired(self.q),
             scale: self.scale(),
         };
@@ -102,11 +105,14 @@ impl Head<'_> {
         }
     }
 
-    /// Splits a row of scores into those that `query` sees and the rest, which become zeros.
+    /// Splits a row of scores into those that `query` sees, which get their biases, and the rest, which become zeros.
     #[inline(always)]
     fn seen<'s>(&self, query: usize, keys: &Range<usize>, scores: &'s mut [f32]) -> &'s mut [f32] {
         let (seen, hidden) = scores.split_at_mut((query + self.reach).saturating_sub(keys.start).min(keys.len()));
         hidden.fill(0.0);
+        if let Some(biases) = self.biases {
+            zip_with(seen, &biases[keys.start + self.queries - 1 - query..], |score, bias| score + bias);
+        }
         seen
     }
 

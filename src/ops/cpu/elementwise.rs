@@ -5,7 +5,7 @@ use lorakiln_shaders::loss::loss_and_slope;
 use super::math::{map, with_activation, zip_with};
 use super::{CpuKernel, TASK_VALUES, fill_spans};
 use crate::device::Tensor;
-use crate::ops::kernels::{Activate, Combine, PointLoss, SumWindows};
+use crate::ops::kernels::{Activate, Combine, PointLoss, ScaleColumns, SumWindows};
 
 impl CpuKernel for Combine<'_> {
     fn on_cpu(&self) {
@@ -22,6 +22,25 @@ impl CpuKernel for Combine<'_> {
                 map(values, |value| value * scale);
                 if let Some(addend) = addend {
                     addend.read(row, column, spare);
+                    zip_with(values, spare, |value, added| value + added);
+                }
+            },
+        );
+    }
+}
+
+impl CpuKernel for ScaleColumns<'_> {
+    fn on_cpu(&self) {
+        let (x, factors, addend) = (self.x.host(), self.factors.host(), self.addend.map(Tensor::host));
+        fill_spans(
+            self.out,
+            x.columns,
+            #[inline(always)]
+            |row, _, values, [spare, _]| {
+                x.read(row, 0, values);
+                zip_with(values, factors.row(0), |value, factor| value * factor);
+                if let Some(addend) = addend {
+                    addend.read(row, 0, spare);
                     zip_with(values, spare, |value, added| value + added);
                 }
             },

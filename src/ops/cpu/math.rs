@@ -1,7 +1,7 @@
 //! Scalar maths without branches or calls, which the compiler turns into vector instructions.
 
 use lorakiln_shaders::activation::{
-    Activation, LEAST_SQUARE, NORMAL_PEAK, NORMAL_TAIL, NORMAL_TAIL_STRETCH, QUICK_GELU_SLOPE,
+    Activation, LEAST_SQUARE, NORMAL_PEAK, NORMAL_TAIL, NORMAL_TAIL_STRETCH, QUICK_GELU_SLOPE, TANH_GELU,
 };
 
 const LANES: usize = 16;
@@ -51,6 +51,13 @@ pub fn with_activation(kind: Activation, x: &[f32], out: &mut [f32], each: impl 
                 }
                 let gate = if x < 0.0 { tail * bell } else { 1.0 - tail * bell };
                 *out = each(*out, x * gate, x.mul_add(bell * NORMAL_PEAK, gate));
+            }
+        }
+        Activation::TanhGelu => {
+            for (out, &x) in pairs {
+                let (linear, cubic) = (TANH_GELU[0], TANH_GELU[1] * x * x);
+                let gate = (1.0 + exp(-x * (linear + cubic))).recip();
+                *out = each(*out, x * gate, x.mul_add(gate * (1.0 - gate) * cubic.mul_add(3.0, linear), gate));
             }
         }
         Activation::InverseRoot => {

@@ -1,4 +1,4 @@
-//! Layer and group normalisation.
+//! Layer, RMS and group normalisation.
 
 use lorakiln_shaders::affine_gradients;
 use rayon::prelude::*;
@@ -6,7 +6,7 @@ use rayon::prelude::*;
 use super::math::{dot, map, sum, with_activation, zip_with};
 use super::{CpuKernel, fill_spans, vectorised};
 use crate::device::{HostView, Tensor};
-use crate::ops::kernels::{Activation, AffineGradients, GroupNorm, LayerNorm, NormPass};
+use crate::ops::kernels::{Activation, AffineGradients, GroupNorm, LayerNorm, NormPass, RmsNorm};
 
 /// Pixels that are summed in fp32, before their sums are merged in fp64.
 const RUN: usize = 256;
@@ -39,6 +39,41 @@ impl CpuKernel for LayerNorm<'_> {
                 }
             },
         );
+    }
+}
+
+impl CpuKernel for RmsNorm<'_> {
+    fn on_cpu(&self) {
+        let (x, gain, epsilon) = (self.x.host(), self.gain.host(), self.epsilon);
+        let (turns, gradient, count) =
+            (self.turns.map(Tensor::host), self.gradient.map(Tensor::host), gain.columns as f32);
+        fill_spans(
+            self.out,
+            gain.columns,
+            #[inline(always)]
+            |row, column, out, [incoming, _]| {
+                x.read(row, column, out);
+                let inverse = (dot(out, out) / count + epsilon).sqrt().recip();
+                let turns = turns.as_ref().map_or(&[][..], |turns| turns.row(row));
+                let Some(gradient) = gradient else {
+                    zip_with(out, gain.row(0), |value, gain| value * inverse * gain);
+                    return turn(out, turns, 1.0);
+                };
+                gradient.read(row, column, incoming);
+                turn(incoming, turns, -1.0);
+                zip_with(incoming, gain.row(0), |incoming, gain| incoming * gain);
+                let slope = dot(incoming, out) / count * inverse * inverse;
+                zip_with(out, incoming, |value, incoming| (incoming - value * slope) * inverse);
+            },
+        );
+    }
+}
+
+/// Turns each pair of `values` by its cosine and sine; back, if `sign` is -1.
+#[inline(always)]
+fn turn(values: &mut [f32], turns: &[f32], sign: f32) {
+    for ([a, b], &[cosine, sine]) in values.as_chunks_mut().0.iter_mut().zip(turns.as_chunks().0) {
+        (*a, *b) = (*a * cosine - *b * sine * sign, *b * cosine + *a * sine * sign);
     }
 }
 

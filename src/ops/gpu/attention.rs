@@ -11,8 +11,9 @@ use crate::ops::kernels::{Attention, AttentionGradients};
 impl GpuKernel for Attention<'_> {
     fn on_gpu(&self, launcher: &Launcher) {
         let dtype = self.q.dtype();
-        // Only text is causal, and it is too short to gain from packing.
-        let tiling = tiling(dtype.size(), dtype == DType::F16 && launcher.fast.packed && !self.causal);
+        // Only text is causal or biased, and it is too short to gain from packing.
+        let tiling =
+            tiling(dtype.size(), dtype == DType::F16 && launcher.fast.packed && !self.causal && self.biases.is_none());
         if let Some(gradients) = &self.gradients {
             return backward(self, gradients, tiling, launcher);
         }
@@ -40,7 +41,20 @@ impl GpuKernel for Attention<'_> {
 }
 
 fn heads(op: &Attention, first_tile: usize) -> HeadsLaunch {
-    HeadsLaunch::new(op.heads, op.head_width() / 4, op.queries(), op.keys(), op.causal, op.scale(), first_tile)
+    // Without biases, a buffer that is bound anyway stands in for them.
+    let biases = op.biases.unwrap_or(op.q);
+    HeadsLaunch::new(
+        op.heads,
+        op.head_width() / 4,
+        op.queries(),
+        op.keys(),
+        op.causal,
+        buffer(biases),
+        biases.columns(),
+        op.biases.is_some(),
+        op.scale(),
+        first_tile,
+    )
 }
 
 /// Launches a kernel that does `products` products for each score, over `rows` rows a sample.

@@ -2,10 +2,11 @@ use lorakiln_shaders::UNITS;
 use lorakiln_shaders::activation::{activation_backward, activation_forward};
 use lorakiln_shaders::combine::combine;
 use lorakiln_shaders::loss::loss;
+use lorakiln_shaders::scale_columns::scale_columns;
 use lorakiln_shaders::sum_windows::sum_windows;
 
 use super::{GpuKernel, Launcher, cubes_for, matrix, units, window};
-use crate::ops::kernels::{Activate, Combine, PointLoss, SumWindows};
+use crate::ops::kernels::{Activate, Combine, PointLoss, ScaleColumns, SumWindows};
 
 impl GpuKernel for Combine<'_> {
     fn on_gpu(&self, launcher: &Launcher) {
@@ -15,6 +16,26 @@ impl GpuKernel for Combine<'_> {
         // SAFETY: see the module above.
         unsafe {
             combine::launch_unchecked(client, cubes_for(out), units(UNITS), x, addend, matrix(out), scale, types)
+        };
+    }
+}
+
+impl GpuKernel for ScaleColumns<'_> {
+    fn on_gpu(&self, launcher: &Launcher) {
+        let Self { x, factors, addend, out } = *self;
+        let (client, addend, element) = (launcher.client_for(x), launcher.optional(addend), x.dtype().element());
+        // SAFETY: see the module above.
+        unsafe {
+            scale_columns::launch_unchecked(
+                client,
+                cubes_for(x),
+                units(UNITS),
+                matrix(x),
+                matrix(factors),
+                addend,
+                matrix(out),
+                element,
+            )
         };
     }
 }

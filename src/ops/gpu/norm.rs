@@ -4,10 +4,11 @@ use lorakiln_shaders::group_norm::{
     NormaliserLaunch, RUN, group_norm, group_norm_backward, merge_runs, run_gradients, run_moments,
 };
 use lorakiln_shaders::layer_norm::{self, layer_norm_backward};
+use lorakiln_shaders::rms_norm;
 
 use super::{GpuKernel, Launcher, buffer, cubes, cubes_for, grid, matrix, units};
 use crate::device::{DType, Tensor};
-use crate::ops::kernels::{AffineGradients, GroupNorm, LayerNorm, NormPass};
+use crate::ops::kernels::{AffineGradients, GroupNorm, LayerNorm, NormPass, RmsNorm};
 
 impl GpuKernel for LayerNorm<'_> {
     fn on_gpu(&self, launcher: &Launcher) {
@@ -41,6 +42,28 @@ impl GpuKernel for LayerNorm<'_> {
                 ),
             }
         }
+    }
+}
+
+impl GpuKernel for RmsNorm<'_> {
+    fn on_gpu(&self, launcher: &Launcher) {
+        let Self { x, gain, epsilon, turns, gradient, out } = *self;
+        // SAFETY: see the module above.
+        unsafe {
+            rms_norm::rms_norm::launch_unchecked(
+                launcher.client_for(x),
+                cubes(x.rows() * x.columns() / gain.columns()),
+                units(rms_norm::UNITS),
+                matrix(x),
+                matrix(gain),
+                launcher.optional(turns),
+                launcher.optional(gradient),
+                matrix(out),
+                epsilon,
+                gradient.is_some(),
+                x.dtype().element(),
+            )
+        };
     }
 }
 

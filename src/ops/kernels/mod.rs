@@ -70,6 +70,8 @@ light_kernels! {
     Dequantise, "dequantise", out;
     Activate, "activation", x;
     LayerNorm, "layer norm", x;
+    RmsNorm, "RMS norm", x;
+    ScaleColumns, "copy and add", out;
     GroupNorm, "group norm", x;
     AffineGradients, "gains' gradients", normal;
     SumSquares, "update", x;
@@ -178,6 +180,9 @@ pub struct Attention<'a> {
     pub samples: usize,
     pub heads: usize,
     pub causal: bool,
+    /// T5's, whose scores are not scaled: a whole tensor with a row for each head, and in it what is
+    /// added to a score, at `key - query + queries - 1`.
+    pub biases: Option<&'a Tensor>,
     pub gradients: Option<AttentionGradients<'a>>,
 }
 
@@ -195,7 +200,7 @@ impl Attention<'_> {
     }
 
     pub fn scale(&self) -> f32 {
-        (self.head_width() as f32).sqrt().recip()
+        if self.biases.is_some() { 1.0 } else { (self.head_width() as f32).sqrt().recip() }
     }
 
     pub fn flops_of_one_product(&self) -> u64 {
@@ -259,6 +264,27 @@ pub struct LayerNorm<'a> {
     pub affine: &'a Tensor,
     pub epsilon: f32,
     pub gradient: Option<&'a Tensor>,
+    pub addend: Option<&'a Tensor>,
+    pub out: &'a Tensor,
+}
+
+/// Divides each group of a row's values by its root mean square, multiplies it by `gain`, and turns
+/// each pair in it. Given the gradient of that result, `out` is the gradient of `x`.
+pub struct RmsNorm<'a> {
+    pub x: &'a Tensor,
+    /// One row, as wide as a group.
+    pub gain: &'a Tensor,
+    pub epsilon: f32,
+    /// For each row, the cosine and the sine of each pair in a group.
+    pub turns: Option<&'a Tensor>,
+    pub gradient: Option<&'a Tensor>,
+    pub out: &'a Tensor,
+}
+
+/// `out = x * factors + addend`, where `factors` is one row of fp32.
+pub struct ScaleColumns<'a> {
+    pub x: &'a Tensor,
+    pub factors: &'a Tensor,
     pub addend: Option<&'a Tensor>,
     pub out: &'a Tensor,
 }

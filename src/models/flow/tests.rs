@@ -1,0 +1,48 @@
+//! Noise levels and losses are kohya's, and schedules and ancestral steps are ComfyUI's.
+
+use serde_json::Value;
+
+use super::FlowSchedule;
+use super::loss::{level, loss_shape, target};
+use crate::config::LossType;
+use crate::testing::{assert_close, fixture_path, options, step_plan};
+use crate::weights::read_json;
+
+fn expected() -> Value {
+    read_json(&fixture_path("flow.json")).unwrap()
+}
+
+fn numbers(value: &Value) -> Vec<f32> {
+    serde_json::from_value(value.clone()).unwrap()
+}
+
+#[test]
+fn noise_levels_and_losses_are_kohyas() {
+    let (clean, noise, predicted) = (0.7, -0.4, 0.25);
+    for case in expected()["kohya"].as_array().unwrap() {
+        let toml = toml::to_string(&case["options"]).unwrap();
+        let plan = step_plan(&toml).loss;
+        let draws = [(0.0304, -1.3), (0.4107, 0.2), (0.9702, 1.9)];
+        let sigmas = draws.map(|(uniform, normal)| level(&plan.flow, 24 * 24, uniform, normal) as f32);
+        assert_close(&toml, &sigmas, &numbers(&case["sigmas"]), 1e-6);
+        let losses = sigmas.map(|sigma| {
+            let input = (1.0 - sigma) * clean + sigma * noise;
+            let (miss, [weight, knee]) =
+                (predicted - target(plan.flow.prediction, sigma, input, noise - clean), loss_shape(sigma, &plan));
+            weight * lorakiln_shaders::loss::loss_and_slope(miss, knee, plan.kind != LossType::L2).0
+        });
+        assert_close(&toml, &losses, &numbers(&case["losses"]), 1e-5);
+    }
+}
+
+#[test]
+fn each_schedule_has_comfyuis_noise_levels() {
+    for (name, levels) in expected()["levels"].as_object().unwrap() {
+        let (model, schedule) = name.split_once(' ').unwrap();
+        let schedule =
+            options(&format!("sample_schedule = '{schedule}'")).usual_prompt((0, 0), &mut Default::default()).schedule;
+        let own = if model == "dev" { FlowSchedule::BY_SIZE } else { FlowSchedule::UNSHIFTED };
+        let sigmas: Vec<_> = own.descent(100, 7, schedule).strides.iter().map(|stride| stride.from.sigma).collect();
+        assert_close(name, &sigmas, &numbers(levels), 1e-6);
+    }
+}

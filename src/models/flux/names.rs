@@ -1,0 +1,77 @@
+//! Black Forest Labs' names for the transformer, which single files and kohya's adapters have.
+
+use super::blocks::{PICTURE, TEXT, WIDEN};
+use crate::weights::{KeyMap, Stored, Weights};
+
+const EMBEDDER: [(&str, &str); 2] = [("linear_1", "in_layer"), ("linear_2", "out_layer")];
+/// A single file holds its shift first, and diffusers its scale.
+pub const LAST_MODULATION: &str = "norm_out.linear";
+
+/// The map for this many double and single blocks.
+pub fn map(double: usize, single: usize) -> KeyMap {
+    let mut map = KeyMap::default();
+    for (ours, theirs) in [("timestep", "time_in"), ("guidance", "guidance_in"), ("text", "vector_in")] {
+        map.add_block(&format!("time_text_embed.{ours}_embedder"), theirs, &EMBEDDER);
+    }
+    map.add("context_embedder", "txt_in");
+    map.add("x_embedder", "img_in");
+    map.add("proj_out", "final_layer.linear");
+    map.add(LAST_MODULATION, "final_layer.adaLN_modulation.1");
+    for (index, (names, stream)) in (0..double).flat_map(|index| [(index, (TEXT, "txt")), (index, (PICTURE, "img"))]) {
+        let mut add = |ours: &str, theirs: &str| {
+            map.add(format!("transformer_blocks.{index}.{ours}"), format!("double_blocks.{index}.{stream}_{theirs}"));
+        };
+        add(names.modulation, "mod.lin");
+        add(names.joined, "attn.qkv");
+        add(&format!("{}.weight", names.norms[0]), "attn.norm.query_norm.scale");
+        add(&format!("{}.weight", names.norms[1]), "attn.norm.key_norm.scale");
+        add(names.out, "attn.proj");
+        add(&format!("{}.0.proj", names.feed), "mlp.0");
+        add(&format!("{}.2", names.feed), "mlp.2");
+    }
+    for index in 0..single {
+        let mut add = |ours: &str, theirs: &str| {
+            map.add(format!("single_transformer_blocks.{index}.{ours}"), format!("single_blocks.{index}.{theirs}"));
+        };
+        add("norm.linear", "modulation.lin");
+        add(WIDEN.0, "linear1");
+        add("attn.norm_q.weight", "norm.query_norm.scale");
+        add("attn.norm_k.weight", "norm.key_norm.scale");
+        add("proj_out", "linear2");
+    }
+    map
+}
+
+/// The layers that make up `path`, if it is several as one, with what comes before their names.
+pub fn parts_of(path: &str) -> Option<(&str, &'static [&'static str])> {
+    let joined: [(_, &[_]); 3] = [(TEXT.joined, &TEXT.qkv), (PICTURE.joined, &PICTURE.qkv), (WIDEN.0, &WIDEN.1)];
+    joined.into_iter().find_map(|(name, parts)| Some((path.strip_suffix(name)?, parts)))
+}
+
+/// `file` as diffusers names and shapes it. An unknown name is kept, so that the transformer refuses it.
+pub fn from_single_file(file: Weights) -> Weights {
+    let map = map(file.count("double_blocks"), file.count("single_blocks"));
+    let rows = |stored: &Stored| stored.shape.first().copied().unwrap_or(0);
+    let width = file.tensors.get("img_in.weight").map_or(0, rows).max(1);
+    let tensors = file.tensors.iter().flat_map(|(name, stored)| {
+        let name = map.ours(name).unwrap_or_else(|| name.clone());
+        let ((layer, ending), count) = (name.rsplit_once('.').unwrap_or_default(), rows(stored) / width);
+        let piece = |pieces: std::ops::Range<usize>| Stored::stacked(pieces.map(|index| stored.part(index, count)));
+        match parts_of(layer) {
+            // The last part takes the rows that are left.
+            Some((block, parts)) if count >= parts.len() => {
+                Vec::from_iter(parts.iter().enumerate().map(|(index, part)| {
+                    (
+                        format!("{block}{part}.{ending}"),
+                        piece(index..if index + 1 < parts.len() { index + 1 } else { count }),
+                    )
+                }))
+            }
+            _ if layer == LAST_MODULATION && count == 2 => {
+                vec![(name.clone(), Stored::stacked([piece(1..2), piece(0..1)]))]
+            }
+            _ => vec![(name.clone(), stored.clone())],
+        }
+    });
+    Weights { tensors: tensors.collect(), ..file }
+}

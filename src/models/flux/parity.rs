@@ -1,0 +1,165 @@
+//! Compares Flux's parts with what diffusers, transformers and PEFT compute on the same weights.
+
+use std::path::Path;
+
+use super::model::Denoiser;
+use super::transformer::Input;
+use super::*;
+use crate::adapters::Network;
+use crate::config::Precision;
+use crate::device::{DType, Device};
+use crate::models::Checkpoint;
+use crate::models::parity::{compare_gradients, images, loader, values};
+use crate::nn::{Adapters, Step};
+use crate::ops::{Loss, SquareSum, Tape, stack_rows};
+use crate::progress::Silent;
+use crate::testing::{assert_close, fixture, fixture_path, on_each_device, options, step_plan};
+use crate::weights::{Export, Saved, locate};
+
+/// Each step's fixture, its adapter, and its options.
+const KOHYA: [&str; 3] = ["kohya", "kohya", ""];
+const MASKED: [&str; 3] = ["masked", "kohya", "apply_t5_attn_mask = true"];
+const KONTEXT: [&str; 3] = ["kontext", "diffusers", "adapter_layout = 'diffusers'"];
+
+fn open(model: &Path, toml: &str) -> Flux {
+    let plan = options(&format!("t5xxl_max_token_length = 24\n{toml}")).model(model.into(), &mut Default::default());
+    Flux::open(locate(model, &Silent).unwrap(), &plan, &Silent).unwrap()
+}
+
+fn single_files() -> String {
+    let [ae, clip, t5] = ["ae.sft", "clip_l.safetensors", "dev/text_encoder_2/model.safetensors"]
+        .map(|name| fixture_path("flux").join(name));
+    format!("ae = {ae:?}\nclip_l = {clip:?}\nt5xxl = {t5:?}")
+}
+
+/// The prediction, the loss and the adapter's gradients, of the step in `expected`.
+fn step(
+    family: Flux,
+    adapter: &str,
+    expected: &Weights,
+    loader: &Loader,
+    loss_scale: f32,
+) -> (Vec<f32>, f32, Vec<Saved>) {
+    let (model, adapter) =
+        (Denoiser::new(&family, loader, None).unwrap(), fixture_path(&format!("flux/{adapter}.safetensors")));
+    let plan = step_plan(&format!("network_weights = {adapter:?}\ndim_from_weights = true")).network;
+    let network =
+        Network::new(&loader.device, &Checkpoint::check(Box::new(family)).unwrap().targets, &plan, 0).unwrap();
+    let prompts: Vec<String> = serde_json::from_str(&expected.metadata["prompts"]).unwrap();
+    let references = if expected.has("reference") { images(expected, "reference") } else { Vec::new() };
+
+    let (tape, noisy) = (Tape::recording(usize::MAX), images(expected, "noisy"));
+    let step = Step::plain(&tape, &network.adapters);
+    let texts =
+        Vec::from_iter(prompts.into_iter().map(|text| model.reader.read(&step, &Wording::Caption(text)).unwrap()));
+    let inputs = [0, 1].map(|index| Input {
+        noisy: &noisy[index],
+        reference: references.get(index),
+        sigma: [0.037, 0.801][index],
+        guidance: 2.5,
+        text: &texts[index],
+    });
+    let prediction = stack_rows(&tape, model.transformer.forward(&step, &inputs));
+    let (predicted, targets) = (prediction.value.to_vec().unwrap(), values(images(expected, "noise")));
+    let targets = loader.device.upload(&targets, LATENT_CHANNELS, DType::F32);
+    let loss = Loss { prediction, shapes: vec![[1.0, 0.0]; targets.rows()], targets, smooth: false };
+    let [loss] = SquareSum::totals([&[loss.backward(tape, 1.0, loss_scale)]]).unwrap();
+    (predicted, loss as f32, network.export_gradients().unwrap())
+}
+
+fn compare_step(
+    device: &Device,
+    [name, adapter, toml]: [&str; 3],
+    precision: Precision,
+    loss_scale: f32,
+    bounds: [f64; 2],
+) {
+    let (family, expected) = (open(&fixture_path("flux/dev"), toml), fixture(&format!("flux/{name}-step.safetensors")));
+    let (prediction, loss, gradients) = step(family, adapter, &expected, &loader(device, precision), loss_scale);
+    assert_close("prediction", &prediction, &values(images(&expected, "prediction")), bounds[0]);
+    assert_close("loss", &[loss], &expected.get("loss").unwrap().to_vec(), bounds[0]);
+    compare_gradients(&expected, gradients, loss_scale, bounds);
+}
+
+on_each_device! {
+    fn outputs_and_gradients_match_in_fp32(device) {
+        for case in [KOHYA, MASKED, KONTEXT] {
+            compare_step(&device, case, Precision::Fp32, 1.0, [1e-4, 1e-4]);
+        }
+    }
+
+    fn outputs_and_gradients_match_in_fp16(device) {
+        compare_step(&device, KOHYA, Precision::Fp16, 1024.0, [2e-2, 1e-1]);
+    }
+
+    fn fp16_matches_fp32_when_activations_pass_its_range(device) {
+        // Every layer that writes to the residual stream, and T5's, gives about a million.
+        let folder = tempfile::tempdir().unwrap();
+        let louder = |name: &str, layers: &[&str]| {
+            let (file, path) = (fixture(name), folder.path().join(name.replace('/', "-")));
+            let tensors = file.tensors.iter().map(|(name, stored)| {
+                let factor = if layers.iter().any(|layer| name.contains(layer)) { 40_000.0 } else { 1.0 };
+                let values = stored.to_vec().iter().map(|value| value * factor).collect();
+                Saved { name: name.clone(), shape: stored.shape.clone(), values }
+            });
+            Export::new(tensors.collect(), DType::F32).write(&path, file.metadata.clone()).unwrap();
+            path
+        };
+        let model = louder("flux/dev.safetensors", &["img_in.", "txt_in.", "attn.proj.", "mlp.2.", "linear2."]);
+        let t5 = louder("flux/dev/text_encoder_2/model.safetensors", &[".wo."]);
+        let toml = format!("{}\n[louder]\nt5xxl = {t5:?}", single_files());
+        let [wide, narrow] = [Precision::Fp32, Precision::Fp16].map(|precision| {
+            let (expected, loader) = (fixture("flux/kohya-step.safetensors"), loader(&device, precision));
+            let (prediction, _, gradients) = step(open(&model, &toml), "kohya", &expected, &loader, 1024.0);
+            [prediction, gradients.into_iter().flat_map(|gradient| gradient.values).collect()]
+        });
+        assert_close("prediction", &narrow[0], &wide[0], 2e-2);
+        assert_close("gradients", &narrow[1], &wide[1], 2e-2);
+    }
+}
+
+/// make_flux.py holds the single files' names against diffusers' converter.
+#[test]
+fn single_files_hold_the_folders_tensors() {
+    let folder = open(&fixture_path("flux/dev"), "").parts.weights.tensors;
+    let files = open(&fixture_path("flux/dev.safetensors"), &single_files()).parts.weights.tensors;
+    assert_eq!(Vec::from_iter(files.keys()), Vec::from_iter(folder.keys()));
+    files.iter().for_each(|(name, stored)| assert_eq!(stored.to_vec(), folder[name].to_vec(), "{name}"));
+}
+
+#[test]
+fn the_full_size_model_has_kohyas_modules() {
+    let targets = Checkpoint::check(Box::new(Flux::random([19, 38]).unwrap())).unwrap().targets;
+    let modules =
+        |toml| Network::new(&Device::cpu().rehearsal(), &targets, &step_plan(toml).network, 0).unwrap().modules();
+    assert_eq!((modules(""), modules("network_args = ['train_t5xxl=True']")), (304 + 72, 304 + 72 + 168));
+}
+
+#[test]
+fn t5s_token_ids_match() {
+    let (file, tokenizer) = (fixture("flux/t5-small.safetensors"), t5::Tokenizer::open(None).unwrap());
+    for (text, ids) in serde_json::from_str::<Vec<(String, Vec<u32>)>>(&file.metadata["ids"]).unwrap() {
+        assert_eq!(t5::frame(&tokenizer.words(&text).unwrap(), 77, false), ids, "{text:?}");
+    }
+}
+
+#[test]
+#[ignore = "needs google-t5/t5-small, in the folder LORAKILN_T5_SMALL"]
+fn the_real_t5_small_matches() {
+    let Some(folder) = std::env::var_os("LORAKILN_T5_SMALL").map(std::path::PathBuf::from) else {
+        return println!("Skipped: LORAKILN_T5_SMALL is not set.");
+    };
+    let (file, tokenizer) = (fixture("flux/t5-small.safetensors"), t5::Tokenizer::open(Some(&folder)).unwrap());
+    let weights = Weights::open(&folder.join("model.safetensors")).unwrap().renamed(t5::encoder_name);
+    let loader = loader(&Device::cpu(), Precision::Fp32);
+    let (t5, adapters) =
+        (t5::T5::new(&loader.builder(&weights, "", Role::Ordinary), tokenizer.size()).unwrap(), Adapters::default());
+    let ids = t5::frame(&tokenizer.words(&file.metadata["prompt"]).unwrap(), 160, true);
+    let hidden = t5.encode(&Step::plain(&Tape::off(), &adapters), &ids).value.to_vec().unwrap();
+    assert_close(
+        "t5-small",
+        &Vec::from_iter(hidden.into_iter().step_by(5)),
+        &file.get("every_fifth").unwrap().to_vec(),
+        1e-4,
+    );
+}

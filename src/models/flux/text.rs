@@ -1,0 +1,102 @@
+//! Turns captions and prompts into T5's tokens and CLIP's pooled row.
+//!
+//! Only T5's outputs are ever cached. CLIP is small, so it stays, and may train all the same.
+
+use std::collections::BTreeMap;
+
+use super::Flux;
+use crate::device::{DType, Device};
+use crate::error::{Error, Result};
+use crate::models::clip::{self, Clip, Reading};
+use crate::models::t5::{self, T5};
+use crate::models::{Wording, prompt};
+use crate::nn::{Adapters, Loader, Step};
+use crate::ops::{Tape, Var};
+use crate::precision::Role;
+
+pub struct Text {
+    pub context: Var,
+    pub pooled: Var,
+}
+
+pub struct Reader {
+    clip: Clip,
+    clip_tokenizer: clip::Tokenizer,
+    /// `None` once its outputs are `cached`, each with its number of rows.
+    t5: Option<T5>,
+    cached: BTreeMap<Wording, (usize, Vec<f32>)>,
+    t5_tokenizer: t5::Tokenizer,
+    length: usize,
+    /// No token attends to masked padding, so leaving it out gives the same picture with less work.
+    is_padded: bool,
+    /// Of T5, and of CLIP.
+    pub widths: [usize; 2],
+    device: Device,
+    wide: DType,
+}
+
+impl Reader {
+    pub fn new(family: &Flux, loader: &Loader, only_texts: Option<&[Wording]>) -> Result<Self> {
+        let (parts, builder) = (&family.parts, |name| loader.builder(&family.parts.weights, name, Role::Ordinary));
+        let clip = Clip::new(&builder("text_encoder"), &parts.clip)?;
+        let t5 = T5::new(&builder("text_encoder_2"), family.t5_vocabulary)?;
+        let mut reader = Self {
+            widths: [t5.width(), clip.width()],
+            clip,
+            clip_tokenizer: parts.clip.tokenizer.clone(),
+            t5: Some(t5),
+            cached: BTreeMap::new(),
+            t5_tokenizer: parts.t5_tokenizer.clone(),
+            length: family.text_length,
+            // The memory plan must allow for the longest text.
+            is_padded: !family.masks_padding || loader.device.is_rehearsal(),
+            device: loader.device.clone(),
+            wide: loader.policy.activations(Role::Wide),
+        };
+        if let Some(texts) = only_texts {
+            let encode = |text: &Wording| {
+                let adapters = Adapters::default();
+                let context = reader.context(&Step::plain(&Tape::off(), &adapters), text)?.value;
+                Ok((text.clone(), (context.rows(), context.to_vec()?)))
+            };
+            (reader.cached, reader.t5) = (texts.iter().map(encode).collect::<Result<_>>()?, None);
+            loader.device.release_unused()?;
+        }
+        Ok(reader)
+    }
+
+    pub fn read<'m>(&'m self, step: &Step<'_, 'm>, text: &Wording) -> Result<Text> {
+        let (words, _) = weighted_ids(text, |part| self.clip_tokenizer.words(part))?;
+        let encoded = self.clip.encode(step, &[words], Reading { chunks: 1, skipped_layers: 1 });
+        Ok(Text { pooled: self.clip.pool(step, &encoded), context: self.context(step, text)? })
+    }
+
+    fn context<'m>(&'m self, step: &Step<'_, 'm>, text: &Wording) -> Result<Var> {
+        let Some(t5) = &self.t5 else {
+            let (rows, values) = self.cached.get(text).ok_or_else(|| Error::Run("A text was not cached.".into()))?;
+            return Ok(self.upload(*rows, values));
+        };
+        let (words, weights) = weighted_ids(text, |part| self.t5_tokenizer.words(part))?;
+        let ids = t5::frame(&words, self.length, self.is_padded);
+        let context = t5.encode(step, &ids);
+        if weights.iter().all(|&weight| weight == 1.0) {
+            return Ok(context);
+        }
+        let (mut values, empty) =
+            (context.value.to_vec()?, t5.encode(step, &t5::frame(&[], ids.len(), true)).value.to_vec()?);
+        let tokens = values.chunks_mut(t5.width()).zip(empty.chunks(t5.width())).take(self.length - 1);
+        tokens.zip(weights).for_each(|((token, empty), weight)| prompt::weigh(token, empty, weight));
+        Ok(self.upload(ids.len(), &values))
+    }
+
+    fn upload(&self, rows: usize, values: &[f32]) -> Var {
+        self.device.filled(rows, self.widths[0], self.wide, |bytes| self.wide.encode(values, bytes)).into()
+    }
+}
+
+fn weighted_ids(text: &Wording, words: impl Fn(&str) -> Result<Vec<u32>>) -> Result<(Vec<u32>, Vec<f32>)> {
+    match text {
+        Wording::Caption(caption) => Ok((words(caption)?, Vec::new())),
+        Wording::Prompt(text) => Ok(prompt::chunks(text, usize::MAX, words)?.concat().into_iter().unzip()),
+    }
+}

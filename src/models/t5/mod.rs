@@ -1,0 +1,134 @@
+//! T5's encoder, under transformers' names. Its activations overflow fp16, so they are all wide.
+
+mod tokenizer;
+
+pub use tokenizer::{Tokenizer, frame};
+
+use crate::device::{DType, Device, Tensor};
+use crate::error::Result;
+use crate::nn::{Builder, Linear, RmsNorm, Step};
+use crate::ops::{Activation, Var, activate, biased_attention, gate};
+use crate::weights::Stored;
+
+/// Tokens that are further apart than this share one bias.
+const FURTHEST: f32 = 128.0;
+
+/// What `T5` calls a file's tensor, if it is one of the encoder's.
+pub fn encoder_name(name: &str) -> Option<String> {
+    let name = if name == "shared.weight" { "encoder.embed_tokens.weight" } else { name };
+    name.starts_with("encoder.").then(|| name.to_owned())
+}
+
+struct Block {
+    norm1: RmsNorm,
+    qkv: Linear,
+    out: Linear,
+    norm2: RmsNorm,
+    widen: Linear,
+    /// With GELU, as from T5 1.1 on. The first T5 has a plain ReLU.
+    is_gated: bool,
+    narrow: Linear,
+}
+
+pub struct T5 {
+    /// These stay in their file: a text reads only a few rows of the first, and the second is small.
+    token_embedding: Stored,
+    distance_biases: Stored,
+    blocks: Vec<Block>,
+    final_norm: RmsNorm,
+    device: Device,
+    dtype: DType,
+}
+
+impl Block {
+    fn new(builder: &Builder, width: usize, heads: usize) -> Result<Self> {
+        let (attention, dense) = (builder.at("layer.0.SelfAttention"), builder.at("layer.1.DenseReluDense"));
+        let inner = attention.tensor("q.weight", &[None, Some(width)])?.shape[0];
+        attention.heads(inner, inner / heads)?;
+        let hidden = dense.tensor("wo.weight", &[Some(width), None])?.shape[1];
+        let is_gated = dense.has_tensor("wi_0.weight");
+        Ok(Self {
+            norm1: RmsNorm::new(&builder.at("layer.0.layer_norm"), width)?,
+            qkv: Linear::fused(&attention, &["q", "k", "v"], width, inner)?,
+            out: Linear::new(&attention.at("o"), inner, width)?,
+            norm2: RmsNorm::new(&builder.at("layer.1.layer_norm"), width)?,
+            widen: Linear::fused(&dense, if is_gated { &["wi_1", "wi_0"] } else { &["wi"] }, width, hidden)?,
+            is_gated,
+            narrow: Linear::new(&dense.at("wo"), hidden, width)?,
+        })
+    }
+
+    fn forward(&self, step: &Step, x: &Var, biases: &Tensor) -> Var {
+        let mut hidden = self.qkv.forward(step, &self.norm1.forward(step, x));
+        let x = self.out.forward_onto(step, &biased_attention(step.tape, &hidden, biases), x);
+        hidden = self.widen.forward(step, &self.norm2.forward(step, &x));
+        hidden = match self.is_gated {
+            true => gate(step.tape, &hidden, Activation::TanhGelu),
+            false => activate(step.tape, &hidden, Activation::Relu),
+        };
+        self.narrow.forward_onto(step, &hidden, &x)
+    }
+}
+
+impl T5 {
+    /// `tokens` is the size of the vocabulary.
+    pub fn new(builder: &Builder, tokens: usize) -> Result<Self> {
+        let encoder = builder.at("encoder");
+        let token_embedding = encoder.tensor("embed_tokens.weight", &[None, None])?.clone();
+        let (known, width) = (token_embedding.shape[0], token_embedding.shape[1]);
+        if known < tokens {
+            return Err(builder.problem(&format!("knows {known} tokens, and its tokenizer {tokens}")));
+        }
+        let biases = encoder.tensor("block.0.layer.0.SelfAttention.relative_attention_bias.weight", &[None, None])?;
+        builder.check_width(biases.shape[0])?;
+        let block = |block: &Builder| Block::new(block, width, biases.shape[1]);
+        let t5 = Self {
+            token_embedding,
+            distance_biases: biases.clone(),
+            blocks: encoder.list("block").iter().map(block).collect::<Result<_>>()?,
+            final_norm: RmsNorm::new(&encoder.at("final_layer_norm"), width)?,
+            device: builder.device().clone(),
+            dtype: builder.wide_dtype(),
+        };
+        encoder.check_all_used().map(|()| t5)
+    }
+
+    pub fn width(&self) -> usize {
+        self.token_embedding.shape[1]
+    }
+
+    /// A row for each of one text's `ids`.
+    pub fn encode<'m>(&'m self, step: &Step<'_, 'm>, ids: &[u32]) -> Var {
+        let (width, biases) = (self.width(), self.biases(ids.len()));
+        let embedded = self.device.filled(ids.len(), width, self.dtype, |bytes| {
+            let mut token = vec![0.0; width];
+            for (&id, bytes) in ids.iter().zip(bytes.chunks_mut(width * self.dtype.size())) {
+                self.token_embedding.read(id as usize * width, &mut token);
+                self.dtype.encode(&token, bytes);
+            }
+        });
+        let hidden = self.blocks.iter().fold(Var::from(embedded), |x, block| {
+            let biases = biases.clone();
+            step.segment(move |step| block.forward(step, &x, &biases))
+        });
+        self.final_norm.forward(step, &hidden)
+    }
+
+    /// As `biased_attention` takes them. Near distances have a bucket each, and far ones share by their logarithm.
+    fn biases(&self, length: usize) -> Tensor {
+        let (each_way, heads) = (self.distance_biases.shape[0] / 2, self.distance_biases.shape[1]);
+        let (near, columns) = (each_way / 2, (2 * length).next_multiple_of(4));
+        let bucket = |column: usize| {
+            let distance = column.abs_diff(length - 1);
+            let far = (distance as f32 / near as f32).ln() / (FURTHEST / near as f32).ln() * (each_way - near) as f32;
+            let own = if distance < near { distance } else { (near + far as usize).min(each_way - 1) };
+            own + if column >= length { each_way } else { 0 }
+        };
+        self.device.filled(heads, columns, DType::F32, |bytes| {
+            let table = self.distance_biases.to_vec();
+            for (index, bias) in bytemuck::cast_slice_mut::<_, f32>(bytes).iter_mut().enumerate() {
+                *bias = table[bucket(index % columns) * heads + index / columns];
+            }
+        })
+    }
+}
