@@ -42,7 +42,7 @@ impl Loader {
     }
 
     pub fn builder<'a>(&'a self, weights: &'a Weights, path: &str, role: Role) -> Builder<'a> {
-        Builder { loader: self, weights, path: path.to_owned(), role, trained: None }
+        Builder { loader: self, weights, path: path.to_owned(), role, is_delicate: false, trained: None }
     }
 
     /// The layers built so far that an adapter can change.
@@ -57,6 +57,7 @@ pub struct Builder<'a> {
     weights: &'a Weights,
     pub(super) path: String,
     role: Role,
+    is_delicate: bool,
     trained: Option<&'a Trained>,
 }
 
@@ -72,6 +73,11 @@ impl<'a> Builder<'a> {
     /// Its layers will read and train the values in `trained`, which holds each of its tensors.
     pub fn training(self, trained: &'a Trained) -> Self {
         Self { trained: Some(trained), ..self }
+    }
+
+    /// For layers whose errors reach everything, and that add little to a step's memory. Any quantising holds them in int8.
+    pub fn delicate(&self) -> Self {
+        Self { is_delicate: true, ..self.clone() }
     }
 
     pub fn device(&self) -> &Device {
@@ -163,7 +169,11 @@ impl<'a> Builder<'a> {
     }
 
     fn frozen(&self, parts: &[Named], dtype: DType) -> Weight {
-        Weight::Frozen(self.loader.shelf.place(parts.iter().map(|&(_, part)| part.clone()).collect(), dtype))
+        Weight::Frozen(self.loader.shelf.place(
+            parts.iter().map(|&(_, part)| part.clone()).collect(),
+            dtype,
+            self.is_delicate,
+        ))
     }
 
     /// `tensor`, with its whole name.

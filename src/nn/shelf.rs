@@ -7,7 +7,8 @@ use crate::weights::Stored;
 
 pub(super) struct Shelf {
     device: Device,
-    code: Option<(Code, Tensor)>,
+    /// For ordinary layers and for delicate ones, each with its levels.
+    codes: Option<[(Code, Tensor); 2]>,
     /// No matrix is placed on the device that would take its memory past this. A part that is
     /// dropped, such as a text encoder, thus leaves its room to the next.
     full_at_bytes: u64,
@@ -18,16 +19,19 @@ impl Shelf {
         let levels = |code: Code| (code, device.upload(&code.levels(), 1 << code.bits(), DType::F32));
         Self {
             device: device.clone(),
-            code: Code::of(holding.quantize).map(levels),
+            codes: Code::of(holding.quantize).map(|code| [code, Code::Int8].map(levels)),
             full_at_bytes: device.meter().live_bytes().saturating_add(holding.resident_bytes),
         }
     }
 
     /// Stacks `parts`, which have one shape, into a matrix that is `dtype` when it is used.
-    pub fn place(&self, parts: Vec<Stored>, dtype: DType) -> Frozen {
+    pub fn place(&self, parts: Vec<Stored>, dtype: DType, is_delicate: bool) -> Frozen {
         let layout = Layout::of(&parts[0].shape);
         let (rows, columns) = (parts.len() * layout.padded_rows(), layout.columns());
-        let coding = self.code.clone().filter(|_| !layout.is_narrow());
+        let coding = self.codes.clone().filter(|_| !layout.is_narrow()).map(|[asked, finest]| {
+            let loses_nothing = asked.0 == Code::Fp8 && parts[0].is_fp8();
+            if is_delicate && !loses_nothing { finest } else { asked }
+        });
         let coding = coding.map(|(code, levels)| Coding { code, levels, columns, dtype });
         let code = coding.as_ref().map(|coding| coding.code);
         // Words of codes travel as the bits of fp32.

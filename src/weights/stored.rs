@@ -77,7 +77,7 @@ impl Stored {
         }
     }
 
-    pub(super) fn is_fp8(&self) -> bool {
+    pub fn is_fp8(&self) -> bool {
         matches!(self.dtype, Dtype::F8_E4M3 | Dtype::F8_E5M2)
     }
 

@@ -6,12 +6,13 @@ use super::model::Denoiser;
 use super::transformer::Input;
 use super::*;
 use crate::adapters::Network;
-use crate::config::Precision;
+use crate::config::{Precision, Quantize};
 use crate::device::{DType, Device};
 use crate::models::Checkpoint;
 use crate::models::parity::{compare_gradients, images, loader, values};
 use crate::nn::{Adapters, Step};
 use crate::ops::{Loss, SquareSum, Tape, stack_rows};
+use crate::precision::{Holding, Policy};
 use crate::progress::Silent;
 use crate::testing::{assert_close, fixture, fixture_path, on_each_device, options, step_plan};
 use crate::weights::{Export, Saved, locate};
@@ -115,6 +116,26 @@ on_each_device! {
         });
         assert_close("prediction", &narrow[0], &wide[0], 2e-2);
         assert_close("gradients", &narrow[1], &wide[1], 2e-2);
+    }
+}
+
+#[test]
+fn quantised_weights_give_nearly_the_dense_gradient() {
+    let dot = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum::<f64>();
+    for [name, adapter, toml] in [KOHYA, KONTEXT] {
+        let gradient = |quantize: Quantize| {
+            let (family, inputs) =
+                (open(&fixture_path("flux/dev"), toml), fixture(&format!("flux/{name}-step.safetensors")));
+            let loader = Loader::holding(&Device::cpu(), Policy::FULL, Holding::resident(quantize));
+            Vec::from_iter(step(family, adapter, &inputs, &loader, 1.0).2.into_iter().flat_map(|saved| saved.values))
+        };
+        let dense = gradient(Quantize::None);
+        let cosines = [Quantize::Int8, Quantize::Fp8, Quantize::Nf4].map(gradient).map(|own| {
+            assert!(own != dense);
+            dot(&own, &dense) / (dot(&own, &own) * dot(&dense, &dense)).sqrt()
+        });
+        println!("{name}, in int8, fp8 and nf4: {cosines:.4?}");
+        assert!(cosines[0] > 0.99 && cosines[1] > 0.99 && cosines[2] > 0.95);
     }
 }
 

@@ -37,7 +37,8 @@ pub struct Reader {
 
 impl Reader {
     pub fn new(family: &Flux, loader: &Loader, only_texts: Option<&[Wording]>) -> Result<Self> {
-        let (parts, builder) = (&family.parts, |name| loader.builder(&family.parts.weights, name, Role::Ordinary));
+        let (parts, builder) =
+            (&family.parts, |name| loader.builder(&family.parts.weights, name, Role::Ordinary).delicate());
         let clip = Clip::new(&builder("text_encoder"), &parts.clip)?;
         let t5 = T5::new(&builder("text_encoder_2"), family.t5_vocabulary)?;
         let mut reader = Self {

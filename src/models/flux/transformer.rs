@@ -49,11 +49,11 @@ pub struct Transformer {
 impl Transformer {
     /// `text_widths` are those of T5 and of CLIP.
     pub fn new(builder: &Builder, text_widths: [usize; 2], rotary_widths: [usize; 3]) -> Result<Self> {
-        let picture_in = Linear::new(&builder.at("x_embedder"), TOKEN_WIDTH, None)?;
+        let outer = builder.delicate();
+        let picture_in = Linear::new(&outer.at("x_embedder"), TOKEN_WIDTH, None)?;
         let (width, head_width) = (picture_in.outputs(), rotary_widths.iter().sum());
         builder.heads(width, head_width)?;
-        let embedder =
-            |name: &str, inputs| Perceptron::new(&builder.at("time_text_embed").at(name), inputs, Some(width));
+        let embedder = |name: &str, inputs| Perceptron::new(&outer.at("time_text_embed").at(name), inputs, Some(width));
         let double = builder.list("transformer_blocks").into_iter().map(|at| Block::double(&at, width, head_width));
         let single =
             builder.list("single_transformer_blocks").into_iter().map(|at| Block::single(&at, width, head_width));
@@ -62,11 +62,11 @@ impl Transformer {
             time: embedder("timestep_embedder", WAVES)?,
             guidance: guidance.map(|_| embedder("guidance_embedder", WAVES)).transpose()?,
             pooled: embedder("text_embedder", text_widths[1])?,
-            text_in: Linear::new(&builder.at("context_embedder"), text_widths[0], width)?,
+            text_in: Linear::new(&outer.at("context_embedder"), text_widths[0], width)?,
             picture_in,
             blocks: double.chain(single).collect::<Result<_>>()?,
-            last_modulation: Linear::new(&builder.at("norm_out.linear"), width, 2 * width)?,
-            picture_out: Linear::new(&builder.at("proj_out"), width, TOKEN_WIDTH)?,
+            last_modulation: Linear::new(&outer.at("norm_out.linear"), width, 2 * width)?,
+            picture_out: Linear::new(&outer.at("proj_out"), width, TOKEN_WIDTH)?,
             rotary_widths,
             device: builder.device().clone(),
             narrow: builder.dtype(),

@@ -36,7 +36,8 @@ pub struct Reader {
 impl Reader {
     pub fn new(family: &StableDiffusion, loader: &Loader, only_texts: Option<&[Wording]>) -> Result<Self> {
         let parts = &family.parts;
-        let encoder = |(config, name)| Clip::new(&loader.builder(&parts.weights, name, Role::Ordinary), config);
+        let encoder =
+            |(config, name)| Clip::new(&loader.builder(&parts.weights, name, Role::Ordinary).delicate(), config);
         let encoders = parts.encoders.iter().zip(ENCODERS).map(encoder).collect::<Result<Vec<_>>>()?;
         let pooled = encoders.last().map(Clip::pooled_width).filter(|_| parts.spec.is_told_sizes);
         let mut reader = Self {
