@@ -17,6 +17,16 @@ pub enum Activation {
     QuickGelu,
     /// `1 / sqrt(x)`, for a sum of squares.
     InverseRoot,
+    Tanh,
+}
+
+/// Which half of each row is activated, and then multiplies the other half.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Gate {
+    /// The whole row is activated.
+    None,
+    First,
+    Second,
 }
 
 /// Abramowitz and Stegun 7.1.26, halved: the normal tail to 1e-7, highest power first.
@@ -29,7 +39,7 @@ pub const QUICK_GELU_SLOPE: f32 = 1.702;
 /// Keeps `InverseRoot` and its derivative finite.
 pub const LEAST_SQUARE: f32 = 1e-14;
 
-/// Each activation is `x * gate(x)`. Returns the gate and its derivative.
+/// Each activation but `Tanh` is `x * gate(x)`. Returns the gate and its derivative.
 #[cube]
 fn gate(x: Quad<f32>, #[comptime] kind: Activation) -> (Quad<f32>, Quad<f32>) {
     let one = splat(1.0f32);
@@ -64,29 +74,53 @@ fn gate(x: Quad<f32>, #[comptime] kind: Activation) -> (Quad<f32>, Quad<f32>) {
 }
 
 #[cube]
+fn hyperbolic_tangent(x: Quad<f32>) -> Quad<f32> {
+    splat(2.0f32) / (splat(1.0f32) + min(x * splat(-2.0f32), splat(80.0f32)).exp()) - splat(1.0f32)
+}
+
+#[cube]
 pub(crate) fn activate(x: Quad<f32>, #[comptime] kind: Activation) -> Quad<f32> {
-    let (value, _) = gate(x, kind);
-    x * value
+    if comptime![kind == Activation::Tanh] {
+        hyperbolic_tangent(x)
+    } else {
+        let (value, _) = gate(x, kind);
+        x * value
+    }
 }
 
 #[cube]
 pub(crate) fn derivative(x: Quad<f32>, #[comptime] kind: Activation) -> Quad<f32> {
-    let (value, slope) = gate(x, kind);
-    fma(x, slope, value)
+    if comptime![kind == Activation::Tanh] {
+        let value = hyperbolic_tangent(x);
+        splat(1.0f32) - value * value
+    } else {
+        let (value, slope) = gate(x, kind);
+        fma(x, slope, value)
+    }
 }
 
-/// `out = f(x)` or, when `gated`, the first half of `x` times `f` of the second half.
+/// The quad that is activated, and the one that it multiplies, for `quad` of an output `width` wide.
+#[cube]
+fn halves(quad: usize, width: usize, #[comptime] gated: Gate) -> (usize, usize) {
+    let argument = quad + width * comptime![usize::from(gated == Gate::Second)];
+    (argument, quad + width * comptime![usize::from(gated == Gate::First)])
+}
+
+/// `out = f(x)` or, when `gated`, `f` of one half of `x` times the other.
 #[cube(launch_unchecked)]
 pub fn activation_forward<E: Float>(
     x: &Matrix<E>,
     out: &mut Matrix<E>,
     #[comptime] kind: Activation,
-    #[comptime] gated: bool,
+    #[comptime] gated: Gate,
     #[define(E)] _type: ElemType,
 ) {
     let (row, quad) = own_place(out.width);
-    let first = x.get(row, quad);
-    let value = if gated { first * activate(x.get(row, out.width + quad), kind) } else { activate(first, kind) };
+    let (argument, factor) = halves(quad, out.width, gated);
+    let mut value = activate(x.get(row, argument), kind);
+    if comptime![gated != Gate::None] {
+        value *= x.get(row, factor);
+    }
     out.set(row, quad, value);
 }
 
@@ -96,17 +130,16 @@ pub fn activation_backward<E: Float>(
     out_gradient: &Matrix<E>,
     gradient: &mut Matrix<E>,
     #[comptime] kind: Activation,
-    #[comptime] gated: bool,
+    #[comptime] gated: Gate,
     #[define(E)] _type: ElemType,
 ) {
     let (row, quad) = own_place(out_gradient.width);
-    let (first, incoming) = (x.get(row, quad), out_gradient.get(row, quad));
-    if gated {
-        let second_quad = out_gradient.width + quad;
-        let second = x.get(row, second_quad);
-        gradient.set(row, quad, incoming * activate(second, kind));
-        gradient.set(row, second_quad, incoming * first * derivative(second, kind));
-    } else {
-        gradient.set(row, quad, incoming * derivative(first, kind));
+    let (argument, factor) = halves(quad, out_gradient.width, gated);
+    let value = x.get(row, argument);
+    let mut incoming = out_gradient.get(row, quad);
+    if comptime![gated != Gate::None] {
+        gradient.set(row, factor, incoming * activate(value, kind));
+        incoming *= x.get(row, factor);
     }
+    gradient.set(row, argument, incoming * derivative(value, kind));
 }

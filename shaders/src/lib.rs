@@ -19,6 +19,7 @@ pub mod combine;
 pub mod contraction;
 pub mod dequantise;
 pub mod factored_update;
+pub mod gather_rows;
 pub mod group_norm;
 pub mod layer_norm;
 pub mod loss;

@@ -24,7 +24,8 @@ fn turn(value: Quad<f32>, turns: &Matrix<f32>, row: usize, quad: usize, sign: f3
     turned
 }
 
-/// A group is as wide as `gain`. With `backward`, `out` is the gradient of `x`.
+/// A group is as wide as `gain`, and is divided only if it `normalises`.
+/// With `backward`, `out` is the gradient of `x`.
 #[cube(launch_unchecked)]
 pub fn rms_norm<E: Float>(
     x: &Matrix<E>,
@@ -33,6 +34,7 @@ pub fn rms_norm<E: Float>(
     out_gradient: &Matrix<E>,
     out: &mut Matrix<E>,
     epsilon: f32,
+    #[comptime] normalises: bool,
     #[comptime] backward: bool,
     #[define(E)] _type: ElemType,
 ) {
@@ -49,9 +51,15 @@ pub fn rms_norm<E: Float>(
             weighted = fma(incoming * gain.get(0usize, quad), value, weighted);
         }
     }
-    let inverse = splat(cube_sum(lane_sum(squares), UNITS) / count + epsilon).inverse_sqrt();
+    let mut inverse = splat(1.0f32);
+    if normalises {
+        inverse = splat(cube_sum(lane_sum(squares), UNITS) / count + epsilon).inverse_sqrt();
+    }
     if backward {
-        let slope = splat(cube_sum(lane_sum(weighted), UNITS) / count) * inverse * inverse;
+        let mut slope = splat(0.0f32);
+        if normalises {
+            slope = splat(cube_sum(lane_sum(weighted), UNITS) / count) * inverse * inverse;
+        }
         for quad in range_stepped(UNIT_POS as usize, gain.width, UNITS) {
             let incoming = turn(out_gradient.get(row, first + quad), turns, row, quad, -1.0f32);
             let along = x.get(row, first + quad) * slope;

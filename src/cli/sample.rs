@@ -11,7 +11,7 @@ use crate::config::SamplePrompt;
 use crate::data::ControlPicture;
 use crate::device;
 use crate::error::{Error, Problems, Result};
-use crate::models::{Checkpoint, Facts, Size};
+use crate::models::{Checkpoint, Facts, Guidance, Size};
 use crate::ops::check::calibrate;
 use crate::precision::Policy;
 use crate::progress::Progress;
@@ -33,16 +33,16 @@ struct Arguments {
     /// A LoRA, LoCon, DoRA, LoHa or LoKr in kohya's layout, a LoRA in diffusers', a ControlNet or an LLLite; may be repeated
     #[arg(long, value_name = "FILE[:STRENGTH]")]
     adapter: Vec<String>,
-    /// The picture that a ControlNet or an LLLite follows, or that Kontext edits. It sets the size, unless --width or --height does
+    /// The picture that a ControlNet or an LLLite follows, or that Kontext or Flux.2 edits. It sets the size, unless --width or --height does
     #[arg(long = "control_image", alias = "control-image", visible_alias = "image")]
     control_image: Option<PathBuf>,
     /// What to steer away from
     #[arg(long, allow_hyphen_values = true)]
     negative: Option<String>,
-    /// Denoising steps [default: 25; 28 for Flux, and 4 for schnell]
+    /// Denoising steps [default: the family's own; 25 for SDXL]
     #[arg(long, value_parser = value_parser!(u16).range(1..=1000))]
     steps: Option<u16>,
-    /// The guidance scale; 1 is none [default: 5; 3.5 for Flux]
+    /// The guidance scale; 1 is none, or 0 for Z-Image [default: the family's own; 5 for SDXL]
     #[arg(long, value_parser = finite)]
     cfg: Option<f32>,
     /// The same seed starts from the same noise as in ComfyUI and diffusers
@@ -67,7 +67,7 @@ pub fn command() -> Command {
             &flags::DEVICE[..],
             &flags::QUANTIZE,
             &["mixed_precision", "vae", "v_parameterization", "zero_terminal_snr", "clip_skip"],
-            &["ae", "clip_l", "t5xxl", "t5xxl_max_token_length", "apply_t5_attn_mask"],
+            &["ae", "clip_l", "t5xxl", "t5xxl_max_token_length", "apply_t5_attn_mask", "text_encoder", "tokenizer"],
         ]
         .concat(),
     )
@@ -130,11 +130,11 @@ pub fn run(matches: &ArgMatches, console: &Console) -> Result<()> {
     let fit = artist.fit(&request, &device, options.memory().limit)?;
 
     console.note(&format!("Device: {}", device.description()));
-    let unused = (request.negative.is_some() && !request.is_guided(facts)).then(|| match facts.is_distilled {
-        true => format!("--negative does nothing for {}.", facts.name),
-        false => "--negative does nothing unless --cfg is above 1.".to_owned(),
-    });
-    [other_precision, unused]
+    let unused = (request.negative.is_some() && !request.is_guided(facts))
+        .then(|| format!("--negative does nothing {}.", facts.why_unguided("--cfg")));
+    let needless = (cfg.is_some() && facts.guidance == Guidance::None)
+        .then(|| format!("--cfg does nothing for this {}, which was distilled to need none.", facts.name));
+    [other_precision, unused, needless]
         .into_iter()
         .flatten()
         .chain(calibrate(&device, policy)?)

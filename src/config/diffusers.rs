@@ -7,6 +7,8 @@ use super::setting::Arity;
 #[derive(Clone, Copy)]
 pub enum Meaning {
     Option(&'static str),
+    /// An option that, under this name, implies a LoRA and no other network.
+    OfLora(&'static str),
     /// A switch that is on when this one is off.
     Opposite(&'static str),
     /// A switch that gives an option one of its values: the option, and the value.
@@ -35,11 +37,16 @@ const fn switch(name: &'static str, meaning: Meaning) -> Alias {
 
 pub const ALIASES: &[Alias] = &[
     value("pretrained_vae_model_name_or_path", Meaning::Option("vae")),
+    value("pretrained_text_encoder_4_name_or_path", Meaning::Option("text_encoder")),
+    value("pretrained_tokenizer_4_name_or_path", Meaning::Option("tokenizer")),
+    value("cond_image_column", Meaning::OfLora("conditioning_image_column")),
     switch("fp8_base", Meaning::Choice("quantize", "fp8")),
     switch("fp8_base_unet", Meaning::Choice("quantize", "fp8")),
     value("repeats", Meaning::Option("dataset_repeats")),
     value("image_interpolation_mode", Meaning::Option("resize_interpolation")),
     value("proportion_empty_prompts", Meaning::Option("caption_dropout_rate")),
+    value("caption_dropout", Meaning::Option("caption_dropout_rate")),
+    switch("use_aspect_ratio_buckets", Meaning::Option("enable_bucket")),
     switch("random_flip", Meaning::Option("flip_aug")),
     switch("center_crop", Meaning::Opposite("random_crop")),
     value("rank", Meaning::Option("network_dim")),

@@ -39,7 +39,7 @@ pub const FOREIGN: &[Foreign] = &[
             persistent_data_loader_workers disable_mmap_load_safetensors skip_cache_check cache_info allow_tf32 \
             sdxl use_safetensors fused_backward_pass ddp_gradient_as_bucket_view ddp_static_graph async_upload \
             log_config console_log_simple set_grads_to_none pre_compute_text_embeddings upcast_before_saving \
-            mem_eff_save",
+            mem_eff_save offload skip_final_inference enable_npu_flash_attention fsdp_text_encoder remote_text_encoder",
     },
     Foreign {
         treatment: Treatment::NoEffect,
@@ -62,18 +62,23 @@ pub const FOREIGN: &[Foreign] = &[
         names: "variant cache_dir",
     },
     Foreign {
+        treatment: Treatment::Warn("samples are drawn from validation_prompt or sample_prompts"),
+        arity: Arity::One,
+        names: "final_validation_prompt",
+    },
+    Foreign {
         treatment: Treatment::Refuse { unless: None },
         arity: Arity::Switch,
         names: "v2 weighted_captions no_token_padding resume_from_huggingface \
             skip_until_initial_step scale_lr do_edm_style_training debug_dataset \
-            train_inpainting",
+            train_inpainting do_fp8_training",
     },
     Foreign {
         treatment: Treatment::Refuse { unless: None },
         arity: Arity::Many,
         names: "dataset_class initial_epoch initial_step base_weights face_crop_aug_range \
             skip_image_resolution lr_scheduler_type learning_rate_te learning_rate_te1 learning_rate_te2 \
-            block_lr loraplus_lr_ratio",
+            block_lr loraplus_lr_ratio aspect_ratio_buckets bnb_quantization_config_path text_encoder_out_layers",
     },
     only("network_multiplier", "1"),
     only("revision", "main"),

@@ -104,7 +104,7 @@ options! {
         max_token_length: u64 = 75;
         /// For SD 1.5: 2 leaves out the text encoder's last layer, and so on. SDXL ignores it.
         clip_skip: Option<Count<24>> = None;
-        /// Encode the captions once and drop the text encoders, which must not train. For Flux, only T5.
+        /// Encode the captions once and drop the text encoders, which must not train. For Flux.1, only T5. Later families always do.
         cache_text_encoder_outputs: bool = false;
         /// The same as `cache_text_encoder_outputs`: the outputs stay in the host's memory.
         cache_text_encoder_outputs_to_disk: bool = false;
@@ -115,18 +115,22 @@ options! {
         /// Where fp16's dynamic loss scale starts.
         initial_loss_scale: f64 = 65536.0;
     }
-    "Flux" {
+    "Flux and later families" {
         /// Flux's VAE, if the model is only the transformer's file.
         ae: Option<PathBuf> = None;
         /// Its CLIP, likewise.
         clip_l: Option<PathBuf> = None;
         /// Its T5, likewise.
         t5xxl: Option<PathBuf> = None;
-        /// Tokens of a text that T5 reads. Unset, 512, or 256 for schnell.
+        /// The folder or Hub id of a language model, in place of the model's own. HiDream needs one: Llama 3.1 8B Instruct.
+        text_encoder: Option<PathBuf> = None;
+        /// Its tokenizer's folder or Hub id, if that is elsewhere.
+        tokenizer: Option<PathBuf> = None;
+        /// Tokens of a text that T5 or the language model reads. Unset, 512; 256 for schnell, and 128 for HiDream.
         t5xxl_max_token_length: Option<Count<1024>> = None;
         /// Hide T5's padding from all attention. Short texts then take less time.
         apply_t5_attn_mask: bool = false;
-        /// The guidance scale that the model is told in training. schnell is told none.
+        /// The guidance scale that the model is told in training. Only Flux.1 dev, Kontext and Flux.2 are told one.
         guidance_scale: f64 = 3.5;
     }
     "Flow matching" {
@@ -374,8 +378,8 @@ options! {
         output_name: String = "last".into();
         /// The adapter's file format.
         save_model_as: SaveFormat = SaveFormat::Safetensors;
-        /// Whose names the adapter's tensors get. diffusers' layout holds only a plain LoRA, LoCon or DyLoRA.
-        adapter_layout: AdapterLayout = AdapterLayout::Kohya;
+        /// Whose names the adapter's tensors get. diffusers' layout holds only a plain LoRA, LoCon or DyLoRA. Unset, it is that for the families after Flux.1, where it can be, and else kohya's.
+        adapter_layout: Option<AdapterLayout> = None;
         /// The dtype in the adapter's file.
         save_precision: SavePrecision = SavePrecision::Float;
         /// Also save NAME-000001.safetensors and so on, after this many epochs.

@@ -20,6 +20,7 @@ fn page() -> Result<String, std::fmt::Error> {
     for alias in ALIASES {
         let meaning = match alias.meaning {
             Meaning::Option(own) => format!("`{own}`"),
+            Meaning::OfLora(own) => format!("`{own}`, for a LoRA"),
             Meaning::Opposite(own) => format!("The opposite of `{own}`"),
             Meaning::Choice(own, value) => format!("`{own}` set to {value}"),
             Meaning::Argument(list, name) => format!("`{name}` in `{list}`"),

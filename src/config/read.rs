@@ -92,6 +92,11 @@ impl Given {
         };
         match alias.meaning {
             Meaning::Option(own) => self.entries.insert(own.into(), entry),
+            Meaning::OfLora(own) => {
+                let implied = Entry { value: "networks.lora".into(), place: entry.place.clone() };
+                self.entries.entry("network_module".into()).or_insert(implied);
+                self.entries.insert(own.into(), entry)
+            }
             Meaning::Opposite(own) => {
                 entry.value = bool::read(&entry.value).map_or(entry.value, |is_on| (!is_on).into());
                 self.entries.insert(own.into(), entry)

@@ -29,6 +29,8 @@ pub struct Meter {
     /// When present, each op is waited for and timed.
     pub ops: RefCell<Option<BTreeMap<&'static str, OpTotals>>>,
     refused_bytes: Cell<Option<usize>>,
+    /// What the next read reports.
+    pub(super) deferred: Cell<Option<Error>>,
 }
 
 impl Meter {
@@ -63,6 +65,7 @@ impl Meter {
 
     pub(super) fn forget_refusal(&self) {
         self.refused_bytes.set(None);
+        self.deferred.set(None);
     }
 
     pub fn is_exhausted(&self) -> bool {

@@ -83,6 +83,7 @@ impl Device {
     /// The values of several tensors, in one trip to the device. A rehearsal gives none.
     pub fn read(&self, tensors: &[&Tensor]) -> Result<Vec<Vec<f32>>> {
         self.meter().read_backs.update(|count| count + 1);
+        self.meter().deferred.take().map_or(Ok(()), Err)?;
         match self.engine() {
             Engine::Cpu => {
                 self.meter().check_allocations()?;
@@ -201,6 +202,14 @@ impl Tensor {
 
     pub fn to_vec(&self) -> Result<Vec<f32>> {
         Ok(self.device().read(&[self])?.swap_remove(0))
+    }
+
+    /// For the middle of a pass. If it fails there are no values, as in a rehearsal, and the next read reports it.
+    pub fn peek(&self) -> Vec<f32> {
+        self.to_vec().unwrap_or_else(|error| {
+            self.device().meter().deferred.set(Some(error));
+            Vec::new()
+        })
     }
 
     pub fn host(&self) -> HostView<'_> {

@@ -8,8 +8,12 @@ pub struct Perceptron([Linear; 2]);
 
 impl Perceptron {
     pub fn new(builder: &Builder, inputs: usize, outputs: Option<usize>) -> Result<Self> {
-        let first = Linear::new(&builder.at("linear_1"), inputs, None)?;
-        let second = Linear::new(&builder.at("linear_2"), first.outputs(), outputs)?;
+        Self::named(builder, ["linear_1", "linear_2"], inputs, outputs)
+    }
+
+    pub fn named(builder: &Builder, names: [&str; 2], inputs: usize, outputs: Option<usize>) -> Result<Self> {
+        let first = Linear::new(&builder.at(names[0]), inputs, None)?;
+        let second = Linear::new(&builder.at(names[1]), first.outputs(), outputs)?;
         Ok(Self([first, second]))
     }
 

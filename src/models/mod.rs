@@ -3,14 +3,20 @@
 mod clip;
 mod control;
 mod controlnet;
+mod decoder;
 mod embedding;
 mod flow;
 mod flux;
+mod flux2;
+mod guidance;
+mod hidream;
 mod image;
-
+mod known;
+mod layerwise;
 #[cfg(test)]
 mod parity;
 mod prompt;
+mod qwen_image;
 mod resnet;
 mod sd15;
 mod sdxl;
@@ -18,11 +24,13 @@ mod stable_diffusion;
 mod t5;
 mod unet;
 mod vae;
+mod z_image;
 
+pub use guidance::Guidance;
 pub use image::{Image, Size};
 
 use crate::adapters::{Control, Target};
-use crate::config::{ControlPlan, LossPlan, ModelPlan, Sampler, Schedule, StepPlan};
+use crate::config::{AdapterLayout, ControlPlan, LossPlan, ModelPlan, Sampler, Schedule, StepPlan};
 use crate::device::Device;
 use crate::error::{Error, Problems, Result};
 use crate::nn::{Adapters, Loader, Site, Step};
@@ -30,7 +38,7 @@ use crate::ops::Loss;
 use crate::precision::Policy;
 use crate::progress::Progress;
 use crate::random::Key;
-use crate::weights::{self, Weights};
+use crate::weights::Weights;
 use flux::Flux;
 use stable_diffusion::StableDiffusion;
 
@@ -77,15 +85,22 @@ pub struct Facts {
     pub usual_guidance: f32,
     /// The `lora_layers` of diffusers' script.
     pub usual_layers: &'static str,
-    /// It draws in one pass a step: it is told the guidance scale, and has no use for a negative prompt.
-    pub is_distilled: bool,
+    pub usual_layout: AdapterLayout,
+    pub guidance: Guidance,
     /// It reads a control picture itself, as the `ImageEncoder` gives it.
     pub reads_references: bool,
-    /// The most values that one cached text holds.
-    pub text_values: usize,
+    /// The most values that one cached text holds in the host's memory. `None` if its text encoders are too large
+    /// to stay loaded, so that it caches every text that it can, in a file.
+    pub text_values: Option<usize>,
 }
 
 impl Facts {
+    /// Ends a sentence that says that a negative prompt does nothing. `option` sets the guidance scale.
+    pub fn why_unguided(self, option: &str) -> String {
+        let above = |neutral| format!("unless {option} is above {neutral}");
+        self.guidance.neutral_scale().map_or_else(|| format!("for {}", self.name), above)
+    }
+
     /// Refuses `sides`, set by `option`, that are no whole number of patches.
     pub fn check_sides(self, option: &str, sides: &[usize]) -> Result<()> {
         match sides.iter().find(|side| !side.is_multiple_of(self.patch_side)) {
@@ -119,6 +134,13 @@ pub enum Wording {
     Caption(String),
     /// Of a picture to draw. As in ComfyUI, it may hold `(word:1.2)` and have any length.
     Prompt(String),
+}
+
+impl Wording {
+    fn text(&self) -> &str {
+        let (Self::Caption(text) | Self::Prompt(text)) = self;
+        text
+    }
 }
 
 /// One picture of a batch.
@@ -203,6 +225,8 @@ pub struct Descent {
     pub strides: Vec<Stride>,
     /// What the clean latents are multiplied by at a sigma.
     pub signal: fn(f32) -> f32,
+    /// Makes latents of a size from noise, in the order in which the family's pipeline draws it.
+    pub arrange_noise: fn(Size, &[f32]) -> Image,
 }
 
 impl Descent {
@@ -212,6 +236,7 @@ impl Descent {
         Self {
             start,
             signal: |_| 1.0,
+            arrange_noise: Image::from_planes,
             strides: levels.iter().zip(ends).map(|(&from, to)| Stride { from, to, carry: 1.0 }).collect(),
         }
     }
@@ -225,7 +250,7 @@ pub struct Conditions<'a> {
     pub size: Size,
     /// As `Example::control`.
     pub control: Option<&'a Image>,
-    /// For a family that `is_distilled`.
+    /// For a family that is told it.
     pub guidance: f32,
 }
 
@@ -250,11 +275,7 @@ pub struct Checkpoint {
 impl Checkpoint {
     /// Opens a model by its path or Hub id. It reads no weights.
     pub fn open(plan: &ModelPlan, progress: &dyn Progress) -> Result<Self> {
-        let location = weights::locate(&plan.path, progress)?;
-        if flux::is_flux(&location, plan)? {
-            return Self::check(Box::new(Flux::open(location, plan, progress)?));
-        }
-        Self::check(Box::new(StableDiffusion::open(location, plan, progress)?))
+        Self::check(known::open(plan, progress)?)
     }
 
     /// Flux.1 dev at its real widths, with random weights in this many double and single blocks.

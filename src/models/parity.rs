@@ -1,6 +1,7 @@
 //! Compares each family's parts with what diffusers, transformers and PEFT compute on the same weights.
 
 use super::clip::Tokenizer;
+use super::flow::parity::compare_later;
 use super::resnet::{Resnet, ResnetStyle};
 use super::stable_diffusion::model::Denoiser;
 use super::unet::transformer::Block;
@@ -14,7 +15,7 @@ use crate::ops::{Grid, SquareSum, Tape, Var};
 use crate::precision::Role;
 use crate::progress::Silent;
 use crate::testing::{self, assert_close, fixture, fixture_path, on_each_device, options, step_plan};
-use crate::weights::{Saved, Weights, read_json};
+use crate::weights::{self, Saved, Weights, read_json};
 
 /// Each sample of a tensor that PyTorch holds as `[samples, channels, height, width]`.
 pub(super) fn images(file: &Weights, name: &str) -> Vec<Image> {
@@ -38,24 +39,44 @@ pub(super) fn family(name: &str, toml: &str) -> StableDiffusion {
     StableDiffusion::open(weights::locate(&plan.path, &Silent).unwrap(), &plan, &Silent).unwrap()
 }
 
-/// The bounds are for outputs and all gradients together, and for each gradient alone.
-fn compare_step(device: &Device, precision: Precision, loss_scale: f32, bound: f64, bound_for_each: f64) {
-    for (model, prefix, rank) in [("sdxl.safetensors", "", 6), ("sd15.safetensors", "sd15-", 2)] {
-        let (family, adapter) = (family(model, ""), fixture_path(&format!("{prefix}lora.safetensors")));
-        let model = Denoiser::new(&family, &loader(device, precision), None).unwrap();
-        let plan =
-            step_plan(&format!("network_dim = {rank}\nnetwork_alpha = {}\nnetwork_weights = {adapter:?}", rank / 2))
-                .network;
-        let network = Network::new(device, &Checkpoint::check(Box::new(family)).unwrap().targets, &plan, 0).unwrap();
-        compare_with(
-            &fixture(&format!("{prefix}step.safetensors")),
-            &model,
-            &network,
-            loss_scale,
-            bound,
-            bound_for_each,
-        );
+pub struct Trial<'a> {
+    pub device: &'a Device,
+    pub precision: Precision,
+    pub loss_scale: f32,
+    /// For outputs and all gradients together, and for each gradient alone.
+    pub bounds: [f64; 2],
+}
+
+type Compare = fn(&str, &Trial);
+
+/// Each fixture's name, and what compares its step.
+const FAMILIES: [(&str, Compare); 10] = [
+    ("sdxl", compare_stable_diffusion),
+    ("sd15", compare_stable_diffusion),
+    ("kohya", flux::parity::compare),
+    ("masked", flux::parity::compare),
+    ("kontext", flux::parity::compare),
+    ("klein", compare_later),
+    ("flux2", compare_later),
+    ("z-image", compare_later),
+    ("qwen-image", compare_later),
+    ("hidream", compare_later),
+];
+
+fn compare_every_family(trial: &Trial) {
+    for (name, compare) in FAMILIES {
+        println!("{name}");
+        compare(name, trial);
     }
+}
+
+fn compare_stable_diffusion(name: &str, &Trial { device, precision, loss_scale, bounds }: &Trial) {
+    let (prefix, rank) = if name == "sdxl" { ("", 6) } else { ("sd15-", 2) };
+    let (family, adapter) = (family(&format!("{name}.safetensors"), ""), fixture_path(&format!("{prefix}lora.safetensors")));
+    let model = Denoiser::new(&family, &loader(device, precision), None).unwrap();
+    let plan = step_plan(&format!("network_dim = {rank}\nnetwork_alpha = {}\nnetwork_weights = {adapter:?}", rank / 2)).network;
+    let network = Network::new(device, &Checkpoint::check(Box::new(family)).unwrap().targets, &plan, 0).unwrap();
+    compare_with(&fixture(&format!("{prefix}step.safetensors")), &model, &network, loss_scale, bounds[0], bounds[1]);
 }
 
 fn compare_with(
@@ -131,11 +152,11 @@ pub(super) fn compare_gradients(
 
 on_each_device! {
     fn outputs_and_gradients_match_in_fp32(device) {
-        compare_step(&device, Precision::Fp32, 1.0, 1e-4, 1e-4);
+        compare_every_family(&Trial { device: &device, precision: Precision::Fp32, loss_scale: 1.0, bounds: [1e-4, 1e-4] });
     }
 
     fn outputs_and_gradients_match_in_fp16(device) {
-        compare_step(&device, Precision::Fp16, 1024.0, 2e-2, 1e-1);
+        compare_every_family(&Trial { device: &device, precision: Precision::Fp16, loss_scale: 1024.0, bounds: [2e-2, 1e-1] });
     }
 
     fn the_vae_matches(device) {
@@ -181,7 +202,7 @@ fn full_width_blocks(device: &Device, precision: Precision) -> [Vec<f32>; 2] {
         (loader.builder(&weights, "unet.mid_block", Role::Ordinary), Grid { samples: 1, height: 10, width: 13 });
     let block = Block::new(&builder.at("attentions.0.transformer_blocks.0"), 1280, 2048, 64).unwrap();
     let resnet =
-        Resnet::new(&builder.at("resnets.1"), 1280, ResnetStyle { groups: 32, epsilon: 1e-5, time_width: Some(1280) })
+        Resnet::new(&builder.at("resnets.1"), 1280, ResnetStyle { groups: Some(32), epsilon: 1e-5, time_width: Some(1280) })
             .unwrap();
     let dtype = builder.dtype();
     let targets: Vec<_> = loader

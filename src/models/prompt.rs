@@ -7,8 +7,13 @@ const SHORTEST_SPLIT: usize = 8;
 
 /// Without any marks around them.
 pub fn token_ids(tokenizer: &tokenizers::Tokenizer, text: &str) -> Result<Vec<u32>> {
+    ids(tokenizer, text, false)
+}
+
+/// With the tokenizer's own `marks` around them, or without.
+pub fn ids(tokenizer: &tokenizers::Tokenizer, text: &str, marks: bool) -> Result<Vec<u32>> {
     let refusal = |cause| Error::input(format!("The text {text:?} cannot be tokenised: {cause}. Reword it."));
-    Ok(tokenizer.encode_fast(text, false).map_err(refusal)?.get_ids().to_vec())
+    Ok(tokenizer.encode_fast(text, marks).map_err(refusal)?.get_ids().to_vec())
 }
 
 /// A weight moves a `token` from where an `empty` prompt has it.

@@ -1,29 +1,30 @@
 //! The residual block of the U-Net and the VAE.
 
 use crate::error::Result;
-use crate::nn::{Bands, Builder, Conv, GroupNorm, Linear, Pictures, Resize, Step};
+use crate::nn::{Bands, Builder, Conv, Linear, PictureNorm, Pictures, Resize, Step};
 use crate::ops::{Activation, Var};
 
 /// What all the blocks of one network have in common.
 #[derive(Clone, Copy)]
 pub struct ResnetStyle {
-    pub groups: usize,
+    /// Without any, each pixel is normalised alone.
+    pub groups: Option<usize>,
     pub epsilon: f32,
     /// The width of the time embedding, if there is one.
     pub time_width: Option<usize>,
 }
 
 impl ResnetStyle {
-    pub fn norm(self, builder: &Builder, channels: usize) -> Result<GroupNorm> {
-        GroupNorm::new(builder, channels, self.groups, self.epsilon, Activation::Silu)
+    pub fn norm(self, builder: &Builder, channels: usize) -> Result<PictureNorm> {
+        PictureNorm::new(builder, channels, self.groups, self.epsilon, Activation::Silu)
     }
 }
 
 pub struct Resnet {
-    norm1: GroupNorm,
+    norm1: PictureNorm,
     conv1: Conv,
     time: Option<Linear>,
-    norm2: GroupNorm,
+    norm2: PictureNorm,
     conv2: Conv,
     shortcut: Option<Conv>,
 }

@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use super::{Conv, GroupNorm, Pictures, Resize, Step};
+use super::{Conv, PictureNorm, Pictures, Resize, Step};
 use crate::device::Tensor;
 use crate::error::Result;
 use crate::ops::{Grid, Window, copy};
@@ -50,12 +50,19 @@ impl Bands {
     pub fn convolve(
         mut self,
         step: &Step,
-        norm: Option<&GroupNorm>,
+        norm: Option<&PictureNorm>,
         conv: &Conv,
         resize: Resize,
         mut addend: Option<Self>,
     ) -> Result<Self> {
-        let norm = norm.map(|norm| &norm.0);
+        let norm = match norm {
+            Some(PictureNorm::Groups(norm)) => Some(&norm.0),
+            Some(of_pixels) => {
+                self.0.iter_mut().for_each(|band| *band = of_pixels.forward(step, band));
+                None
+            }
+            None => None,
+        };
         let moments = norm
             .map(|norm| norm.moments_of_parts(&self.0.iter().map(|band| &band.pixels.value).collect::<Vec<_>>()))
             .transpose()?;

@@ -37,6 +37,11 @@ impl Loader {
         Self { device: device.clone(), policy, bands: 1, shelf, sites: RefCell::default(), used: RefCell::default() }
     }
 
+    /// Another like `new` gives, which has built nothing yet.
+    pub fn afresh(&self) -> Self {
+        Self::new(&self.device, self.policy)
+    }
+
     pub fn in_bands(self, bands: usize) -> Self {
         Self { bands, ..self }
     }

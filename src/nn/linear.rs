@@ -51,6 +51,10 @@ impl Linear {
         Ok(Self(Product::new(builders, &weights, &biases)))
     }
 
+    pub fn inputs(&self) -> usize {
+        self.0.inputs
+    }
+
     pub fn outputs(&self) -> usize {
         self.0.outputs
     }

@@ -2,7 +2,7 @@
 
 use super::{Builder, Pictures, Step};
 use crate::error::Result;
-use crate::ops::{self, Activation, Var, Weight, layer_norm, rms_norm};
+use crate::ops::{self, Activation, Var, Weight, activate, layer_norm, rms_norm};
 
 fn gain_and_bias(builder: &Builder, width: usize) -> Result<Weight> {
     let shape = [Some(builder.check_width(width)?)];
@@ -27,17 +27,20 @@ impl LayerNorm {
 
 pub struct RmsNorm {
     gain: Weight,
+    epsilon: f32,
 }
 
 impl RmsNorm {
-    pub(super) const EPSILON: f32 = 1e-6;
-
     pub fn new(builder: &Builder, width: usize) -> Result<Self> {
-        Ok(Self { gain: builder.vectors(&[builder.named("weight", &[Some(builder.check_width(width)?)])?]) })
+        Self::with_epsilon(builder, width, 1e-6)
+    }
+
+    pub fn with_epsilon(builder: &Builder, width: usize, epsilon: f32) -> Result<Self> {
+        Ok(Self { gain: builder.vectors(&[builder.named("weight", &[Some(builder.check_width(width)?)])?]), epsilon })
     }
 
     pub fn forward(&self, step: &Step, x: &Var) -> Var {
-        rms_norm(step.tape, x, &self.gain, Self::EPSILON)
+        rms_norm(step.tape, x, &self.gain, self.epsilon)
     }
 }
 
@@ -60,5 +63,35 @@ impl GroupNorm {
 
     pub fn forward(&self, step: &Step, x: &Pictures) -> Pictures {
         x.with(self.0.forward(step.tape, &x.pixels, x.grid.samples))
+    }
+}
+
+/// A norm of feature maps, and the activation after it.
+pub enum PictureNorm {
+    Groups(GroupNorm),
+    /// Of each pixel alone, as in Qwen-Image's VAE.
+    Pixels(RmsNorm, Activation),
+}
+
+impl PictureNorm {
+    /// Without `groups`, it is of pixels.
+    pub fn new(
+        builder: &Builder,
+        channels: usize,
+        groups: Option<usize>,
+        epsilon: f32,
+        activation: Activation,
+    ) -> Result<Self> {
+        Ok(match groups {
+            Some(groups) => Self::Groups(GroupNorm::new(builder, channels, groups, epsilon, activation)?),
+            None => Self::Pixels(RmsNorm::with_epsilon(builder, channels, epsilon)?, activation),
+        })
+    }
+
+    pub fn forward(&self, step: &Step, x: &Pictures) -> Pictures {
+        match self {
+            Self::Groups(norm) => norm.forward(step, x),
+            Self::Pixels(norm, kind) => x.with(activate(step.tape, &norm.forward(step, &x.pixels), *kind)),
+        }
     }
 }

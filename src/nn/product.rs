@@ -36,6 +36,7 @@ pub(super) struct Product {
     layers: Vec<(String, Range<usize>)>,
     /// The same for all of them as one layer, if that has a name.
     whole: Option<(String, Range<usize>)>,
+    pub inputs: usize,
     pub outputs: usize,
 }
 
@@ -62,7 +63,7 @@ impl Product {
         let layers = list(builders.iter().zip(weights.iter().map(|&(_, weight)| weight)), None);
         let outputs = layers.last().map_or(0, |(_, columns)| columns.end);
         let bias = (!biases.is_empty()).then(|| builders[0].vectors(biases));
-        Self { weight: builders[0].matrix(weights), bias, layers, whole: None, outputs }
+        Self { weight: builders[0].matrix(weights), bias, layers, whole: None, inputs: weights[0].1.shape[1], outputs }
     }
 
     /// The same one layer, whose outputs are those of `parts`.
@@ -95,7 +96,7 @@ impl Product {
     fn layer(&self, index: usize) -> Self {
         let ((path, columns), part) = (&self.layers[index], |weight: &Weight| weight.part(index, self.layers.len()));
         let (weight, bias, outputs) = (part(&self.weight), self.bias.as_ref().map(part), columns.len());
-        Self { weight, bias, layers: vec![(path.clone(), 0..outputs)], whole: None, outputs }
+        Self { weight, bias, layers: vec![(path.clone(), 0..outputs)], whole: None, inputs: self.inputs, outputs }
     }
 
     fn multiply(&self, step: &Step, x: &Var, window: Option<Window>, addend: Option<&Var>) -> Var {

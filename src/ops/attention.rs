@@ -18,8 +18,8 @@ pub fn attention(tape: &Tape, own: &Var, context: Option<&Var>, heads: Heads) ->
 }
 
 /// T5's attention, over one text. See `Attention::biases`.
-pub fn biased_attention(tape: &Tape, own: &Var, biases: &Tensor) -> Var {
-    attend(tape, own, None, Heads { samples: 1, count: biases.rows(), causal: false }, Some(biases.clone()))
+pub fn biased_attention(tape: &Tape, own: &Var, context: Option<&Var>, biases: &Tensor) -> Var {
+    attend(tape, own, context, Heads { samples: 1, count: biases.rows(), causal: false }, Some(biases.clone()))
 }
 
 fn attend(tape: &Tape, own: &Var, context: Option<&Var>, heads: Heads, biases: Option<Tensor>) -> Var {

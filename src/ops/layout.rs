@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::kernels::{Combine, Kernel};
+use super::kernels::{Combine, GatherRows, Kernel};
 use super::tape::Gradient;
 use super::{Tape, Var};
 use crate::device::{DType, Tensor};
@@ -105,5 +105,20 @@ pub fn pick_rows(tape: &Tape, x: &Var, runs: Vec<Range<usize>>) -> Var {
         clear(&spread);
         runs.into_iter().for_each(|(from, to)| copy(&gradient.slice_rows(from), &spread.slice_rows(to)));
         to_x.add(spread);
+    })
+}
+
+/// A row for each of `picks`: that row of `x`, or zeros if `x` has none. No row is picked twice.
+pub fn gather_rows(tape: &Tape, x: &Var, picks: &[usize]) -> Var {
+    let gather = |x: &Tensor, picks: &[usize]| {
+        let table: Vec<_> = picks.iter().flat_map(|&row| [row.min(x.rows()) as f32, 0.0, 0.0, 0.0]).collect();
+        let out = x.device().empty(picks.len(), x.columns(), x.dtype());
+        GatherRows { x, picks: &x.device().upload(&table, 4, DType::F32), out: &out }.run();
+        out
+    };
+    let mut places = vec![usize::MAX; x.value.rows()];
+    picks.iter().enumerate().filter(|&(_, &row)| row < x.value.rows()).for_each(|(place, &row)| places[row] = place);
+    tape.record_one(gather(&x.value, picks), x.gradient.clone(), move |gradient, to_x| {
+        to_x.add(gather(&gradient, &places))
     })
 }

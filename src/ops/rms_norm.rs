@@ -8,15 +8,16 @@ pub fn rms_norm(tape: &Tape, x: &Var, gain: &Weight, epsilon: f32) -> Var {
     let (Var { value: x, gradient: to_x }, gain) = (x.clone(), gain.clone());
     let run = move |gradient: Option<&Tensor>| {
         let out = x.empty_like();
-        RmsNorm { x: &x, gain: &gain.fetch(), epsilon, turns: None, gradient, out: &out }.run();
+        RmsNorm { x: &x, gain: &gain.fetch(), epsilon: Some(epsilon), turns: None, gradient, out: &out }.run();
         out
     };
     tape.record_one(run(None), to_x, move |gradient, to_x| to_x.add(run(Some(&gradient))))
 }
 
 /// Puts `streams` one under the other, ready for attention. Each is q, k and v side by side, with
-/// the gain of a head of q and, under it, of k. Those heads are normalised, and turned by `turns`.
-pub fn place_heads(tape: &Tape, streams: &[(Var, Weight)], turns: &Tensor, epsilon: f32) -> Var {
+/// the gain of a head of q and, under it, of k. Those heads are normalised, if there is an
+/// `epsilon`, and turned by `turns`.
+pub fn place_heads(tape: &Tape, streams: &[(Var, Weight)], turns: &Tensor, epsilon: Option<f32>) -> Var {
     let (streams, turns, first) = (streams.to_vec(), turns.clone(), &streams[0].0.value);
     let out = first.device().empty(turns.rows(), first.columns(), first.dtype());
     let third = |whole: &Tensor, index: usize| {

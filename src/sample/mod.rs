@@ -48,7 +48,7 @@ impl Request {
             prompt: prompt.text.clone(),
             negative,
             steps: steps.unwrap_or(facts.usual_steps),
-            guidance: distilled_guidance.filter(|_| facts.is_distilled).or(guidance).unwrap_or(facts.usual_guidance),
+            guidance: distilled_guidance.filter(|_| facts.guidance.is_told()).or(guidance).unwrap_or(facts.usual_guidance),
             seed,
             size: Size { width, height },
             sampler,
@@ -59,7 +59,7 @@ impl Request {
 
     /// Whether each step also runs without the prompt, to steer away from that.
     pub fn is_guided(&self, facts: Facts) -> bool {
-        self.guidance > 1.0 && !facts.is_distilled
+        facts.guidance.neutral_scale().is_some_and(|neutral| self.guidance > neutral)
     }
 
     /// The same, with its control picture as the model reads it.

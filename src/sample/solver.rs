@@ -16,8 +16,8 @@ pub fn denoise(
     progress: &dyn Progress,
 ) -> Result<Image> {
     let (size, mut noise) = (request.size.shrunk(facts.latent_side), TorchNoise::new(request.seed));
-    let mut draw_noise = || Image::from_planes(size, &noise.normal(size.area() * facts.latent_channels));
     let descent = model.descent(size, request.steps, request.sampler, request.schedule);
+    let mut draw_noise = || (descent.arrange_noise)(size, &noise.normal(size.area() * facts.latent_channels));
     let conditions =
         Conditions { prompt: None, size: request.size, control: request.control.as_ref(), guidance: request.guidance };
     let slope = |prompt| model.slope(adapters, Conditions { prompt, ..conditions });
@@ -28,9 +28,7 @@ pub fn denoise(
     for Stride { from, to, carry } in descent.strides {
         let mut slope = towards(&latents, from)?;
         if let Some(away) = &away {
-            for (slope, base) in slope.iter_mut().zip(away(&latents, from)?) {
-                *slope = base + request.guidance * (*slope - base);
-            }
+            slope = facts.guidance.steer(request.guidance, &slope, &away(&latents, from)?, &latents);
         }
         let (values, from) = (&mut latents.values, from.sigma);
         match request.sampler {

@@ -78,6 +78,10 @@ impl Run {
             problems.keep(plan.data.datasets.iter().try_for_each(|dataset| check_sides(dataset, &*checkpoint.family)));
             found_start.and_then(|()| problems.keep(checkpoint.control(&plan.step.network, 0)));
             checkpoint.family.review(&plan.step, &mut problems);
+            let usual_layout = checkpoint.family.facts().usual_layout;
+            if check_layout(usual_layout, &checkpoint.targets, &plan.step.network).is_ok() {
+                plan.prefer_layout(usual_layout);
+            }
             problems.keep(check_layout(plan.output.layout, &checkpoint.targets, &plan.step.network));
             warnings.extend(checkpoint.family.warnings().iter().cloned().chain(problems.take_warnings()));
         }
@@ -240,10 +244,16 @@ fn long_captions(dataset: &Dataset, family: &dyn Family) -> Option<String> {
 /// Caching text never changes a result, so where it cannot be done the encoders just stay.
 fn settle_text_cache(plan: &mut Plan, dataset: &Dataset, facts: Facts) -> Option<String> {
     const MOST_BYTES: usize = 3 << 30;
+    let Some(text_values) = facts.text_values else {
+        plan.step.caches_text = true;
+        return dataset.fixed_captions().is_none().then(|| {
+            "The captions change from step to step, so each step loads the text encoders again, which is slow.".into()
+        });
+    };
     let why = match dataset.fixed_captions() {
         _ if !plan.step.caches_text => return None,
         None => "the captions change from step to step",
-        Some(captions) if captions.len() * facts.text_values * size_of::<f32>() > MOST_BYTES => {
+        Some(captions) if captions.len() * text_values * size_of::<f32>() > MOST_BYTES => {
             "their outputs would take over 3 GB"
         }
         Some(_) => return None,

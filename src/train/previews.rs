@@ -15,11 +15,11 @@ use crate::sample::{self, Request};
 pub fn requests(plan: &Plan, facts: Facts, problems: &mut Problems) -> Vec<Request> {
     let checked = plan.watch.prompts.iter().zip(0..).map(|(prompt, place)| {
         let mut request = Request::new(prompt, plan.step.seed.wrapping_add(place), facts);
-        if prompt.distilled_guidance.is_some() && !facts.is_distilled {
+        if prompt.distilled_guidance.is_some() && !facts.guidance.is_told() {
             problems.warn(format!("In {}, --g does nothing for this model. The guidance scale is --l.", prompt.place));
         }
-        if prompt.negative.as_ref().is_some_and(|text| !text.is_empty()) && facts.is_distilled {
-            problems.warn(format!("In {}, --n does nothing: {} reads no negative prompt.", prompt.place, facts.name));
+        if prompt.negative.as_ref().is_some_and(|text| !text.is_empty()) && !request.is_guided(facts) {
+            problems.warn(format!("In {}, --n does nothing {}.", prompt.place, facts.why_unguided("--l")));
         }
         problems.keep(request.check(facts, &format!("The width or height of {}", prompt.place)));
         let control = prompt.control.as_deref().map(|path| ControlPicture::open(path)?.at(request.size));

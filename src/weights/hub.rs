@@ -110,7 +110,7 @@ pub fn download(id: &str, progress: &dyn Progress) -> Result<PathBuf> {
 
     let mut components = BTreeMap::<_, Vec<_>>::new();
     for (folder, file) in names.iter().filter_map(|name| name.split_once('/')) {
-        if COMPONENTS.contains(&folder.trim_end_matches("_2")) && !file.contains(['/', '\\']) {
+        if COMPONENTS.contains(&folder.trim_end_matches(['_', '2', '3', '4'])) && !file.contains(['/', '\\']) {
             components.entry(folder).or_default().push(file);
         }
     }

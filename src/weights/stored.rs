@@ -23,6 +23,12 @@ enum Source {
     },
     /// One under the other.
     Stacked(Arc<[Stored]>),
+    /// Runs of `run` values. `pick` tells which of the runs of `whole` each one is.
+    Picked {
+        whole: Arc<Stored>,
+        run: usize,
+        pick: Arc<dyn Fn(usize) -> usize + Send + Sync>,
+    },
 }
 
 #[derive(Clone)]
@@ -123,7 +129,7 @@ impl Stored {
         match &mut part.source {
             Source::Mapped { start, .. } => *start += index * bytes,
             Source::Random { seed, .. } => *seed ^= (index as u32) << 28,
-            Source::Stacked(_) => unreachable!("only a file's own tensors are cut"),
+            Source::Stacked(_) | Source::Picked { .. } => unreachable!("only a file's own tensors are cut"),
         }
         part
     }
@@ -138,6 +144,12 @@ impl Stored {
             whole.source = Source::Stacked(parts);
         }
         whole
+    }
+
+    /// A tensor of `shape`, made of runs of `run` of its values. `pick` numbers the run that goes in each place.
+    pub fn picked(&self, shape: Vec<usize>, run: usize, pick: impl Fn(usize) -> usize + Send + Sync + 'static) -> Self {
+        let source = Source::Picked { whole: Arc::new(self.clone()), run, pick: Arc::new(pick) };
+        Self { source, shape, by_columns: false, ..*self }
     }
 
     /// The transpose of a matrix.
@@ -191,6 +203,15 @@ impl Stored {
                     start += part.count();
                 }
             }
+            Source::Picked { ref whole, run, ref pick } => {
+                let mut done = 0;
+                while done < values.len() {
+                    let (place, within) = ((first + done) / run, (first + done) % run);
+                    let count = (run - within).min(values.len() - done);
+                    whole.read(pick(place) * run + within, &mut values[done..done + count]);
+                    done += count;
+                }
+            }
             Source::Random { seed, centre, spread } => {
                 // A hash of the position, since billions are drawn and in any order.
                 for (index, value) in (first as u32..).zip(values) {
@@ -212,13 +233,16 @@ impl Stored {
             Source::Mapped { map, start } => &map[self.byte_range(*start)],
             Source::Random { .. } => &[],
             Source::Stacked(parts) => parts[0].bytes(),
+            Source::Picked { whole, .. } => whole.bytes(),
         }
     }
 
     /// Gives up the mapped pages, once the values live elsewhere. Windows trims them by itself.
     pub fn release(&self) {
-        if let Source::Stacked(parts) = &self.source {
-            parts.iter().for_each(Self::release);
+        match &self.source {
+            Source::Stacked(parts) => parts.iter().for_each(Self::release),
+            Source::Picked { whole, .. } => whole.release(),
+            Source::Mapped { .. } | Source::Random { .. } => {}
         }
         #[cfg(unix)]
         if let Source::Mapped { map, start } = &self.source {

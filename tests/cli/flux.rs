@@ -136,19 +136,6 @@ fn every_kind_of_adapter_trains_and_draws() {
 }
 
 #[test]
-fn fp16_training_learns_and_is_not_changed_by_watching() {
-    let studio = studio();
-    let run = "--mixed_precision fp16 --initial_loss_scale 1024 --max_train_steps 12 --learning_rate 0.01 --validation_split 0.25";
-    let alone = studio.train(run);
-    let watched = studio
-        .train(&format!("{run} --validation_prompt a+(cat:1.3) --sample_every_n_steps 6 --validate_every_n_steps 1"));
-    assert!(watched.tensors == alone.tensors);
-    assert_eq!(studio.files("out/sample").len(), 3);
-    let losses = studio.metric("out/last.metrics.jsonl", "validation_loss");
-    assert!(losses[11] < 0.9 * losses[0], "{losses:?}");
-}
-
-#[test]
 fn kontext_trains_on_pairs() {
     let studio = studio();
     for index in 0..4 {

@@ -11,6 +11,7 @@ mod data;
 mod dataset_config;
 mod dreambooth;
 mod events;
+mod families;
 mod flux;
 mod hub;
 mod measure;

@@ -125,7 +125,7 @@ const SAME_RESULT: &[(&str, &str, &str)] = &[
 ];
 
 /// Other tests show what these do.
-const SHOWN_ELSEWHERE: &str = "ae clip_l t5xxl resume backend device instance_data_dir instance_prompt with_prior_preservation \
+const SHOWN_ELSEWHERE: &str = "ae clip_l t5xxl text_encoder tokenizer resume backend device instance_data_dir instance_prompt with_prior_preservation \
     class_data_dir class_prompt num_class_images sample_prompts validation_prompt num_validation_images \
     sample_every_n_steps sample_every_n_epochs sample_at_first sample_sampler sample_schedule validate_every_n_steps \
     validate_every_n_epochs max_validation_steps log_tracker_name log_prefix controlnet_model_name_or_path cond_emb_dim \

@@ -4,7 +4,8 @@
 //! A new `CubeLaunch` struct among its run-time arguments also needs a line in `placeholder.rs`.
 
 use cubecl::ir::{ElemType, FloatKind};
-use lorakiln_shaders::activation::Activation::{Gelu, Identity, InverseRoot, QuickGelu, Relu, Silu, TanhGelu};
+use lorakiln_shaders::activation::Activation::{Gelu, Identity, InverseRoot, QuickGelu, Relu, Silu, Tanh, TanhGelu};
+use lorakiln_shaders::activation::Gate;
 use lorakiln_shaders::update_rule::Rule;
 use lorakiln_shaders::*;
 
@@ -32,7 +33,8 @@ pub fn list() -> List {
     for split in [1, 32] {
         list.add(contraction::contraction::Contraction::new, UNITS, (split,));
     }
-    list.add(activation::activation_backward::ActivationBackward::new, UNITS, (InverseRoot, false, F32));
+    list.add(activation::activation_backward::ActivationBackward::new, UNITS, (InverseRoot, Gate::None, F32));
+    list.add(activation::activation_backward::ActivationBackward::new, UNITS, (Tanh, Gate::None, F32));
     for moments in [false, true] {
         list.add(group_norm::merge_runs::MergeRuns::new, UNITS, (moments,));
     }
@@ -50,8 +52,9 @@ pub fn list() -> List {
         list.add(weight_gradient::weight_gradient::WeightGradient::new, UNITS, (false, [F32, element, F32]));
         list.add(matmul::matmul::Matmul::new, UNITS, (true, element == F16, [element, F32, element]));
         list.add(scale_columns::scale_columns::ScaleColumns::new, UNITS, (element,));
-        for backward in [false, true] {
-            list.add(rms_norm::rms_norm::RmsNorm::new, rms_norm::UNITS, (backward, element));
+        list.add(gather_rows::gather_rows::GatherRows::new, UNITS, (element,));
+        for (normalises, backward) in [(false, false), (true, false), (true, true)] {
+            list.add(rms_norm::rms_norm::RmsNorm::new, rms_norm::UNITS, (normalises, backward, element));
         }
         for masks in MASKS {
             list.add_with(masks, attention_backward::output_dots::OutputDots::new, UNITS, (element,));
@@ -60,14 +63,15 @@ pub fn list() -> List {
             list.add(combine::combine::Combine::new, UNITS, ([element, out],));
         }
         for (kind, gated) in [
-            (Relu, false),
-            (Silu, false),
-            (Gelu, false),
-            (QuickGelu, false),
-            (TanhGelu, false),
-            (Gelu, true),
-            (TanhGelu, true),
-            (Identity, true),
+            (Relu, Gate::None),
+            (Silu, Gate::None),
+            (Gelu, Gate::None),
+            (QuickGelu, Gate::None),
+            (TanhGelu, Gate::None),
+            (Gelu, Gate::Second),
+            (TanhGelu, Gate::Second),
+            (Identity, Gate::Second),
+            (Silu, Gate::First),
         ] {
             list.add(activation::activation_forward::ActivationForward::new, UNITS, (kind, gated, element));
             list.add(activation::activation_backward::ActivationBackward::new, UNITS, (kind, gated, element));

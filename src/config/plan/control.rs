@@ -46,7 +46,7 @@ impl Options {
             ("scale_weight_norms", is_any && self.scale_weight_norms > 0.0),
             ("network_train_text_encoder_only", is_any && self.network_train_text_encoder_only),
             ("network_dropout", is_full && self.network_dropout > 0.0),
-            ("adapter_layout", is_lllite && self.adapter_layout != AdapterLayout::Kohya),
+            ("adapter_layout", is_lllite && self.adapter_layout == Some(AdapterLayout::Diffusers)),
         ];
         for (name, _) in refused.into_iter().filter(|&(_, is_set)| is_set) {
             problems.add(format!("{name} does not apply to network_module = \"{module}\". Remove one of them."));

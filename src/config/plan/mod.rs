@@ -28,7 +28,7 @@ pub use output::*;
 pub use schedule::*;
 pub use watch::*;
 
-use super::options::{Backend, Options, Precision, Quantize, Recompute};
+use super::options::{AdapterLayout, Backend, Options, Precision, Quantize, Recompute};
 use super::read::{FORMAT, FORMAT_KEY, Given};
 use super::setting::Count;
 use crate::error::{Error, Problems, Result};
@@ -140,6 +140,11 @@ impl Plan {
         self.step.seed = self.options.seed.unwrap_or(seed);
     }
 
+    /// The adapter is saved in `layout`, unless the options name one.
+    pub fn prefer_layout(&mut self, layout: AdapterLayout) {
+        self.output.layout = self.options.adapter_layout.unwrap_or(layout);
+    }
+
     /// The options that every replica must have alike, as text.
     pub fn shared_options(&self) -> BTreeMap<String, String> {
         let mut options = self.options.to_table();
@@ -215,6 +220,8 @@ impl Options {
             vae: self.vae.as_deref().map(model),
             ae: self.ae.as_deref().map(model),
             clip_l: self.clip_l.as_deref().map(model),
+            text_encoder: self.text_encoder.as_deref().map(model),
+            tokenizer: self.tokenizer.as_deref().map(model),
             t5xxl: self.t5xxl.as_deref().map(model),
             network_weights: self.network_weights.as_deref().map(absolute),
             controlnet_model_name_or_path: self.controlnet_model_name_or_path.as_deref().map(model),

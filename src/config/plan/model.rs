@@ -20,6 +20,9 @@ const CHUNK_TOKENS: u64 = 75;
 pub struct ModelPlan {
     pub path: PathBuf,
     pub vae: Option<PathBuf>,
+    /// A language model's folder, and its tokenizer's.
+    pub text_encoder: Option<PathBuf>,
+    pub tokenizer: Option<PathBuf>,
     pub predicts_velocity: bool,
     pub zero_terminal_snr: bool,
     /// Chunks of text after the first.
@@ -114,12 +117,14 @@ impl Options {
         ModelPlan {
             path,
             vae: self.vae.clone(),
+            text_encoder: self.text_encoder.clone(),
+            tokenizer: self.tokenizer.clone(),
             predicts_velocity: self.v_parameterization,
             zero_terminal_snr: self.zero_terminal_snr,
             more_chunks: chunks as usize - 1,
             skipped_layers: self.clip_skip.map_or(0, |skip| skip.0 - 1),
             flux: self.flux(problems),
-            splits_layers: self.adapter_layout == AdapterLayout::Diffusers || self.lora_layers.is_some(),
+            splits_layers: self.adapter_layout == Some(AdapterLayout::Diffusers) || self.lora_layers.is_some(),
         }
     }
 

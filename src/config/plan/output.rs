@@ -82,7 +82,7 @@ impl Options {
         OutputPlan {
             folder,
             name: self.output_name.clone(),
-            layout: self.adapter_layout,
+            layout: self.adapter_layout.unwrap_or(AdapterLayout::Kohya),
             saves_folders: self.control() == Some(ControlPlan::ControlNet),
             precision: match self.save_precision {
                 SavePrecision::Float => Precision::Fp32,

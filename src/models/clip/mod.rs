@@ -20,12 +20,18 @@ pub struct ClipConfig {
     padding: u32,
     head_width: usize,
     activation: Activation,
+    length: usize,
 }
 
 impl ClipConfig {
     /// OpenCLIP pads with 0, and CLIP with its end mark.
     pub fn new(tokenizer: Tokenizer, is_open_clip: bool, head_width: usize, activation: Activation) -> Self {
-        Self { padding: if is_open_clip { 0 } else { tokenizer.end }, tokenizer, head_width, activation }
+        Self { padding: if is_open_clip { 0 } else { tokenizer.end }, tokenizer, head_width, activation, length: LENGTH }
+    }
+
+    /// For one that reads prompts of another `length`, each in one chunk.
+    pub fn reading(self, length: usize) -> Self {
+        Self { length, ..self }
     }
 }
 
@@ -104,9 +110,7 @@ impl Clip {
         let clip = Self {
             config: config.clone(),
             token_embedding,
-            position_embedding: model
-                .tensor("embeddings.position_embedding.weight", &[Some(LENGTH), Some(width)])?
-                .clone(),
+            position_embedding: model.tensor("embeddings.position_embedding.weight", &[None, Some(width)])?.clone(),
             layers: model.list("encoder.layers").iter().map(layer).collect::<Result<_>>()?,
             heads: model.heads(width, config.head_width)?,
             final_norm: LayerNorm::new(&model.at("final_layer_norm"), width)?,
@@ -116,6 +120,9 @@ impl Clip {
         };
         if clip.layers.is_empty() {
             return Err(model.problem("has no layers"));
+        }
+        if clip.position_embedding.shape[0] < config.length {
+            return Err(model.problem(&format!("has fewer than {} positions", config.length)));
         }
         model.check_all_used()?;
         Ok(clip)
@@ -131,21 +138,21 @@ impl Clip {
 
     /// Each of `prompts` is the ids of its words.
     pub fn encode(&self, step: &Step, prompts: &[Vec<u32>], reading: Reading) -> Encoded {
-        let ClipConfig { tokenizer, padding, .. } = &self.config;
+        let ClipConfig { ref tokenizer, padding, length, .. } = self.config;
         let ids =
-            prompts.iter().map(|prompt| tokenizer.frame(prompt, LENGTH, reading.chunks, *padding)).collect::<Vec<_>>();
+            prompts.iter().map(|prompt| tokenizer.frame(prompt, length, reading.chunks, padding)).collect::<Vec<_>>();
         let end = |(sample, ids): (usize, &Vec<u32>)| {
-            sample * reading.chunks * LENGTH + ids.iter().take_while(|&&id| id != tokenizer.end).count()
+            sample * reading.chunks * length + ids.iter().take_while(|&&id| id != tokenizer.end).count()
         };
         let ends = ids.iter().enumerate().map(end).collect();
 
         let width = self.width();
-        let embedded = self.device.filled(prompts.len() * reading.chunks * LENGTH, width, self.dtype, |bytes| {
+        let embedded = self.device.filled(prompts.len() * reading.chunks * length, width, self.dtype, |bytes| {
             let (mut token, mut position) = (vec![0.0; width], vec![0.0; width]);
             for (row, (&id, bytes)) in ids.iter().flatten().zip(bytes.chunks_mut(width * self.dtype.size())).enumerate()
             {
                 self.token_embedding.read(id as usize * width, &mut token);
-                self.position_embedding.read(row % LENGTH * width, &mut position);
+                self.position_embedding.read(row % length * width, &mut position);
                 token.iter_mut().zip(&position).for_each(|(token, position)| *token += position);
                 self.dtype.encode(&token, bytes);
             }
@@ -169,7 +176,7 @@ impl Clip {
     }
 
     fn layer(&self, step: &Step, layer: &Layer, x: &Var) -> Var {
-        let heads = Heads { samples: x.value.rows() / LENGTH, count: self.heads, causal: true };
+        let heads = Heads { samples: x.value.rows() / self.config.length, count: self.heads, causal: true };
         let qkv = layer.qkv.forward(step, &layer.norm1.forward(step, x));
         let x = layer.out.forward_onto(step, &attention(step.tape, &qkv, None, heads), x);
         let hidden = layer.widen.forward(step, &layer.norm2.forward(step, &x));

@@ -23,15 +23,15 @@ pub struct Noised {
     target: Image,
 }
 
-/// `predict` gives a row for each latent of each noised example. An example with a reference
-/// picture trains on the mean of its latents, and any other on a draw from them.
+/// `predict` gives a row for each latent of each noised example. See `Habits` for `on_means`.
 pub fn loss(
     tape: &Tape,
     batch: &[Example],
     plan: &LossPlan,
+    on_means: bool,
     predict: impl FnOnce(&[Noised]) -> Result<Vec<Var>>,
 ) -> Result<Loss> {
-    let noised: Vec<_> = batch.iter().map(|example| add_noise(example, plan)).collect();
+    let noised: Vec<_> = batch.iter().map(|example| add_noise(example, plan, on_means)).collect();
     let prediction = stack_rows(tape, predict(&noised)?);
     let shapes =
         batch.iter().zip(&noised).flat_map(|(example, noised)| example.loss_shapes(loss_shape(noised.sigma, plan)));
@@ -40,9 +40,9 @@ pub fn loss(
     Ok(Loss { prediction, targets, shapes, smooth: plan.kind != LossType::L2 })
 }
 
-fn add_noise(example: &Example, plan: &LossPlan) -> Noised {
+fn add_noise(example: &Example, plan: &LossPlan, on_means: bool) -> Noised {
     let Example { distribution, key, .. } = example;
-    let clean = distribution.drawn(example.control.is_none().then_some(*key));
+    let clean = distribution.drawn((!on_means && example.control.is_none()).then_some(*key));
     let (mut generator, tokens) = (key.generator(Purpose::Timestep), clean.size.shrunk(patches::SIDE).area());
     let share = level(&plan.flow, tokens, generator.random(), generator.sample(StandardNormal));
     let sigma = (plan.timesteps.start as f64 + share * plan.timesteps.len() as f64) / TIMESTEPS;

@@ -1,10 +1,8 @@
 //! Flux.1 dev, schnell and Kontext. Kontext has dev's layers, so any of them reads a reference picture if it is given one.
 
-mod blocks;
-mod model;
 mod names;
 #[cfg(test)]
-mod parity;
+pub mod parity;
 mod source;
 mod targets;
 mod text;
@@ -13,13 +11,14 @@ mod transformer;
 pub use source::is_flux;
 
 use super::clip::ClipConfig;
-use super::flow::{FlowSchedule, patches};
+use super::flow::{Denoiser, FlowSchedule, Habits, ReadText, no_control, patches, unread_options};
 use super::vae::{self, VaeConfig};
-use super::{Facts, Family, ImageDecoder, ImageEncoder, Model, Wording, t5};
+use super::{Facts, Family, Guidance, ImageDecoder, ImageEncoder, Model, Wording, t5};
 use crate::adapters::{Control, Target};
-use crate::config::{ControlPlan, ModelPlan, StepPlan};
-use crate::error::{Error, Problems, Result};
-use crate::nn::{Loader, Site};
+use crate::config::{AdapterLayout, ControlPlan, ModelPlan, StepPlan};
+use crate::error::{Problems, Result};
+use crate::nn::{Loader, Site, Step};
+use crate::ops::Var;
 use crate::precision::Role;
 use crate::progress::Progress;
 use crate::weights::{KeyMap, Location, Weights};
@@ -41,8 +40,6 @@ struct Parts {
 
 pub struct Flux {
     parts: Parts,
-    /// How many double and single blocks it has.
-    blocks: [usize; 2],
     names: KeyMap,
     latent_side: usize,
     is_schnell: bool,
@@ -66,14 +63,7 @@ impl Flux {
         let weights = &parts.weights;
         let blocks = ["", "single_"].map(|kind| weights.count(&format!("transformer.{kind}transformer_blocks")));
         let is_schnell = !weights.has("transformer.time_text_embed.guidance_embedder.");
-        let unread = [
-            ("v_parameterization", plan.predicts_velocity),
-            ("zero_terminal_snr", plan.zero_terminal_snr),
-            ("max_token_length", plan.more_chunks > 0),
-            ("clip_skip", plan.skipped_layers > 0),
-        ];
         Ok(Self {
-            blocks,
             names: names::map(blocks[0], blocks[1]),
             latent_side: vae::latent_side(weights)?,
             is_schnell,
@@ -81,17 +71,25 @@ impl Flux {
             text_length: plan.flux.t5_tokens.unwrap_or(if is_schnell { 256 } else { 512 }),
             masks_padding: plan.flux.masks_padding,
             splits_layers: plan.splits_layers,
-            warnings: super::unread("Flux", unread).collect(),
+            warnings: super::unread("Flux", unread_options(plan)).collect(),
             parts,
         })
     }
+
+    /// Given `only_texts`, it encodes them and drops T5 before the transformer is loaded.
+    fn denoiser(&self, loader: &Loader, only_texts: Option<&[Wording]>) -> Result<Denoiser> {
+        let (parts, reader) = (&self.parts, text::Reader::new(self, loader, only_texts)?);
+        let builder = loader.builder(&parts.weights, "transformer", Role::Ordinary);
+        let transformer = Box::new(transformer::Transformer::new(&builder, reader.widths, parts.rotary_widths)?);
+        let habits = Habits { schedule: parts.schedule, trains_on_means: false, draws_tokens: false };
+        Ok(Denoiser { reader: Box::new(reader), transformer, habits })
+    }
 }
 
-fn no_control() -> Error {
-    Error::input(
-        "Control networks are for SDXL and SD 1.5, and this model is Flux. For Kontext's pairs of pictures, \
-         set network_module = \"networks.lora\".",
-    )
+impl ReadText for text::Reader {
+    fn read<'m>(&'m self, step: &Step<'_, 'm>, text: &Wording) -> Result<Vec<Var>> {
+        self.read(step, text).map(|text| vec![text.context, text.pooled])
+    }
 }
 
 impl Family for Flux {
@@ -110,9 +108,10 @@ impl Family for Flux {
             usual_steps: if self.is_schnell { 4 } else { 28 },
             usual_guidance: 3.5,
             usual_layers: USUAL_LAYERS,
-            is_distilled: true,
+            usual_layout: AdapterLayout::Kohya,
+            guidance: Guidance::Told,
             reads_references: true,
-            text_values: self.text_length * embedding.map_or(0, |gain| gain.count()),
+            text_values: Some(self.text_length * embedding.map_or(0, |gain| gain.count())),
         }
     }
 
@@ -148,7 +147,7 @@ impl Family for Flux {
     }
 
     fn model(&self, loader: &Loader, only_texts: Option<&[Wording]>) -> Result<Box<dyn Model>> {
-        Ok(Box::new(model::Denoiser::new(self, loader, only_texts)?))
+        Ok(Box::new(self.denoiser(loader, only_texts)?))
     }
 
     fn target(&self, site: Site) -> Option<Target> {
@@ -156,10 +155,10 @@ impl Family for Flux {
     }
 
     fn new_control(&self, _: ControlPlan, _: u64) -> Result<Control> {
-        Err(no_control())
+        Err(no_control("Flux"))
     }
 
     fn open_control(&self, _: Weights, _: Option<&serde_json::Value>) -> Result<Control> {
-        Err(no_control())
+        Err(no_control("Flux"))
     }
 }

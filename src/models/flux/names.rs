@@ -1,8 +1,25 @@
-//! Black Forest Labs' names for the transformer, which single files and kohya's adapters have.
+//! The transformer's names: diffusers', and Black Forest Labs', which single files and kohya's adapters have.
 
-use super::blocks::{PICTURE, TEXT, WIDEN};
+use crate::models::flow::blocks::{AttentionNames, PICTURE, TEXT};
 use crate::weights::{KeyMap, Stored, Weights};
 
+/// The layers of one of a double block's two streams.
+pub struct StreamNames {
+    /// What Black Forest Labs call it.
+    original: &'static str,
+    pub modulation: &'static str,
+    /// q, k and v as one layer, as a single file and kohya's adapters have them.
+    pub joined: &'static str,
+    pub attention: AttentionNames,
+    pub feed: &'static str,
+}
+
+pub const STREAMS: [StreamNames; 2] = [
+    StreamNames { original: "txt", modulation: "norm1_context.linear", joined: "to_added_qkv", attention: TEXT, feed: "ff_context" },
+    StreamNames { original: "img", modulation: "norm1.linear", joined: "to_qkv", attention: PICTURE, feed: "ff" },
+];
+/// A single block's first product, and its parts.
+pub const WIDEN: (&str, [&str; 4]) = ("attn.qkv_mlp", ["attn.to_q", "attn.to_k", "attn.to_v", "proj_mlp"]);
 const EMBEDDER: [(&str, &str); 2] = [("linear_1", "in_layer"), ("linear_2", "out_layer")];
 /// A single file holds its shift first, and diffusers its scale.
 pub const LAST_MODULATION: &str = "norm_out.linear";
@@ -17,17 +34,18 @@ pub fn map(double: usize, single: usize) -> KeyMap {
     map.add("x_embedder", "img_in");
     map.add("proj_out", "final_layer.linear");
     map.add(LAST_MODULATION, "final_layer.adaLN_modulation.1");
-    for (index, (names, stream)) in (0..double).flat_map(|index| [(index, (TEXT, "txt")), (index, (PICTURE, "img"))]) {
+    for (index, names) in (0..double).flat_map(|index| STREAMS.map(|names| (index, names))) {
+        let StreamNames { original: stream, attention: AttentionNames { norms, out, .. }, .. } = names;
         let mut add = |ours: &str, theirs: &str| {
             map.add(format!("transformer_blocks.{index}.{ours}"), format!("double_blocks.{index}.{stream}_{theirs}"));
         };
         add(names.modulation, "mod.lin");
-        add(names.joined, "attn.qkv");
-        add(&format!("{}.weight", names.norms[0]), "attn.norm.query_norm.scale");
-        add(&format!("{}.weight", names.norms[1]), "attn.norm.key_norm.scale");
-        add(names.out, "attn.proj");
-        add(&format!("{}.0.proj", names.feed), "mlp.0");
-        add(&format!("{}.2", names.feed), "mlp.2");
+        add(&format!("attn.{}", names.joined), "attn.qkv");
+        add(&format!("attn.{}.weight", norms[0]), "attn.norm.query_norm.scale");
+        add(&format!("attn.{}.weight", norms[1]), "attn.norm.key_norm.scale");
+        add(&format!("attn.{out}"), "attn.proj");
+        add(&format!("{}.net.0.proj", names.feed), "mlp.0");
+        add(&format!("{}.net.2", names.feed), "mlp.2");
     }
     for index in 0..single {
         let mut add = |ours: &str, theirs: &str| {
@@ -44,7 +62,7 @@ pub fn map(double: usize, single: usize) -> KeyMap {
 
 /// The layers that make up `path`, if it is several as one, with what comes before their names.
 pub fn parts_of(path: &str) -> Option<(&str, &'static [&'static str])> {
-    let joined: [(_, &[_]); 3] = [(TEXT.joined, &TEXT.qkv), (PICTURE.joined, &PICTURE.qkv), (WIDEN.0, &WIDEN.1)];
+    let joined: [(_, &[_]); 3] = [(STREAMS[0].joined, &TEXT.qkv), (STREAMS[1].joined, &PICTURE.qkv), (WIDEN.0, &WIDEN.1)];
     joined.into_iter().find_map(|(name, parts)| Some((path.strip_suffix(name)?, parts)))
 }
 

@@ -2,16 +2,15 @@
 
 use std::path::Path;
 
-use super::model::Denoiser;
-use super::transformer::Input;
 use super::*;
 use crate::adapters::Network;
 use crate::config::{Precision, Quantize};
 use crate::device::{DType, Device};
 use crate::models::Checkpoint;
-use crate::models::parity::{compare_gradients, images, loader, values};
+use crate::models::flow::{self, parity::Stepped};
+use crate::models::parity::{Trial, loader};
 use crate::nn::{Adapters, Step};
-use crate::ops::{Loss, SquareSum, Tape, stack_rows};
+use crate::ops::Tape;
 use crate::precision::{Holding, Policy};
 use crate::progress::Silent;
 use crate::testing::{assert_close, fixture, fixture_path, on_each_device, options, step_plan};
@@ -33,66 +32,19 @@ fn single_files() -> String {
     format!("ae = {ae:?}\nclip_l = {clip:?}\nt5xxl = {t5:?}")
 }
 
-/// The prediction, the loss and the adapter's gradients, of the step in `expected`.
-fn step(
-    family: Flux,
-    adapter: &str,
-    expected: &Weights,
-    loader: &Loader,
-    loss_scale: f32,
-) -> (Vec<f32>, f32, Vec<Saved>) {
-    let (model, adapter) =
-        (Denoiser::new(&family, loader, None).unwrap(), fixture_path(&format!("flux/{adapter}.safetensors")));
-    let plan = step_plan(&format!("network_weights = {adapter:?}\ndim_from_weights = true")).network;
-    let network =
-        Network::new(&loader.device, &Checkpoint::check(Box::new(family)).unwrap().targets, &plan, 0).unwrap();
-    let prompts: Vec<String> = serde_json::from_str(&expected.metadata["prompts"]).unwrap();
-    let references = if expected.has("reference") { images(expected, "reference") } else { Vec::new() };
-
-    let (tape, noisy) = (Tape::recording(usize::MAX), images(expected, "noisy"));
-    let step = Step::plain(&tape, &network.adapters);
-    let texts =
-        Vec::from_iter(prompts.into_iter().map(|text| model.reader.read(&step, &Wording::Caption(text)).unwrap()));
-    let inputs = [0, 1].map(|index| Input {
-        noisy: &noisy[index],
-        reference: references.get(index),
-        sigma: [0.037, 0.801][index],
-        guidance: 2.5,
-        text: &texts[index],
-    });
-    let prediction = stack_rows(&tape, model.transformer.forward(&step, &inputs));
-    let (predicted, targets) = (prediction.value.to_vec().unwrap(), values(images(expected, "noise")));
-    let targets = loader.device.upload(&targets, LATENT_CHANNELS, DType::F32);
-    let loss = Loss { prediction, shapes: vec![[1.0, 0.0]; targets.rows()], targets, smooth: false };
-    let [loss] = SquareSum::totals([&[loss.backward(tape, 1.0, loss_scale)]]).unwrap();
-    (predicted, loss as f32, network.export_gradients().unwrap())
+fn step(family: Flux, adapter: &str, expected: &Weights, loader: &Loader, loss_scale: f32) -> Stepped {
+    let (model, adapter) = (family.denoiser(loader, None).unwrap(), fixture_path(&format!("flux/{adapter}.safetensors")));
+    let targets = Checkpoint::check(Box::new(family)).unwrap().targets;
+    flow::parity::step(&model, &targets, &adapter, expected, loader, loss_scale)
 }
 
-fn compare_step(
-    device: &Device,
-    [name, adapter, toml]: [&str; 3],
-    precision: Precision,
-    loss_scale: f32,
-    bounds: [f64; 2],
-) {
+pub fn compare(name: &str, trial: &Trial) {
+    let [_, adapter, toml] = [KOHYA, MASKED, KONTEXT].into_iter().find(|case| case[0] == name).unwrap();
     let (family, expected) = (open(&fixture_path("flux/dev"), toml), fixture(&format!("flux/{name}-step.safetensors")));
-    let (prediction, loss, gradients) = step(family, adapter, &expected, &loader(device, precision), loss_scale);
-    assert_close("prediction", &prediction, &values(images(&expected, "prediction")), bounds[0]);
-    assert_close("loss", &[loss], &expected.get("loss").unwrap().to_vec(), bounds[0]);
-    compare_gradients(&expected, gradients, loss_scale, bounds);
+    step(family, adapter, &expected, &loader(trial.device, trial.precision), trial.loss_scale).compare(&expected, trial);
 }
 
 on_each_device! {
-    fn outputs_and_gradients_match_in_fp32(device) {
-        for case in [KOHYA, MASKED, KONTEXT] {
-            compare_step(&device, case, Precision::Fp32, 1.0, [1e-4, 1e-4]);
-        }
-    }
-
-    fn outputs_and_gradients_match_in_fp16(device) {
-        compare_step(&device, KOHYA, Precision::Fp16, 1024.0, [2e-2, 1e-1]);
-    }
-
     fn fp16_matches_fp32_when_activations_pass_its_range(device) {
         // Every layer that writes to the residual stream, and T5's, gives about a million.
         let folder = tempfile::tempdir().unwrap();
@@ -111,7 +63,7 @@ on_each_device! {
         let toml = format!("{}\n[louder]\nt5xxl = {t5:?}", single_files());
         let [wide, narrow] = [Precision::Fp32, Precision::Fp16].map(|precision| {
             let (expected, loader) = (fixture("flux/kohya-step.safetensors"), loader(&device, precision));
-            let (prediction, _, gradients) = step(open(&model, &toml), "kohya", &expected, &loader, 1024.0);
+            let Stepped { prediction, gradients, .. } = step(open(&model, &toml), "kohya", &expected, &loader, 1024.0);
             [prediction, gradients.into_iter().flat_map(|gradient| gradient.values).collect()]
         });
         assert_close("prediction", &narrow[0], &wide[0], 2e-2);
@@ -127,7 +79,7 @@ fn quantised_weights_give_nearly_the_dense_gradient() {
             let (family, inputs) =
                 (open(&fixture_path("flux/dev"), toml), fixture(&format!("flux/{name}-step.safetensors")));
             let loader = Loader::holding(&Device::cpu(), Policy::FULL, Holding::resident(quantize));
-            Vec::from_iter(step(family, adapter, &inputs, &loader, 1.0).2.into_iter().flat_map(|saved| saved.values))
+            Vec::from_iter(step(family, adapter, &inputs, &loader, 1.0).gradients.into_iter().flat_map(|saved| saved.values))
         };
         let dense = gradient(Quantize::None);
         let cosines = [Quantize::Int8, Quantize::Fp8, Quantize::Nf4].map(gradient).map(|own| {

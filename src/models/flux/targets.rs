@@ -7,6 +7,7 @@ use super::Flux;
 use super::names::{LAST_MODULATION, parts_of};
 use crate::adapters::Target;
 use crate::config::{Block, Layer, Part};
+use crate::models::flow::block_of;
 use crate::nn::Site;
 
 pub fn target(family: &Flux, site: Site) -> Option<Target> {
@@ -17,10 +18,8 @@ pub fn target(family: &Flux, site: Site) -> Option<Target> {
         "text_encoder" => (name("te1", path), Part::TextEncoder(0), Some(kind), None),
         "text_encoder_2" => (name("te3", path), Part::TextEncoder(1), Some(Layer::T5), None),
         "transformer" => {
-            let lists = [("transformer_blocks.", Block::DOUBLE), ("single_transformer_blocks.", Block::SINGLE)];
-            let block = lists.into_iter().zip(family.blocks).find_map(|((list, stage), count)| {
-                Some(Block { stage, index: path.strip_prefix(list)?.split('.').next()?.parse().ok()?, count })
-            });
+            let lists = [("transformer_blocks", Block::DOUBLE), ("single_transformer_blocks", Block::SINGLE)];
+            let block = lists.into_iter().find_map(|(list, stage)| block_of(&family.parts.weights, path, list, stage));
             let (original, is_joined) =
                 (family.names.theirs(path).filter(|_| path != LAST_MODULATION), parts_of(path).is_some());
             let layer = match block {

@@ -7,6 +7,7 @@ use serde::Deserialize;
 use super::{ENCODERS, EncoderSpec, LATENT_CHANNELS, Parts, SPECS, Spec, unsupported, with_text_model};
 use crate::error::{Error, Result};
 use crate::models::clip::{ClipConfig, Tokenizer};
+use crate::models::known::NAMES;
 use crate::models::unet::{HeadSize, UnetConfig};
 use crate::models::vae::{self, VaeConfig};
 use crate::ops::Activation;
@@ -54,7 +55,7 @@ pub fn read(folder: &Folder) -> Result<Parts> {
         ["Pipeline", "Img2ImgPipeline"].iter().any(|ending| index.pipeline == format!("{}{ending}", spec.pipeline))
     };
     let spec = SPECS.into_iter().find(is_ours).ok_or_else(|| {
-        Error::input(format!("{origin} holds a {}. Give an SDXL, SD 1.5 or Flux.1 model.", index.pipeline))
+        Error::input(format!("{origin} holds a {}. Give a model of a family that lorakiln knows: {NAMES}.", index.pipeline))
     })?;
     let (unet, vae): (Unet, Vae) = (folder.json("unet/config.json")?, folder.json("vae/config.json")?);
     if vae.latents_mean.is_some() {

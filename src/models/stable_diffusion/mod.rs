@@ -15,9 +15,9 @@ mod text;
 use super::clip::{self, Clip, ClipConfig, Reading};
 use super::unet::{self, HeadSize, Text, UnetConfig};
 use super::vae::{self, VaeConfig};
-use super::{Facts, Family, ImageDecoder, ImageEncoder, Model, Wording, sd15, sdxl, unread};
+use super::{Facts, Family, Guidance, ImageDecoder, ImageEncoder, Model, Wording, sd15, sdxl, unread};
 use crate::adapters::{Control, Lllite, Target};
-use crate::config::{Block, ControlPlan, ModelPlan, StepPlan};
+use crate::config::{AdapterLayout, Block, ControlPlan, ModelPlan, StepPlan};
 use crate::error::{Error, Problems, Result};
 use crate::nn::{Loader, Site, Step};
 use crate::ops::Activation;
@@ -160,9 +160,10 @@ impl Family for StableDiffusion {
             usual_steps: 25,
             usual_guidance: 5.0,
             usual_layers: "to_q,to_k,to_v,to_out.0",
-            is_distilled: false,
+            usual_layout: AdapterLayout::Kohya,
+            guidance: Guidance::Usual,
             reads_references: false,
-            text_values: self.reading.chunks * clip::LENGTH * 2048,
+            text_values: Some(self.reading.chunks * clip::LENGTH * 2048),
         }
     }
 

@@ -5,6 +5,7 @@ use super::{ENCODERS, LATENT_CHANNELS, Parts, SPECS, Spec, with_text_model};
 use crate::error::{Error, Result};
 use crate::models::clip::{self, ClipConfig, Tokenizer};
 use crate::models::unet::{self, HeadSize, UnetConfig};
+use crate::models::known::NAMES;
 use crate::models::vae::{self, VaeConfig};
 use crate::weights::Weights;
 
@@ -78,7 +79,7 @@ fn recognise(file: &Weights) -> Result<&'static Spec> {
         None if file.has("cond_stage_model.") => "a Stable Diffusion 2 model".to_owned(),
         None if holds("double_blocks.") => "not a whole Flux.1 model".to_owned(),
         None if file.has("decoder.") => "a VAE, which belongs in the vae option".to_owned(),
-        None => "not a model that lorakiln knows".to_owned(),
+        None => format!("not a model that lorakiln knows, which are {NAMES}"),
     };
     Err(Error::input(format!(
         "{} is {what}. Give a whole SDXL or SD 1.5 checkpoint, or Flux.1's transformer.",

@@ -1,13 +1,15 @@
 //! T5's encoder, under transformers' names. Its activations overflow fp16, so they are all wide.
 
+mod layerwise;
 mod tokenizer;
 
+pub use layerwise::LayerwiseT5;
 pub use tokenizer::{Tokenizer, frame};
 
 use crate::device::{DType, Device, Tensor};
 use crate::error::Result;
 use crate::nn::{Builder, Linear, RmsNorm, Step};
-use crate::ops::{Activation, Var, activate, biased_attention, gate};
+use crate::ops::{Activation, Var, activate, biased_attention, gate, split_columns, split_rows};
 use crate::weights::Stored;
 
 /// Tokens that are further apart than this share one bias.
@@ -58,9 +60,17 @@ impl Block {
         })
     }
 
-    fn forward(&self, step: &Step, x: &Var, biases: &Tensor) -> Var {
+    /// Attention sees only the first `seen` tokens.
+    fn forward(&self, step: &Step, x: &Var, biases: &Tensor, seen: usize) -> Var {
         let mut hidden = self.qkv.forward(step, &self.norm1.forward(step, x));
-        let x = self.out.forward_onto(step, &biased_attention(step.tape, &hidden, biases), x);
+        let (tokens, inner) = (x.value.rows(), self.qkv.outputs() / 3);
+        hidden = if seen < tokens {
+            let [queries, others] = split_columns(step.tape, &hidden, [inner, 2 * inner]);
+            biased_attention(step.tape, &queries, Some(&split_rows(step.tape, &others, &[seen, tokens - seen])[0]), biases)
+        } else {
+            biased_attention(step.tape, &hidden, None, biases)
+        };
+        let x = self.out.forward_onto(step, &hidden, x);
         hidden = self.widen.forward(step, &self.norm2.forward(step, &x));
         hidden = match self.is_gated {
             true => gate(step.tape, &hidden, Activation::TanhGelu),
@@ -109,7 +119,7 @@ impl T5 {
         });
         let hidden = self.blocks.iter().fold(Var::from(embedded), |x, block| {
             let biases = biases.clone();
-            step.segment(move |step| block.forward(step, &x, &biases))
+            step.segment(move |step| block.forward(step, &x, &biases, usize::MAX))
         });
         self.final_norm.forward(step, &hidden)
     }

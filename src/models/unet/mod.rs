@@ -12,7 +12,7 @@ pub use trunk::{Features, Given, Trunk};
 
 use super::controlnet::ControlNet;
 use crate::error::Result;
-use crate::nn::{Builder, Conv, GroupNorm, Pictures, Resize, Step};
+use crate::nn::{Builder, Conv, PictureNorm, Pictures, Resize, Step};
 use crate::ops::Var;
 
 /// What tensor shapes do not tell.
@@ -58,7 +58,7 @@ impl UnetConfig {
 pub struct Unet {
     trunk: Trunk,
     up: Vec<Level>,
-    norm_out: GroupNorm,
+    norm_out: PictureNorm,
     conv_out: Conv,
 }
 

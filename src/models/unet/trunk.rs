@@ -33,7 +33,7 @@ pub struct Trunk {
 }
 
 fn style<'a>(config: &'a UnetConfig, inputs: Inputs, embedding: &Embedding) -> LevelStyle<'a> {
-    let resnet = ResnetStyle { groups: config.groups, epsilon: 1e-5, time_width: Some(embedding.width()) };
+    let resnet = ResnetStyle { groups: Some(config.groups), epsilon: 1e-5, time_width: Some(embedding.width()) };
     LevelStyle { config, resnet, context_width: inputs.context }
 }
 

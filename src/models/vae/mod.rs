@@ -1,4 +1,4 @@
-//! The autoencoder of Stable Diffusion and Flux, under diffusers' names. It never trains.
+//! The autoencoder of every family, under diffusers' names. It never trains.
 
 pub mod names;
 
@@ -8,7 +8,7 @@ use super::resnet::{Resnet, ResnetStyle};
 use super::{Image, ImageDecoder, ImageEncoder};
 use crate::device::{DType, Device};
 use crate::error::Result;
-use crate::nn::{Adapters, Bands, Builder, Conv, GroupNorm, Linear, Resize, Step};
+use crate::nn::{Adapters, Bands, Builder, Conv, Linear, PictureNorm, Resize, Step};
 use crate::ops::{Activation, Heads, Tape, attention};
 use crate::weights::Weights;
 
@@ -16,6 +16,7 @@ const COLOURS: usize = 3;
 
 #[derive(Clone, Copy)]
 pub struct VaeConfig {
+    /// Zero if each pixel is normalised alone.
     pub groups: usize,
     pub latent_channels: usize,
     /// What brings latents to unit variance.
@@ -49,9 +50,9 @@ pub fn encoder_hash(weights: &Weights, config: VaeConfig) -> String {
 }
 
 enum Layer {
-    Conv { norm: Option<GroupNorm>, conv: Conv, resize: Resize },
+    Conv { norm: Option<PictureNorm>, conv: Conv, resize: Resize },
     Resnet(Box<Resnet>),
-    Attention { norm: GroupNorm, qkv: Linear, out: Linear },
+    Attention { norm: PictureNorm, qkv: Linear, out: Linear },
 }
 
 /// Either half of the autoencoder: layers, one after the other.
@@ -68,7 +69,8 @@ struct Stack {
 
 impl Stack {
     fn new(builder: &Builder, config: VaeConfig, width: usize) -> Self {
-        let style = ResnetStyle { groups: config.groups, epsilon: 1e-6, time_width: None };
+        let groups = Some(config.groups).filter(|&groups| groups > 0);
+        let style = ResnetStyle { groups, epsilon: if groups.is_some() { 1e-6 } else { 1e-24 }, time_width: None };
         Self {
             layers: Vec::new(),
             width,
@@ -109,7 +111,7 @@ impl Stack {
         self.resnet(&builder.at("resnets.0"))?;
         let (attention, width) = (builder.at("attentions.0"), self.width);
         self.layers.push(Layer::Attention {
-            norm: GroupNorm::new(
+            norm: PictureNorm::new(
                 &attention.at("group_norm"),
                 width,
                 self.style.groups,

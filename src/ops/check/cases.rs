@@ -1,12 +1,12 @@
 //! Each op beside its definition, at sizes that fit no tile.
 
-use burn::tensor::activation::{gelu, gelu_approximate, relu, sigmoid, silu, softmax};
+use burn::tensor::activation::{gelu, gelu_approximate, relu, sigmoid, silu, softmax, tanh};
 use burn::tensor::module::conv2d;
 use burn::tensor::ops::ConvOptions;
 
 use super::{Operand, Plain, plain};
 use crate::device::{DType, Tensor};
-use crate::ops::{self, Activation, Axis, Grid, Heads, LowRank, Place, Tape, Var, Weight, Window};
+use crate::ops::{self, Activation, Axis, Gate, Grid, Heads, LowRank, Place, Tape, Var, Weight, Window};
 use crate::precision::{Code, Coding, Frozen};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -149,7 +149,8 @@ pub fn all() -> Vec<Case> {
         group_norm(Activation::Silu, 271, 60, 6),
         group_norm(Activation::Identity, 3, 12, 4),
         rms_norm(),
-        placed_heads(),
+        placed_heads(Some(1e-6)),
+        placed_heads(None),
         biased_attention(),
         modulation(),
         layout(),
@@ -163,10 +164,11 @@ pub fn all() -> Vec<Case> {
     ];
     cases.extend(
         [Activation::Relu, Activation::Silu, Activation::Gelu, Activation::TanhGelu, Activation::QuickGelu]
-            .map(|kind| activation(kind, false)),
+            .map(|kind| activation(kind, Gate::None)),
     );
     cases.extend([Code::Fp8, Code::Int8, Code::Nf4].map(quantised));
-    cases.extend([Activation::Gelu, Activation::Identity].map(|kind| activation(kind, true)));
+    cases.extend([Activation::Gelu, Activation::Identity].map(|kind| activation(kind, Gate::Second)));
+    cases.extend([activation(Activation::Silu, Gate::First), activation(Activation::Tanh, Gate::None), gathered()]);
     cases
 }
 
@@ -345,15 +347,15 @@ fn rms_norm() -> Case {
 }
 
 /// Two streams of three heads.
-fn placed_heads() -> Case {
+fn placed_heads(epsilon: Option<f32>) -> Case {
     let (rows, head, width) = ([5, 14], 12, 36);
     let gains = input(Role::Fp32, 2, head);
     case(
-        "normed and turned heads",
+        if epsilon.is_some() { "normed and turned heads" } else { "turned heads" },
         &[values(rows[0], 3 * width), values(rows[1], 3 * width), gains, gains, input(Role::Fp32, 19, head)],
         |tape, x| {
             let streams = [0, 1].map(|index| (x[index].var.clone(), weight(&x[index + 2..index + 3], DType::F32)));
-            ops::place_heads(tape, &streams, &x[4].var.value, 1e-6)
+            ops::place_heads(tape, &streams, &x[4].var.value, epsilon)
         },
         move |x| {
             let turns = x[4].clone().reshape([19, 1, head / 2, 2]).split(1, 3);
@@ -361,7 +363,7 @@ fn placed_heads() -> Case {
             let placed = [0, 1].map(|index| {
                 let normal = [0, 1].map(|stream| {
                     let heads = third(stream, index).reshape([rows[stream] * 3, head]);
-                    by_root_mean_square(heads) * x[stream + 2].clone().narrow(0, index, 1)
+                    (if epsilon.is_some() { by_root_mean_square(heads) } else { heads }) * x[stream + 2].clone().narrow(0, index, 1)
                 });
                 let pairs = Plain::cat(normal.into(), 0).reshape([19, 3, head / 2, 2]).split(1, 3);
                 let term = |value: usize, turn: usize| pairs[value].clone() * turns[turn].clone();
@@ -377,7 +379,7 @@ fn biased_attention() -> Case {
     case(
         "attention, biased",
         &[Input { deviation: 0.6, ..values(tokens, 3 * count * width) }, input(Role::Fp32, count, 2 * tokens)],
-        |tape, x| ops::biased_attention(tape, &x[0].var, &x[1].var.value),
+        |tape, x| ops::biased_attention(tape, &x[0].var, None, &x[1].var.value),
         move |x| {
             let heads = x[0].clone().reshape([tokens, 3 * count, width]).swap_dims(0, 1).split(count, 0);
             let biases = (0..tokens).map(|query| x[1].clone().narrow(1, tokens - 1 - query, tokens));
@@ -432,6 +434,7 @@ fn activate(x: Plain, kind: Activation) -> Plain {
     match kind {
         Activation::Identity => x,
         Activation::InverseRoot => x.sqrt().recip(),
+        Activation::Tanh => tanh(x),
         Activation::Relu => relu(x),
         Activation::Silu => silu(x),
         Activation::Gelu => gelu(x),
@@ -440,16 +443,30 @@ fn activate(x: Plain, kind: Activation) -> Plain {
     }
 }
 
-fn activation(kind: Activation, gated: bool) -> Case {
+fn activation(kind: Activation, gated: Gate) -> Case {
     let width = 44;
     case(
-        format!("activation, {}{kind:?}", if gated { "gated " } else { "" }),
+        format!("activation, {}{kind:?}", if gated == Gate::None { "" } else { "gated " }),
         &[Input { deviation: 3.0, ..values(37, 2 * width) }],
-        move |tape, x| if gated { ops::gate(tape, &x[0].var, kind) } else { ops::activate(tape, &x[0].var, kind) },
-        move |x| match gated {
-            true => x[0].clone().narrow(1, 0, width) * activate(x[0].clone().narrow(1, width, width), kind),
-            false => activate(x[0].clone(), kind),
+        move |tape, x| ops::activate_half(tape, &x[0].var, kind, gated),
+        move |x| {
+            let [first, second] = [0, width].map(|start| x[0].clone().narrow(1, start, width));
+            match gated {
+                Gate::None => activate(x[0].clone(), kind),
+                Gate::First => activate(first, kind) * second,
+                Gate::Second => first * activate(second, kind),
+            }
         },
+    )
+}
+
+fn gathered() -> Case {
+    const PICKS: [usize; 5] = [6, 0, usize::MAX, 3, 2];
+    case(
+        "gathered rows",
+        &[values(7, 12)],
+        |tape, x| ops::gather_rows(tape, &x[0].var, &PICKS),
+        |x| Plain::cat(PICKS.map(|row| x[0].clone().narrow(0, row % 7, 1) * f32::from(row < 7)).into(), 0),
     )
 }
 

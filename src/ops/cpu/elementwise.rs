@@ -5,7 +5,7 @@ use lorakiln_shaders::loss::loss_and_slope;
 use super::math::{map, with_activation, zip_with};
 use super::{CpuKernel, TASK_VALUES, fill_spans};
 use crate::device::Tensor;
-use crate::ops::kernels::{Activate, Combine, PointLoss, ScaleColumns, SumWindows};
+use crate::ops::kernels::{Activate, Combine, Gate, GatherRows, PointLoss, ScaleColumns, SumWindows};
 
 impl CpuKernel for Combine<'_> {
     fn on_cpu(&self) {
@@ -48,6 +48,16 @@ impl CpuKernel for ScaleColumns<'_> {
     }
 }
 
+impl CpuKernel for GatherRows<'_> {
+    fn on_cpu(&self) {
+        let (x, picks) = (self.x.host(), self.picks.host());
+        fill_spans(self.out, x.columns, |row, _, values, _| match picks.row::<f32>(row)[0] as usize {
+            source if source < x.rows => x.read(source, 0, values),
+            _ => values.fill(0.0),
+        });
+    }
+}
+
 impl CpuKernel for SumWindows<'_> {
     fn on_cpu(&self) {
         let (x, window) = (self.x.host(), self.window);
@@ -69,24 +79,24 @@ impl CpuKernel for SumWindows<'_> {
 impl CpuKernel for Activate<'_> {
     fn on_cpu(&self) {
         let (x, gradient, kind, gated) = (self.x.host(), self.gradient.map(Tensor::host), self.kind, self.gated);
-        let width = x.columns >> usize::from(gated);
+        let width = x.columns >> usize::from(gated != Gate::None);
+        let [of_argument, of_factor] = [Gate::Second, Gate::First].map(|later| if gated == later { width } else { 0 });
         fill_spans(
             self.out,
             width,
             #[inline(always)]
             |row, column, out, [argument, spare]| {
-                x.read(row, x.columns - width, argument);
+                x.read(row, of_argument, argument);
                 // `out` first gathers the factors that multiply the activation, or its derivative.
-                let of_argument = !gated || column > 0;
                 match gradient {
                     Some(gradient) => gradient.read(row, 0, out),
                     None => out.fill(1.0),
                 }
-                if gated && (gradient.is_none() || of_argument) {
-                    x.read(row, 0, spare);
+                if gated != Gate::None && (gradient.is_none() || column == of_argument) {
+                    x.read(row, of_factor, spare);
                     zip_with(out, spare, |factor, first| factor * first);
                 }
-                if gradient.is_some() && of_argument {
+                if gradient.is_some() && column == of_argument {
                     with_activation(kind, argument, out, |factor, _, slope| factor * slope);
                 } else {
                     with_activation(kind, argument, out, |factor, value, _| factor * value);

@@ -60,6 +60,12 @@ pub fn with_activation(kind: Activation, x: &[f32], out: &mut [f32], each: impl 
                 *out = each(*out, x * gate, x.mul_add(gate * (1.0 - gate) * cubic.mul_add(3.0, linear), gate));
             }
         }
+        Activation::Tanh => {
+            for (out, &x) in pairs {
+                let value = x.tanh();
+                *out = each(*out, value, 1.0 - value * value);
+            }
+        }
         Activation::InverseRoot => {
             for (out, &x) in pairs {
                 let square = x.max(LEAST_SQUARE);

@@ -24,7 +24,8 @@ impl CpuKernel for LayerNorm<'_> {
                 x.read(row, 0, out);
                 let mean = sum(out) / count;
                 map(out, |value| value - mean);
-                let inverse = (dot(out, out) / count + epsilon).sqrt().recip();
+                let squares = dot(out, out);
+                let inverse = epsilon.map_or(1.0, |epsilon| (squares / count + epsilon).sqrt().recip());
                 let Some(gradient) = gradient else {
                     zip_with(out, gain, |value, gain| value * inverse * gain);
                     return zip_with(out, bias, |value, bias| value + bias);
@@ -62,7 +63,7 @@ impl CpuKernel for RmsNorm<'_> {
                 gradient.read(row, column, incoming);
                 turn(incoming, turns, -1.0);
                 zip_with(incoming, gain.row(0), |incoming, gain| incoming * gain);
-                let slope = dot(incoming, out) / count * inverse * inverse;
+                let slope = if epsilon.is_some() { dot(incoming, out) / count * inverse * inverse } else { 0.0 };
                 zip_with(out, incoming, |value, incoming| (incoming - value * slope) * inverse);
             },
         );

@@ -1,12 +1,13 @@
 use lorakiln_shaders::UNITS;
 use lorakiln_shaders::activation::{activation_backward, activation_forward};
 use lorakiln_shaders::combine::combine;
+use lorakiln_shaders::gather_rows::gather_rows;
 use lorakiln_shaders::loss::loss;
 use lorakiln_shaders::scale_columns::scale_columns;
 use lorakiln_shaders::sum_windows::sum_windows;
 
 use super::{GpuKernel, Launcher, cubes_for, matrix, units, window};
-use crate::ops::kernels::{Activate, Combine, PointLoss, ScaleColumns, SumWindows};
+use crate::ops::kernels::{Activate, Combine, GatherRows, PointLoss, ScaleColumns, SumWindows};
 
 impl GpuKernel for Combine<'_> {
     fn on_gpu(&self, launcher: &Launcher) {
@@ -37,6 +38,15 @@ impl GpuKernel for ScaleColumns<'_> {
                 element,
             )
         };
+    }
+}
+
+impl GpuKernel for GatherRows<'_> {
+    fn on_gpu(&self, launcher: &Launcher) {
+        let (client, cubes, element) = (launcher.client_for(self.out), cubes_for(self.out), self.x.dtype().element());
+        let [x, picks, out] = [self.x, self.picks, self.out].map(matrix);
+        // SAFETY: see the module above.
+        unsafe { gather_rows::launch_unchecked(client, cubes, units(UNITS), x, picks, out, element) };
     }
 }
 

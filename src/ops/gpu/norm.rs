@@ -59,7 +59,8 @@ impl GpuKernel for RmsNorm<'_> {
                 launcher.optional(turns),
                 launcher.optional(gradient),
                 matrix(out),
-                epsilon,
+                epsilon.unwrap_or_default(),
+                epsilon.is_some(),
                 gradient.is_some(),
                 x.dtype().element(),
             )

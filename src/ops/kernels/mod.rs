@@ -7,7 +7,7 @@ mod update;
 
 use std::time::Instant;
 
-pub use lorakiln_shaders::activation::Activation;
+pub use lorakiln_shaders::activation::{Activation, Gate};
 pub use update::*;
 
 use super::cpu::CpuKernel;
@@ -66,6 +66,7 @@ macro_rules! light_kernels {
 
 light_kernels! {
     Combine, "copy and add", out;
+    GatherRows, "copy and add", out;
     SumWindows, "copy and add", out;
     Dequantise, "dequantise", out;
     Activate, "activation", x;
@@ -247,12 +248,20 @@ pub struct SumWindows<'a> {
     pub out: &'a Tensor,
 }
 
-/// `out = f(x)`; when `gated`, the first half of `x` times `f` of the second. Given the gradient
+/// Each row of the fp32 `picks` starts with the number of the row of `x` that `out` gets there. One
+/// past the last gives zeros.
+pub struct GatherRows<'a> {
+    pub x: &'a Tensor,
+    pub picks: &'a Tensor,
+    pub out: &'a Tensor,
+}
+
+/// `out = f(x)`; when `gated`, `f` of one half of `x` times the other. Given the gradient
 /// of that result, `out` is the gradient of `x` instead.
 pub struct Activate<'a> {
     pub x: &'a Tensor,
     pub kind: Activation,
-    pub gated: bool,
+    pub gated: Gate,
     pub gradient: Option<&'a Tensor>,
     pub out: &'a Tensor,
 }
@@ -274,7 +283,8 @@ pub struct RmsNorm<'a> {
     pub x: &'a Tensor,
     /// One row, as wide as a group.
     pub gain: &'a Tensor,
-    pub epsilon: f32,
+    /// Without one, nothing is divided.
+    pub epsilon: Option<f32>,
     /// For each row, the cosine and the sine of each pair in a group.
     pub turns: Option<&'a Tensor>,
     pub gradient: Option<&'a Tensor>,

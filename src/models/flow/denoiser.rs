@@ -1,35 +1,37 @@
-//! The text encoders and the transformer: the loss, and the slope that samplers follow.
+//! A family's text encoders and its transformer: the loss, and the slope that samplers follow.
 
-use super::Flux;
-use super::text::Reader;
 use super::transformer::{Input, Transformer};
+use super::{FlowSchedule, loss, patches};
 use crate::config::{LossPlan, Sampler, Schedule};
 use crate::error::Result;
-use crate::models::flow::{self, FlowSchedule, patches};
 use crate::models::{Conditions, Descent, Example, Model, Size, Slope, Wording};
-use crate::nn::{Adapters, Loader, Step};
-use crate::ops::{Loss, Tape};
-use crate::precision::Role;
+use crate::nn::{Adapters, Step};
+use crate::ops::{Loss, Tape, Var};
 
-pub struct Denoiser {
-    pub(super) reader: Reader,
-    pub(super) transformer: Transformer,
-    schedule: FlowSchedule,
+pub trait ReadText {
+    /// What the encoders make of `text`, in the order that the family's transformer expects.
+    fn read<'m>(&'m self, step: &Step<'_, 'm>, text: &Wording) -> Result<Vec<Var>>;
 }
 
-impl Denoiser {
-    /// Given `only_texts`, it encodes them and drops T5 before the transformer is loaded.
-    pub fn new(family: &Flux, loader: &Loader, only_texts: Option<&[Wording]>) -> Result<Self> {
-        let (parts, reader) = (&family.parts, Reader::new(family, loader, only_texts)?);
-        let builder = loader.builder(&parts.weights, "transformer", Role::Ordinary);
-        let transformer = Transformer::new(&builder, reader.widths, parts.rotary_widths)?;
-        Ok(Self { reader, transformer, schedule: parts.schedule })
-    }
+/// Where the scripts and the pipelines of two families differ.
+#[derive(Clone, Copy)]
+pub struct Habits {
+    pub schedule: FlowSchedule,
+    /// It trains on the mean of a picture's latents, and not on a draw from them. So does every pair of pictures.
+    pub trains_on_means: bool,
+    /// A picture's first noise is drawn as a plane for each value of a token, and not for each channel.
+    pub draws_tokens: bool,
+}
+
+pub struct Denoiser {
+    pub reader: Box<dyn ReadText>,
+    pub transformer: Box<dyn Transformer>,
+    pub habits: Habits,
 }
 
 impl Model for Denoiser {
     fn loss<'m>(&'m self, step: &Step<'_, 'm>, batch: &[Example], plan: &LossPlan) -> Result<Loss> {
-        flow::loss::loss(step.tape, batch, plan, |noised| {
+        loss::loss(step.tape, batch, plan, self.habits.trains_on_means, |noised| {
             let conditions = batch.iter().enumerate().map(|(index, example)| {
                 let text = self.reader.read(&step.of_sample(index), &Wording::Caption(example.caption.clone()))?;
                 Ok((text, example.control.as_ref().map(|control| control.drawn(None))))
@@ -47,7 +49,8 @@ impl Model for Denoiser {
     }
 
     fn descent(&self, latents: Size, steps: usize, _: Sampler, schedule: Option<Schedule>) -> Descent {
-        self.schedule.descent(latents.shrunk(patches::SIDE).area(), steps, schedule)
+        let descent = self.habits.schedule.descent(latents.shrunk(patches::SIDE).area(), steps, schedule);
+        if self.habits.draws_tokens { Descent { arrange_noise: patches::from_planes, ..descent } } else { descent }
     }
 
     fn slope<'m>(&'m self, adapters: &'m Adapters, conditions: Conditions) -> Result<Slope<'m>> {

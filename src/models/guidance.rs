@@ -1,0 +1,49 @@
+//! What a guidance scale means to each family's pipeline.
+
+use super::Image;
+use super::flow::patches::{AREA, Order};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Guidance {
+    /// The model was distilled to need none.
+    None,
+    /// The model is told the scale, and draws in one pass a step.
+    Told,
+    /// From the slope without the prompt towards that with it. 1 is none.
+    Usual,
+    /// The same, but counted from the slope with the prompt. 0 is none.
+    FromPrompt,
+    /// As usual, and then each token of the slope gets back the length that it has with the prompt.
+    Renormalised,
+}
+
+impl Guidance {
+    pub fn is_told(self) -> bool {
+        self == Self::Told
+    }
+
+    /// The scale above which each step also runs without the prompt, if there is one.
+    pub fn neutral_scale(self) -> Option<f32> {
+        match self {
+            Self::None | Self::Told => None,
+            Self::Usual | Self::Renormalised => Some(1.0),
+            Self::FromPrompt => Some(0.0),
+        }
+    }
+
+    /// The slope to follow at `latents`, from those `with` the prompt and `without`.
+    pub fn steer(self, scale: f32, with: &[f32], without: &[f32], latents: &Image) -> Vec<f32> {
+        let scale = if self == Self::FromPrompt { scale + 1.0 } else { scale };
+        let mut slope = Vec::from_iter(with.iter().zip(without).map(|(with, without)| without + scale * (with - without)));
+        // A rehearsal has no values.
+        if self == Self::Renormalised && !slope.is_empty() {
+            let places = Vec::from_iter(Order::ByChannel.sources(latents.size, latents.channels));
+            for token in places.chunks(latents.channels * AREA) {
+                let length = |values: &[f32]| token.iter().map(|&place| values[place].powi(2)).sum::<f32>().sqrt();
+                let factor = length(with) / length(&slope).max(f32::MIN_POSITIVE);
+                token.iter().for_each(|&place| slope[place] *= factor);
+            }
+        }
+        slope
+    }
+}

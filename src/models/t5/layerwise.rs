@@ -1,0 +1,32 @@
+//! T5 a layer at a time, with its padding hidden from attention but kept in the output.
+
+use super::{Block, T5, Tokenizer, frame};
+use crate::config::Quantize;
+use crate::error::Result;
+use crate::models::layerwise::{Tokens, pass};
+use crate::nn::Loader;
+use crate::precision::{Holding, Role};
+use crate::weights::Weights;
+
+pub struct LayerwiseT5 {
+    /// Named by `encoder_name`.
+    pub weights: Weights,
+    pub tokenizer: Tokenizer,
+    pub length: usize,
+}
+
+impl LayerwiseT5 {
+    pub fn encode(&self, loader: &Loader, texts: &[&str]) -> Result<Vec<Tokens>> {
+        // Its matrices stay in their file.
+        let idle = Loader::holding(&loader.device, loader.policy, Holding { quantize: Quantize::None, resident_bytes: 0 });
+        let t5 = T5::new(&idle.builder(&self.weights, "", Role::Ordinary), self.tokenizer.size())?;
+        let words = texts.iter().map(|text| self.tokenizer.words(text)).collect::<Result<Vec<_>>>()?;
+        let embed = |words: &Vec<u32>| Tokens::embed(&t5.token_embedding, &frame(words, self.length, true), &t5.device);
+        let (mut hidden, biases) = (Vec::from_iter(words.iter().map(embed)), t5.biases(self.length));
+        for at in loader.builder(&self.weights, "encoder", Role::Ordinary).list("block") {
+            let (block, seen) = (Block::new(&at, t5.width(), biases.rows())?, |text: usize| words[text].len() + 1);
+            pass(&mut hidden, &t5.device, t5.dtype, |step, x, text| block.forward(step, x, &biases, seen(text)))?;
+        }
+        pass(&mut hidden, &t5.device, t5.dtype, |step, x, _| t5.final_norm.forward(step, x)).map(|()| hidden)
+    }
+}

@@ -1,0 +1,51 @@
+//! Z-Image's block: each branch has an RMS norm at both ends, and is scaled and gated but never shifted.
+
+use crate::device::DType;
+use crate::error::Result;
+use crate::models::flow::blocks::{Attention, PICTURE, Widths, figures, widely};
+use crate::models::flow::feed::{Feed, Mlp};
+use crate::nn::{Builder, Linear, RmsNorm, Rotary, Step};
+use crate::ops::{Activation, Var, activate, add, add_gated, convert};
+
+pub struct Block {
+    /// The text's refiners have none.
+    modulation: Option<Linear>,
+    attention: Attention,
+    feed: Mlp,
+    /// Before and after each branch.
+    norms: [[RmsNorm; 2]; 2],
+    narrow: DType,
+}
+
+impl Block {
+    pub fn new(builder: &Builder, widths: Widths, time_width: usize, epsilon: f32) -> Result<Self> {
+        let norm = |name: String| RmsNorm::with_epsilon(&builder.at(name), widths.model, epsilon);
+        let norms = |branch: &str| -> Result<_> { Ok([norm(format!("{branch}_norm1"))?, norm(format!("{branch}_norm2"))?]) };
+        let modulation = |at: Builder| Linear::new(&at, time_width, 4 * widths.model);
+        Ok(Self {
+            modulation: builder.optional("adaLN_modulation.0").map(modulation).transpose()?,
+            attention: Attention::new(&builder.at("attention"), &PICTURE, widths)?,
+            feed: Mlp::gated(&builder.at("feed_forward"), widths.model)?,
+            norms: [norms("attention")?, norms("ffn")?],
+            narrow: builder.dtype(),
+        })
+    }
+
+    pub fn forward(&self, step: &Step, x: &Var, time: &Var, rotary: &Rotary) -> Var {
+        let (Attention { qkv, norms, out }, wide) = (&self.attention, x.value.dtype());
+        let figures = self.modulation.as_ref().map(|modulation| figures::<4>(step, modulation, time));
+        let branch = |index: usize, x: &Var, layers: &dyn Fn(&Var) -> Var| {
+            let ([before, after], tape) = (&self.norms[index], step.tape);
+            let through = |normal: &Var| after.forward(step, &layers(&convert(tape, normal, self.narrow)));
+            let normal = before.forward(step, x);
+            let Some([scale, gate]) = figures.as_ref().map(|all| &all.as_chunks().0[index]) else {
+                return add(tape, x, &through(&normal), 1.0);
+            };
+            let gate = activate(tape, gate, Activation::Tanh);
+            add_gated(tape, x, &through(&add_gated(tape, &normal, &normal, scale)), &gate)
+        };
+        let attend = |x: &Var| widely(step, out, rotary.attend(step, vec![(qkv.forward(step, x), norms)]).remove(0), wide);
+        let x = branch(0, x, &attend);
+        branch(1, &x, &|x| self.feed.forward(step, x, wide))
+    }
+}

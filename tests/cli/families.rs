@@ -1,0 +1,206 @@
+//! What holds for every family, and what is particular to those after Flux.1.
+
+use std::fs;
+
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+const DRAW: &str = "sample --prompt a+photo+of+a+cat --width 64 --height 48 --steps 4 --cfg 2.5 --seed 7 --backend cpu --out drawn.png";
+
+/// Each family's fixture, and the most tokens of a text in what diffusers made of it.
+const FAMILIES: [(&str, usize); 8] = [
+    ("sd15", 0),
+    ("sdxl", 0),
+    ("flux/dev", 24),
+    ("later/klein", 48),
+    ("later/flux2", 96),
+    ("later/z-image", 48),
+    ("later/qwen-image", 48),
+    ("later/hidream", 24),
+];
+
+fn later() -> impl Iterator<Item = (&'static str, usize)> {
+    FAMILIES.into_iter().filter_map(|(folder, length)| Some((folder.strip_prefix("later/")?, length)))
+}
+
+/// Its `run.toml` trains a copy of that fixture, in `model`.
+fn studio(folder: &str, length: usize) -> Studio {
+    let studio = Studio::new();
+    studio.copy_folder(&fixture(folder), "model");
+    let config = fs::read_to_string(studio.path("run.toml")).unwrap().replace("model.safetensors", "model");
+    studio.write("run.toml", format!("{config}\nnetwork_train_unet_only = true\nmax_sequence_length = {length}"));
+    studio
+}
+
+fn edit_json(studio: &Studio, file: &str, key: &str, value: Value) {
+    let mut config: Value = serde_json::from_slice(&fs::read(studio.path(file)).unwrap()).unwrap();
+    config[key] = value;
+    studio.write(file, config.to_string());
+}
+
+on_each_backend! {
+    fn every_family_learns_in_fp16_whether_watched_or_resumed(backend) {
+        for (folder, length) in FAMILIES {
+            let studio = studio(folder, length);
+            let run = format!(
+                "--backend {backend} --mixed_precision fp16 --initial_loss_scale 1024 --max_train_steps 6 --learning_rate 0.01 \
+                 --network_alpha 4 --validation_split 0.25"
+            );
+            studio.write("prompts.txt", "a cat --s 2");
+            let watched = studio.train(&format!(
+                "{run} --sample_prompts prompts.txt --sample_every_n_steps 3 --validate_every_n_steps 1 --save_every_n_steps 4 --save_state"
+            ));
+            assert_eq!(studio.files("out/sample").len(), 3, "{folder}");
+            let losses = studio.metric("out/last.metrics.jsonl", "validation_loss");
+            assert!(losses[5] < losses[0], "{folder}: {losses:?}");
+            assert!(studio.train(&format!("{run} --resume out/last-step00000004-state")).tensors == watched.tensors, "{folder}");
+            assert!(studio.train(&format!("{run} --output_dir alone")).tensors == watched.tensors, "{folder}");
+        }
+    }
+}
+
+#[test]
+fn later_families_draw_diffusers_pictures() {
+    for (name, length) in later() {
+        let studio = studio(&format!("later/{name}"), length);
+        studio.write("lora.safetensors", fs::read(fixture(&format!("later/{name}-lora.safetensors"))).unwrap());
+        studio.write("edited.png", fs::read(fixture("flux/dev.png")).unwrap());
+        let edited = if name == "flux2" { "--image edited.png" } else { "" };
+        for (ending, flags) in [("", String::new()), ("-lora", format!("--adapter lora.safetensors {edited}"))] {
+            studio.run(&format!("{DRAW} --model model --t5xxl_max_token_length {length} {flags}")).ok();
+            let psnr = psnr(&studio.path("drawn.png"), &fixture(&format!("later/{name}{ending}.png")));
+            println!("{name}{ending}: {psnr:.1} dB");
+            assert!(psnr > 60.0, "{name}{ending}: {psnr}");
+        }
+    }
+}
+
+#[test]
+fn later_families_need_nothing_of_their_own_to_save_memory_or_to_share_work() {
+    for (name, length) in later() {
+        let studio = studio(&format!("later/{name}"), length);
+        let usual = studio.train("--quantize nf4 --recompute none").tensors;
+        let least = studio.dry_run("--quantize nf4 --recompute all")["peak_bytes"].as_u64().unwrap();
+        assert!(studio.train(&format!("--quantize nf4 --max_memory {}", least - 1000)).tensors == usual, "{name}");
+        assert!(studio.train("").tensors != usual, "{name}");
+        // One tag cannot be shuffled, but the run does not know that, and encodes it at each step.
+        (0..4).for_each(|index| studio.write(&format!("img/2_cat/{index}.txt"), format!("cat {index}")));
+        assert!(studio.train("--shuffle_caption").tensors == studio.train("").tensors, "{name}");
+
+        let [alone, shared] = ["--train_batch_size 2", "--device 0,0"]
+            .map(|flags| studio.train(&format!("--optimizer_type SGD --learning_rate 0.1 {flags}")).values("lora_B"));
+        assert!(relative_error(&shared, &alone) < 1e-3, "{name}");
+    }
+}
+
+#[test]
+fn later_families_save_the_layers_and_the_names_of_diffusers_scripts() {
+    for ((name, length), modules) in later().zip([12, 12, 16, 8, 16]) {
+        let studio = studio(&format!("later/{name}"), length);
+        let (own, theirs) = (studio.train("--rank 4").tensors, Tensors::read(&fixture(&format!("later/{name}-lora.safetensors"))));
+        assert!(own.len() == 2 * modules && own.keys().all(|key| theirs.tensors.contains_key(key)), "{name}: {:?}", own.keys());
+
+        // diffusers' layout cannot hold this kind.
+        let other = studio.train("--network_module networks.lokr --learning_rate 0.05 --network_alpha 4").tensors;
+        assert!(other.keys().all(|key| key.starts_with("lycoris_")), "{name}");
+        studio.run(&format!("{DRAW} --model model --t5xxl_max_token_length {length} --adapter out/last.safetensors")).ok();
+        assert!(psnr(&studio.path("drawn.png"), &fixture(&format!("later/{name}.png"))) < 55.0, "{name}");
+    }
+}
+
+#[test]
+fn flux2_trains_on_pairs_with_the_flags_of_diffusers() {
+    for (name, length) in later().take(2) {
+        let studio = studio(&format!("later/{name}"), length);
+        let mut lines = String::new();
+        for index in 0..4 {
+            ["after", "before"].iter().for_each(|kind| studio.picture(&format!("edits/{kind}{index}.png"), 48 + 4 * index, 40));
+            image::RgbImage::new(48 + 4 * index, 40).save(studio.path(&format!("edits/dark{index}.png"))).unwrap();
+            let [after, before, dark] = ["after", "before", "dark"].map(|kind| format!("{kind}{index}.png"));
+            lines += &format!("{}\n", json!({"file_name": after, "before": before, "dark": dark, "text": "add a cat"}));
+        }
+        studio.write("edits/metadata.jsonl", lines);
+        let config = fs::read_to_string(studio.path("run.toml")).unwrap();
+        studio.write("run.toml", config.replace("train_data_dir = \"img\"", "dataset_name = \"edits\""));
+        let usual = studio.train("--cond_image_column before --validation_prompt a+cat --validation_image edits/dark0.png");
+        assert!(studio.train("--cond_image_column dark").tensors != usual.tensors, "{name}");
+    }
+}
+
+#[test]
+fn a_language_model_may_lie_elsewhere() {
+    let studio = studio("later/hidream", 24);
+    let usual = studio.train("").tensors;
+    fs::rename(studio.path("model/text_encoder_4"), studio.path("llama")).unwrap();
+    fs::rename(studio.path("model/tokenizer_4"), studio.path("words")).unwrap();
+    studio.run("train run.toml").refuses(&["no text_encoder_4", "Set text_encoder"]);
+    assert!(studio.train("--text_encoder llama --tokenizer words").tensors == usual);
+    studio.copy_folder(&studio.path("words"), "llama");
+    assert!(studio.train("--pretrained_text_encoder_4_name_or_path llama").tensors == usual);
+}
+
+#[test]
+fn a_distilled_klein_takes_no_guidance() {
+    let studio = studio("later/klein", 48);
+    let draw = |flags: &str| studio.run(&format!("{DRAW} --model model --t5xxl_max_token_length 48 {flags}")).ok().stderr;
+    draw("--cfg 1 --out unguided.png");
+    edit_json(&studio, "model/model_index.json", "is_distilled", true.into());
+    assert!(draw("").contains("--cfg does nothing"));
+    assert_eq!(fs::read(studio.path("drawn.png")).unwrap(), fs::read(studio.path("unguided.png")).unwrap());
+}
+
+#[test]
+fn bad_input_is_named_before_loading() {
+    let studio = studio("later/z-image", 48);
+    studio.copy_folder(&fixture("later"), "all");
+    let model = "--pretrained_model_name_or_path";
+    for (flags, parts) in [
+        (format!("{model} model/transformer/diffusion_pytorch_model.safetensors"), &["Z-Image", "diffusers folder"][..]),
+        (format!("{model} all/klein --text_encoder model/text_encoder"), &["only 3 layers"]),
+        (format!("{model} model.safetensors --text_encoder model/text_encoder"), &["text_encoder", "reads none"]),
+        ("--text_encoder all/qwen-image".into(), &["cap_embedder"]),
+        ("--text_encoder all/hidream/text_encoder_3".into(), &["no language model"]),
+        ("--tokenizer all/flux2".into(), &["tokens", "tokenizer"]),
+        ("--vae all/klein".into(), &["all_x_embedder"]),
+        ("--vae model.safetensors".into(), &["vae", "its folder"]),
+        ("--t5xxl model.safetensors".into(), &["for Flux.1", "Z-Image"]),
+        ("--network_weights all/qwen-image-lora.safetensors".into(), &["for Qwen-Image", "Z-Image"]),
+        ("--network_module networks.lora --conditioning_data_dir img/2_cat".into(), &["no second picture"]),
+        ("--network_train_unet_only false --network_train_text_encoder_only".into(), &["Only the transformer"]),
+        ("--network_module networks.loha --adapter_layout diffusers".into(), &["adapter_layout"]),
+    ] {
+        studio.run(&format!("train run.toml {flags}")).refuses(parts);
+    }
+    assert_eq!(studio.dry_run("")["warnings"], json!([]));
+    let warnings = studio.dry_run("--guidance_scale 1 --network_train_unet_only false")["warnings"].to_string();
+    assert!(warnings.contains("guidance_scale does nothing") && warnings.contains("never train"), "{warnings}");
+
+    edit_json(&studio, "model/text_encoder/config.json", "rope_parameters", json!({"rope_type": "yarn"}));
+    studio.run("train run.toml").refuses(&["config.json", "yarn"]);
+    edit_json(&studio, "model/model_index.json", "_class_name", "SanaPipeline".into());
+    studio.run("train run.toml").refuses(&["SanaPipeline", "SDXL, Flux.1, Flux.2, Flux.2 Klein, Z-Image, Qwen-Image and HiDream"]);
+}
+
+/// A dry run refuses a tensor that is missing, has another shape, or is one that no layer takes.
+#[test]
+fn each_published_size_has_the_expected_tensors_and_its_preset_fits_11_gib() {
+    let sizes: Value = serde_json::from_str(&unpack(&fixture("later/published.json.gz"))).unwrap();
+    for (size, published) in sizes.as_object().unwrap() {
+        let studio = Studio::new();
+        studio.copy_folder(&fixture("later").join(published["family"].as_str().unwrap()), "model");
+        for (name, network) in published["networks"].as_object().unwrap() {
+            fs::remove_dir_all(studio.path(&format!("model/{name}"))).unwrap();
+            studio.write(&format!("model/{name}/config.json"), network["config"].to_string());
+            let shape = |(name, shape): (&String, &Value)| (name.clone(), serde_json::from_value(shape.clone()).unwrap());
+            let layout = Vec::from_iter(network["shapes"].as_object().unwrap().iter().map(shape));
+            write_hollow_model(&studio.path(&format!("model/{name}/model.safetensors")), &layout, json!({}));
+        }
+        studio.write("run.toml", fs::read(repository(&format!("configs/{size}-lora-12gb.toml"))).unwrap());
+        let llama = if size == "hidream" { "--text_encoder model" } else { "" };
+        let flags = format!("--pretrained_model_name_or_path model {llama} --backend cpu --resolution 1024 --enable_bucket false");
+        let plan = studio.dry_run(&format!("{flags} --max_memory 11GiB"));
+        println!("{size}: {plan}");
+        assert!(plan["peak_bytes"].as_u64().unwrap() <= 11 << 30, "{size}");
+    }
+}

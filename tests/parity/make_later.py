@@ -1,0 +1,169 @@
+"""Writes fixtures/later: a tiny model of each family after Flux.1, and what diffusers and PEFT compute with it."""
+
+import gzip
+import json
+import shutil
+import sys
+from typing import Any
+
+import torch
+from PIL import Image
+from safetensors.torch import save_file
+
+import later
+from make_fixtures import FIXTURES, PROMPTS, SIZES
+from make_flux import GUIDANCE, Tensors, pair, randomise
+
+OUT = FIXTURES / "later"
+EDITED = FIXTURES / "flux/dev.png"
+ROWS, COLUMNS = later.HEIGHT // 8, later.WIDTH // 8
+
+
+def save(tensors: Tensors, name: str, metadata: dict[str, str] | None = None) -> None:
+    save_file({n: t.detach().contiguous().clone() for n, t in tensors.items()}, OUT / name, metadata)
+
+
+@torch.no_grad()
+def write_model(family: str) -> None:
+    shutil.rmtree(OUT / family, ignore_errors=True)
+    pipeline = later.tiny(family, OUT / family, SIZES)
+    for network in filter(lambda part: isinstance(part, torch.nn.Module), pipeline.components.values()):
+        randomise(network)
+        for name, tensor in network.state_dict().items():
+            if name.endswith(("gamma", "running_var")):
+                tensor.uniform_(0.7, 1.3)
+            elif name.endswith(("running_mean", "pad_token", "embed_tokens.weight")):
+                tensor.normal_(0, 0.5)
+            elif tensor.numel() > 100_000:
+                # Few values pack well.
+                tensor.copy_(tensor.sign() * tensor.std())
+    pipeline.save_pretrained(OUT / family)
+    if family == "qwen-image":
+        shutil.rmtree(OUT / family / "tokenizer")
+        later.write_qwens_tables(OUT / family / "tokenizer")
+
+
+def attach(pipeline: Any, family: str) -> Tensors:
+    """PEFT's LoRA on every Linear of the transformer, but for most experts, under the names that lorakiln holds."""
+    modules = pipeline.transformer.named_modules()
+    linears = {n: m for n, m in modules if isinstance(m, torch.nn.Linear) and m.weight.numel() < 100_000}
+    linears = {n: m for n, m in linears.items() if ".experts." not in n or ".0.block.ff_i.experts.1" in n}
+    tensors = {
+        f"transformer.{name}.lora_{side}.weight": factor * 0.5
+        for name, linear in linears.items()
+        for side, factor in zip("AB", pair(linear.in_features, linear.out_features), strict=True)
+    }
+    save(tensors, f"{family}-lora.safetensors")
+    pipeline.load_lora_weights(OUT, weight_name=f"{family}-lora.safetensors")
+    factors = {}
+    for name in linears:
+        layer = pipeline.transformer.get_submodule(name)
+        assert list(layer.scaling.values()) == [1], name
+        for side, (linear,) in [("down", layer.lora_A.values()), ("up", layer.lora_B.values())]:
+            factors[f"lycoris_{name.replace('.', '_')}.lora_{side}.weight"] = linear.weight.requires_grad_()
+    return factors
+
+
+def predict(pipeline: Any, family: str, prompt: str, noisy: torch.Tensor, level: float, **more: Any) -> Any:
+    """The pipeline chooses what the transformer is told, and it is then told that again with gradients."""
+    told: list[Any] = []
+    listener = pipeline.transformer.register_forward_pre_hook(lambda _, *all: told.append(all), with_kwargs=True)
+    latents = noisy
+    if family in ["klein", "flux2"]:
+        latents = torch.pixel_unshuffle(noisy, 2)
+    elif family == "qwen-image":
+        latents = pipeline._pack_latents(noisy, *noisy.shape)
+    guidance = {"flux2": GUIDANCE, "z-image": 0}.get(family, 1)
+    later.call(pipeline, family, prompt, guidance, latents=latents, sigmas=[level, 0.01], **more)
+    listener.remove()
+
+    # Outside training, HiDream's experts pass no gradient.
+    routed = [module for module in pipeline.transformer.modules() if hasattr(module, "moe_infer")]
+    for module in routed:
+        module.train()
+    output = pipeline.transformer(*told[0][0], **told[0][1])[0]
+    for module in routed:
+        module.eval()
+    if family == "z-image":
+        output = -output[0].movedim(1, 0)
+    elif family == "hidream":
+        output = -output
+    else:
+        output = torch.pixel_shuffle(output[:, : noisy[0, 0].numel() // 4].mT.unflatten(2, (ROWS // 2, -1)), 2)
+    return output, pipeline.scheduler.sigmas[0]
+
+
+@torch.no_grad()
+def encode(pipeline: Any) -> Tensors:
+    """The picture's latents as the training scripts scale them: their means, and then their deviations."""
+    picture, vae = pipeline.image_processor.preprocess(Image.open(EDITED)), pipeline.vae
+    is_video = "latents_std" in vae.config and vae.config.latents_std is not None
+    latents = vae.encode(picture[:, :, None] if is_video else picture).latent_dist
+    means, deviations = (each.reshape(1, -1, ROWS, COLUMNS) for each in [latents.mean, latents.std])
+    if is_video:
+        centre, spread = (torch.tensor(vae.config[key])[:, None, None] for key in ["latents_mean", "latents_std"])
+    elif hasattr(vae, "bn"):
+        kept = [vae.bn.running_mean, (vae.bn.running_var + vae.config.batch_norm_eps).sqrt()]
+        tiled = (each[:, None, None].expand(-1, ROWS // 2, COLUMNS // 2) for each in kept)
+        centre, spread = (torch.pixel_shuffle(each, 2) for each in tiled)
+    else:
+        centre, spread = vae.config.shift_factor, 1 / vae.config.scaling_factor
+    return {"picture": picture, "encoded": torch.cat([(means - centre) / spread, deviations / spread], 1)}
+
+
+def write_step(pipeline: Any, family: str, factors: Tensors, **more: Any) -> None:
+    step = encode(pipeline)
+    channels = step["encoded"].shape[1] // 2
+    step |= {key: torch.randn(2, channels, ROWS, COLUMNS) for key in ["noisy", "noise"]}
+    if more:
+        step["reference"] = step["encoded"][:, :channels].expand(2, -1, -1, -1)
+    samples = zip(PROMPTS, step["noisy"].split(1), [0.05, 0.7], strict=True)
+    outputs, sigmas = zip(*(predict(pipeline, family, *sample, **more) for sample in samples), strict=True)
+    step |= {"prediction": torch.cat(outputs), "sigmas": torch.stack(sigmas)}
+    step["loss"] = torch.nn.functional.mse_loss(step["prediction"], step["noise"])
+    gradients = torch.autograd.grad(step["loss"], list(factors.values()), materialize_grads=True)
+    step |= {f"grad.{key}": gradient for key, gradient in zip(factors, gradients, strict=True)}
+    save(step, f"{family}-step.safetensors", {"prompts": json.dumps(PROMPTS)})
+
+
+def write_family(family: str) -> None:
+    torch.manual_seed(later.FAMILIES.index(family))
+    write_model(family)
+    pipeline = later.load(OUT / family)
+
+    def draw(name: str, **more: Any) -> None:
+        later.call(pipeline, family, PROMPTS[0], GUIDANCE, num_inference_steps=4, **more).save(OUT / name)
+
+    draw(f"{family}.png")
+    factors = attach(pipeline, family)
+    # Flux.2 edits a picture, and Klein does not.
+    edited = {"image": Image.open(EDITED)} if family == "flux2" else {}
+    draw(f"{family}-lora.png", **edited)
+    write_step(pipeline, family, factors, **edited)
+
+
+def write_published() -> None:
+    """The config, the names and the shapes of each network, at each published size."""
+
+    def describe(network: Any) -> dict[str, Any]:
+        config = network.config.to_dict() if hasattr(network.config, "to_dict") else dict(network.config)
+        shapes = {name: list(tensor.shape) for name, tensor in network.state_dict().items()}
+        return {"config": {key: config[key] for key in config if not key.startswith("_")}, "shapes": shapes}
+
+    with torch.device("meta"):
+        sizes = {
+            size: {"family": family, "networks": {name: describe(each) for name, each in networks.items()}}
+            for size, (family, networks) in later.published().items()
+        }
+    (OUT / "published.json.gz").write_bytes(gzip.compress(json.dumps(sizes, default=str).encode(), mtime=0))
+
+
+def main() -> None:
+    torch.set_num_threads(1)
+    OUT.mkdir(exist_ok=True)
+    for name in sys.argv[1:] or [*later.FAMILIES, "published"]:
+        write_published() if name == "published" else write_family(name)
+
+
+if __name__ == "__main__":
+    main()
