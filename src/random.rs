@@ -30,6 +30,7 @@ pub enum Purpose {
     Wildcard = 24,
     TagOrder = 25,
     TagDropout = 26,
+    NewTokens = 30,
 }
 
 /// A seed with a place, such as a step and a sample's position in it.

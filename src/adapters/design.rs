@@ -146,6 +146,12 @@ pub struct AdapterFile(Vec<Design>);
 impl AdapterFile {
     pub fn open(path: &Path, targets: &[Target]) -> Result<Self> {
         let weights = Weights::open(path)?;
+        if super::TokenNames::of_file(&weights).is_some() {
+            return Err(Error::input(format!(
+                "{} holds new tokens, and no adapter. Give the adapter beside it; `sample` takes this file as --embeddings.",
+                path.display()
+            )));
+        }
         let file = Contents::of(&weights);
         let refusal = |what: String| {
             let layers = targets.iter().map(|target| (target.site.path.as_str(), Some(target.site.inputs)));

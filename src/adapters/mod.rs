@@ -18,6 +18,7 @@ mod network;
 mod summary;
 #[cfg(test)]
 mod tests;
+mod tokens;
 
 pub use control::{Control, ControlKind, Fresh};
 pub use cut::{Cut, cut};
@@ -27,6 +28,7 @@ pub use layout::check_layout;
 pub use lllite::{Lllite, LlliteSite};
 pub use network::Network;
 pub use summary::Summary;
+pub use tokens::{Encoder, TokenNames, TokenRows, Tokens, Vocabulary};
 
 use crate::config::{Block, Layer, Part};
 use crate::nn::Site;

@@ -1,4 +1,4 @@
-//! What one run trains: adapters over a model's targets, or a control network.
+//! What one run trains: adapters over a model's targets, with any new tokens, or a control network.
 
 use rand::Rng;
 use sha2::{Digest, Sha256};
@@ -7,7 +7,8 @@ use super::design::{ALPHA, designs};
 use super::joined::join_parts;
 use super::layout::arrange;
 use super::module::{Module, components};
-use super::{Control, Target};
+use super::tokens::TrainedTokens;
+use super::{Control, Target, Tokens};
 use crate::config::{AdapterLayout, NetworkPlan, OutputPlan, Part};
 use crate::device::{DType, Device, Tensor};
 use crate::error::Result;
@@ -28,6 +29,7 @@ pub struct Network {
     /// A control network's tensors, and the modules that they make.
     whole: Trained,
     whole_modules: usize,
+    pub tokens: Option<TrainedTokens>,
     /// If it is saved as a diffusers folder, that folder's config.
     pub config: Option<serde_json::Value>,
 }
@@ -56,8 +58,17 @@ impl Network {
             modules,
             whole: Trained::default(),
             whole_modules: 0,
+            tokens: None,
             config: None,
         })
+    }
+
+    /// Trains `tokens` too, which are those of its plan.
+    pub fn with_tokens(mut self, device: &Device, tokens: Option<Tokens>) -> Self {
+        let place =
+            |(tokens, plan)| TrainedTokens::place(device, tokens, plan, &mut self.parameters, &mut self.adapters);
+        self.tokens = tokens.zip(self.plan.tokens.as_ref()).map(place);
+        self
     }
 
     /// Trains every tensor of `control`, at the denoiser's rate.
@@ -75,6 +86,7 @@ impl Network {
             pairs: Vec::new(),
             whole,
             whole_modules,
+            tokens: None,
             config: control.config(),
         })
     }
@@ -87,7 +99,8 @@ impl Network {
     pub fn values(&self) -> usize {
         let factors = self.modules.iter().flat_map(|module| &module.design.factors);
         let whole = self.whole.outline().into_iter().map(|(_, shape)| shape.iter().product::<usize>());
-        factors.map(|factor| factor.rows * factor.columns()).chain(whole).sum()
+        let tokens = self.tokens.iter().map(TrainedTokens::values);
+        factors.map(|factor| factor.rows * factor.columns()).chain(whole).chain(tokens).sum()
     }
 
     /// Hashes of each module's name, shapes and scale, and of which values share a cohort.
@@ -96,6 +109,7 @@ impl Network {
             self.modules.iter().map(|module| format!("{} {}\n", module.design.target.name, module.design.outline()));
         let outlines =
             outlines.chain(self.whole.outline().into_iter().map(|(name, shape)| format!("{name} {shape:?}\n")));
+        let outlines = outlines.chain(self.tokens.iter().map(TrainedTokens::outline));
         let starts = |cohort: Cohort| {
             format!("{:?}", cohort.spans.iter().map(|span| (span.chunk, span.start)).collect::<Vec<_>>())
         };
@@ -111,6 +125,7 @@ impl Network {
     /// A cohort for each rate and each unit of rank.
     pub fn cohorts(&self) -> Vec<Cohort> {
         let (unit, whole, mut cohorts) = (self.plan.unit(), self.plan.rank, Vec::<Cohort>::new());
+        let share = self.plan.share;
         for least_rank in (unit..=whole).step_by(unit) {
             for Module { design, factors, .. } in &self.modules {
                 for (factor, placed) in design.factors.iter().zip(factors) {
@@ -121,19 +136,31 @@ impl Network {
                     let span = (!rows.is_empty()).then(|| placed.span(rows));
                     match cohorts.iter_mut().rfind(|cohort| (cohort.rate, cohort.least_rank) == (rate, least_rank)) {
                         Some(cohort) => cohort.spans.extend(span),
-                        None => cohorts.push(Cohort { rate, least_rank, spans: span.into_iter().collect() }),
+                        None => cohorts.push(Cohort { rate, least_rank, share, spans: span.into_iter().collect() }),
                     }
                 }
             }
         }
         if self.whole_modules > 0 {
-            cohorts.push(Cohort { rate: self.plan.rate(Part::Denoiser), least_rank: 0, spans: self.whole.spans() });
+            cohorts.push(Cohort {
+                rate: self.plan.rate(Part::Denoiser),
+                least_rank: 0,
+                share,
+                spans: self.whole.spans(),
+            });
         }
+        cohorts.extend(self.tokens.iter().flat_map(TrainedTokens::cohorts));
         cohorts
     }
 
+    /// Keeps what trains within its bounds, after the step that follows `share_done` of the run.
+    pub fn constrain(&self, share_done: f64) -> Result<()> {
+        self.tokens.iter().try_for_each(|tokens| tokens.hold_size(share_done))?;
+        self.limit_norms()
+    }
+
     /// Applies `scale_weight_norms`, at the full rank. Modules other than pairs cost a read from the device.
-    pub fn limit_norms(&self) -> Result<()> {
+    fn limit_norms(&self) -> Result<()> {
         let Some(limit) = self.plan.max_norm else { return Ok(()) };
         for (chunk, pairs) in &self.pairs {
             MaxNorm { values: self.parameters.chunks()[*chunk].values(), pairs, limit }.run();

@@ -9,7 +9,7 @@ use indicatif::{BinaryBytes, HumanCount};
 use serde_json::{Map, Value, json};
 
 use super::{Console, flags};
-use crate::adapters::{Control, Summary};
+use crate::adapters::{Control, Summary, TokenNames};
 use crate::error::{Error, Result};
 use crate::models::Checkpoint;
 use crate::progress::Silent;
@@ -90,6 +90,10 @@ pub fn run(matches: &ArgMatches, console: &Console) -> Result<()> {
         state(&mut sheet, header, &weights)?;
     } else if let Some(summary) = Summary::of(&weights)? {
         adapter(&mut sheet, &summary, &weights);
+    } else if let Some(names) = TokenNames::of_file(&weights) {
+        sheet.line("New tokens", names.describe());
+        sheet.line("Text encoders", listed(weights.tensors.keys()));
+        sheet.add(json!({"type": "embeddings", "new_tokens": BTreeMap::from_iter(names.spellings())}));
     } else {
         model(&mut sheet, &path, &weights);
     }

@@ -33,6 +33,9 @@ struct Arguments {
     /// A LoRA, LoCon, DoRA, LoHa or LoKr in kohya's layout, a LoRA in diffusers', a ControlNet or an LLLite; may be repeated
     #[arg(long, value_name = "FILE[:STRENGTH]")]
     adapter: Vec<String>,
+    /// New tokens from pivotal tuning, a NAME_emb.safetensors. The prompt calls them by their word, or as <s0><s1>
+    #[arg(long, value_name = "FILE")]
+    embeddings: Option<PathBuf>,
     /// The picture that a ControlNet or an LLLite follows, or that Kontext or Flux.2 edits. It sets the size, unless --width or --height does
     #[arg(long = "control_image", alias = "control-image", visible_alias = "image")]
     control_image: Option<PathBuf>,
@@ -106,6 +109,7 @@ pub fn run(matches: &ArgMatches, console: &Console) -> Result<()> {
         _ => {}
     }
     let picture = arguments.control_image.as_deref().and_then(|path| problems.keep(ControlPicture::open(path)));
+    let tokens = arguments.embeddings.as_deref().and_then(|path| problems.keep(checkpoint.open_tokens(path)));
     problems.finish()?;
 
     let facts = checkpoint.family.facts();
@@ -118,12 +122,20 @@ pub fn run(matches: &ArgMatches, console: &Console) -> Result<()> {
     let prompt = SamplePrompt { text: prompt, negative, steps: steps.map(usize::from), guidance: cfg, size, ..usual };
     let mut request = Request::new(&prompt, seed, facts);
     request.check(facts, "--width or --height")?;
+    if let Some(names) = tokens.as_ref().map(|tokens| &tokens.names) {
+        request.spell_out(names);
+        if ![&request.prompt].into_iter().chain(&request.negative).any(|text| names.occur_in(text)) {
+            console
+                .warn(&format!("--embeddings does nothing: the prompt has none of its tokens ({}).", names.describe()));
+        }
+    }
     request.control = picture.map(|picture| picture.at(request.size)).transpose()?;
     let (policy, other_precision) = Policy::choose(options.precision(), &device);
     let artist = Artist {
         family: &*checkpoint.family,
         adapters: &adapters,
         controls: &controls,
+        tokens: tokens.as_ref(),
         policy,
         quantize: options.quantize(),
     };

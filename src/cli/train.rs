@@ -91,6 +91,7 @@ fn describe(plan: &Summary) -> String {
 /// What a finished run leaves, and what to do with it.
 pub fn conclude(outcome: &Outcome) -> String {
     let saved = format!("Saved {} after {} steps, at a loss of {:.4}", outcome.adapter, outcome.steps, outcome.loss);
+    let tokens = outcome.embeddings.as_ref().map(|file| format!("Its new tokens are in {file}"));
     let best = outcome.best.as_ref().map(|best| {
         format!(
             "The best is {}, from step {}, at a validation loss of {:.4}",
@@ -102,5 +103,5 @@ pub fn conclude(outcome: &Outcome) -> String {
         format!("To upload the curves, run:\n  pip install wandb==0.29.0 tensorboard pillow\n  {command}")
     });
     let report = outcome.report.as_ref().map(|page| format!("The report is {page}"));
-    [Some(saved), best, upload, report].into_iter().flatten().collect::<Vec<_>>().join("\n")
+    [Some(saved), tokens, best, upload, report].into_iter().flatten().collect::<Vec<_>>().join("\n")
 }

@@ -78,8 +78,10 @@ pub const FOREIGN: &[Foreign] = &[
         arity: Arity::Many,
         names: "dataset_class initial_epoch initial_step base_weights face_crop_aug_range \
             skip_image_resolution lr_scheduler_type learning_rate_te learning_rate_te1 learning_rate_te2 \
-            block_lr loraplus_lr_ratio aspect_ratio_buckets bnb_quantization_config_path text_encoder_out_layers",
+            block_lr loraplus_lr_ratio aspect_ratio_buckets bnb_quantization_config_path text_encoder_out_layers \
+            adam_weight_decay_text_encoder",
     },
     only("network_multiplier", "1"),
+    only("train_text_encoder_frac", "1"),
     only("revision", "main"),
 ];

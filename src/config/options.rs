@@ -277,6 +277,22 @@ options! {
         /// After each step, shrink each module whose change to its weight has a larger norm; 0 is off.
         scale_weight_norms: f64 = 0.0;
     }
+    "Pivotal tuning" {
+        /// Train new tokens beside the adapter, at `text_encoder_lr`; see docs/pivotal-tuning.md. The text encoders get no adapter.
+        train_text_encoder_ti: bool = false;
+        /// The word in captions and prompts that stands for the new tokens, or several with commas between them.
+        token_abstraction: String = super::plan::USUAL_ABSTRACTION.into();
+        /// The new tokens for each such word. Unset, 2.
+        num_new_tokens_per_abstraction: Option<Count<75>> = None;
+        /// A text whose tokens the new ones start as, and so their number. Unset, they start as noise.
+        initializer_concept: Option<String> = None;
+        /// Flux's T5 gets the new tokens too, and not only its CLIP.
+        enable_t5_ti: bool = false;
+        /// The share of the steps, from the first, in which the new tokens train.
+        train_text_encoder_ti_frac: Chance = Chance(0.5);
+        /// The same for the adapter.
+        train_transformer_frac: Chance = Chance(1.0);
+    }
     "Control" {
         /// A ControlNet to go on from: a diffusers folder, a .safetensors file or a Hub id. Unset, it starts as a copy of the U-Net.
         controlnet_model_name_or_path: Option<PathBuf> = None;

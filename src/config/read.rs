@@ -156,6 +156,9 @@ impl Given {
         if trains_text && !options.network_train_unet_only && options.control().is_some() {
             reader.problems.add("train_text_encoder does not apply to a control network. Remove it.");
         }
+        if trains_text && !options.network_train_unet_only && options.train_text_encoder_ti {
+            reader.problems.add("train_text_encoder_ti does not go with train_text_encoder. Remove one of them.");
+        }
         if self.is_for_diffusers {
             diffusers::fill_in(&mut options, |name| {
                 self.entries.get(name).is_some_and(|entry| !is_blank(&entry.value))

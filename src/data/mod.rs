@@ -46,6 +46,7 @@ use crate::models::Size;
 /// The SHA-256 of a file's bytes.
 type Hash = [u8; 32];
 
+#[derive(Clone)]
 pub struct Picture {
     pub path: PathBuf,
     /// The name of its folder.
@@ -116,6 +117,10 @@ impl Dataset {
     pub fn largest_encoded_in_training(&self) -> Option<Size> {
         let varying = self.pictures.iter().filter(|picture| picture.crop_varies() || picture.handling.vary_colour);
         varying.map(|picture| picture.fit.framing.target).max_by_key(|size| size.area())
+    }
+
+    pub fn reword(&mut self, change: impl Fn(&str) -> String) {
+        Arc::make_mut(&mut self.pictures).iter_mut().for_each(|picture| picture.caption = change(&picture.caption));
     }
 
     /// Each picture's caption, unless an option varies captions from step to step.

@@ -29,6 +29,7 @@ pub struct Inspected {
 }
 
 /// A picture's mask or control.
+#[derive(Clone)]
 pub struct Checked {
     pub path: PathBuf,
     pub hash: Hash,

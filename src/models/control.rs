@@ -14,7 +14,10 @@ impl Checkpoint {
     pub fn network(&self, loader: &Loader, plan: &NetworkPlan, seed: u64) -> Result<Network> {
         match self.control(plan, seed)? {
             Some(control) => Network::of_control(loader, &control, plan),
-            None => Network::new(&loader.device, &self.targets, plan, seed),
+            None => {
+                let network = Network::new(&loader.device, &self.targets, plan, seed)?;
+                Ok(network.with_tokens(&loader.device, self.tokens(plan, seed)?))
+            }
         }
     }
 

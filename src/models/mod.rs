@@ -13,6 +13,7 @@ mod hidream;
 mod image;
 mod known;
 mod layerwise;
+mod new_tokens;
 #[cfg(test)]
 mod parity;
 mod prompt;
@@ -29,7 +30,7 @@ mod z_image;
 pub use guidance::Guidance;
 pub use image::{Image, Size};
 
-use crate::adapters::{Control, Target};
+use crate::adapters::{Control, Target, Vocabulary};
 use crate::config::{AdapterLayout, ControlPlan, LossPlan, ModelPlan, Sampler, Schedule, StepPlan};
 use crate::device::Device;
 use crate::error::{Error, Problems, Result};
@@ -61,6 +62,10 @@ pub trait Family {
     fn model(&self, loader: &Loader, only_texts: Option<&[Wording]>) -> Result<Box<dyn Model>>;
     /// What adapters call a layer, if they can change it.
     fn target(&self, site: Site) -> Option<Target>;
+    /// Those of the text encoders that can read new tokens. Without any, pivotal tuning is refused.
+    fn vocabularies(&self) -> Result<Vec<std::rc::Rc<Vocabulary>>> {
+        Ok(Vec::new())
+    }
     /// A control network that changes nothing yet.
     fn new_control(&self, plan: ControlPlan, seed: u64) -> Result<Control>;
     /// The control network in `file`, whose folder may have a `config`.

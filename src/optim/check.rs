@@ -40,7 +40,7 @@ fn optimise(
     };
     let (parameters, placed) = Parameters::place(device, vec![start.iter().cloned().map(matrix).collect()], true);
     let spans = placed[0].iter().map(|matrix| matrix.span(0..matrix.values().rows())).collect();
-    let mut optimizer = Optimizer::new(plan, &parameters, vec![Cohort { rate, least_rank: 1, spans }]);
+    let mut optimizer = Optimizer::new(plan, &parameters, vec![Cohort { rate, least_rank: 1, share: 1.0, spans }]);
     for (gradient, out) in gradients.iter().zip(parameters.chunks()[0].gradients().into_iter().cycle()) {
         Combine { x: Some(&device.upload(gradient, gradient.len(), DType::F32)), scale: 8.0, addend: None, out }.run();
         optimizer.step(1, 1.0, 1.0 / 8.0)?;

@@ -52,6 +52,8 @@ pub struct Optimizer {
     average: Option<Average>,
     /// The steps that each cohort has taken.
     pub steps: Vec<u32>,
+    /// The share of the run that came before this step.
+    pub share_done: f64,
 }
 
 impl Optimizer {
@@ -69,13 +71,21 @@ impl Optimizer {
             }
         };
         let average = plan.average_decay.map(|decay| Average::new(&layout, decay));
-        Self { steps: vec![0; layout.cohorts.len()], layout, rule, average }
+        Self { steps: vec![0; layout.cohorts.len()], share_done: 0.0, layout, rule, average }
     }
 
-    /// Moves the cohorts that `rank` reaches, by the gradients times `gradient_scale`.
+    /// Keeps the finished cohorts out of the gradients' norm.
+    pub fn clear_finished_gradients(&self) {
+        let finished = self.layout.cohorts.iter().filter(|cohort| self.share_done >= cohort.share);
+        for span in finished.flat_map(|cohort| &cohort.spans) {
+            clear(&self.layout.chunks[span.chunk].gradients.slice_columns(span.values()));
+        }
+    }
+
+    /// Moves the unfinished cohorts that `rank` reaches, by the gradients times `gradient_scale`.
     pub fn step(&mut self, rank: usize, rate_factor: f64, gradient_scale: f32) -> Result<()> {
         let turns = self.layout.cohorts.iter().zip(&mut self.steps).map(|(cohort, steps)| {
-            (cohort.least_rank <= rank).then(|| {
+            (cohort.least_rank <= rank && self.share_done < cohort.share).then(|| {
                 *steps += 1;
                 Turn { rate: cohort.rate * rate_factor, step: f64::from(*steps) }
             })

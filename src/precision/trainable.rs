@@ -102,6 +102,8 @@ pub struct Cohort {
     pub rate: f64,
     /// It moves only in steps that use at least this rank.
     pub least_rank: usize,
+    /// It is finished once this share of the run is done.
+    pub share: f64,
     pub spans: Vec<Span>,
 }
 
@@ -174,6 +176,13 @@ impl Parameters {
             chunks.push(Chunk { values, gradients });
         }
         (Self { chunks }, placed)
+    }
+
+    /// Places `matrices` in one more chunk, with gradients.
+    pub fn add_chunk(&mut self, device: &Device, matrices: Vec<Trainable>) -> Vec<Parameter> {
+        let (chunk, (more, placed)) = (self.chunks.len(), Self::place(device, vec![matrices], true));
+        self.chunks.extend(more.chunks);
+        placed.into_iter().flatten().map(|own| Parameter { chunk, ..own }).collect()
     }
 
     pub fn chunks(&self) -> &[Chunk] {

@@ -11,7 +11,7 @@ use std::path::Path;
 use image::{ImageFormat, RgbImage};
 pub use solver::denoise;
 
-use crate::adapters::{AdapterFile, Control};
+use crate::adapters::{AdapterFile, Control, TokenNames, Tokens};
 use crate::config::{Quantize, SamplePrompt, Sampler, Schedule};
 use crate::device::{Device, Fit};
 use crate::error::{Error, Result};
@@ -57,6 +57,11 @@ impl Request {
         }
     }
 
+    /// Puts new tokens in place of the words that stand for them.
+    pub fn spell_out(&mut self, names: &TokenNames) {
+        [&mut self.prompt].into_iter().chain(&mut self.negative).for_each(|text| *text = names.spell_out(text));
+    }
+
     /// Whether each step also runs without the prompt, to steer away from that.
     pub fn is_guided(&self, facts: Facts) -> bool {
         facts.guidance.neutral_scale().is_some_and(|neutral| self.guidance > neutral)
@@ -92,6 +97,7 @@ pub struct Artist<'a> {
     pub family: &'a dyn Family,
     pub adapters: &'a [(AdapterFile, f32)],
     pub controls: &'a [(Control, f32)],
+    pub tokens: Option<&'a Tokens>,
     pub policy: Policy,
     pub quantize: Quantize,
 }
@@ -125,6 +131,7 @@ impl Artist<'_> {
             let of_model = Loader::holding(device, self.policy, Holding { quantize: self.quantize, resident_bytes });
             let (model, mut adapters) = (self.family.model(&of_model, None)?, Adapters::default());
             self.adapters.iter().for_each(|(file, strength)| file.attach(&mut adapters, device, *strength));
+            self.tokens.iter().for_each(|tokens| tokens.attach(&mut adapters, device));
             self.controls
                 .iter()
                 .try_for_each(|(control, strength)| control.attach(&mut adapters, &loader, *strength))?;

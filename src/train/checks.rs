@@ -6,8 +6,8 @@ use std::path::Path;
 use super::memory::{Choice, Workload};
 use super::state::{self, Identity, State};
 use super::team::{self, Team};
-use super::{previews, saver};
-use crate::adapters::{Target, check_layout};
+use super::{pivotal, previews, saver};
+use crate::adapters::{Target, TokenNames, Tokens, check_layout};
 use crate::config::{Backend, ControlPlan, DatasetPlan, Layer, NetworkPlan, Part, Plan, names_layer};
 use crate::data::{Dataset, Order};
 use crate::device::Device;
@@ -25,6 +25,7 @@ pub struct Run {
     pub(super) plan: Plan,
     pub(super) checkpoint: Checkpoint,
     pub(super) dataset: Dataset,
+    pub(super) token_names: TokenNames,
     pub(super) order: Order,
     pub(super) device: Device,
     pub(super) team: Team,
@@ -86,9 +87,11 @@ impl Run {
             warnings.extend(checkpoint.family.warnings().iter().cloned().chain(problems.take_warnings()));
         }
         check_output(&plan, &mut problems);
-        let (Some(device), Some(dataset), Some(checkpoint)) = (device, dataset, checkpoint) else {
+        let (Some(device), Some(mut dataset), Some(checkpoint)) = (device, dataset, checkpoint) else {
             return Err(problems.into_error());
         };
+        let introduced = pivotal::introduce(&checkpoint, &plan.step, &mut dataset, &mut previews);
+        let token_names = problems.keep(introduced).unwrap_or_default();
         problems.finish()?;
 
         warnings.extend(dataset.warnings.iter().cloned().chain(long_captions(&dataset, &*checkpoint.family)));
@@ -149,6 +152,7 @@ impl Run {
             plan,
             checkpoint,
             dataset,
+            token_names,
             order,
             device,
             team,
@@ -206,7 +210,8 @@ fn check_output(plan: &Plan, problems: &mut Problems) {
         }
     }
     for adapter in ["", saver::BEST].map(|ending| saver::tensors_file(&plan.output, ending)) {
-        if is_same(&adapter, &plan.model.path) {
+        let tokens = plan.step.network.tokens.as_ref().map(|_| Tokens::beside(&adapter));
+        if let Some(adapter) = tokens.into_iter().chain([adapter]).find(|file| is_same(file, &plan.model.path)) {
             problems.add(format!("The adapter would replace the model, {}. Change output_name.", adapter.display()));
         }
     }

@@ -17,6 +17,7 @@ impl Run {
             family: &*self.checkpoint.family,
             adapters: &[],
             controls: &[],
+            tokens: None,
             policy: self.policy,
             quantize: self.plan.step.quantize,
         }
@@ -41,6 +42,7 @@ impl Run {
             if self.team.replicas.leads() { self.draw_missing(prior, fit, progress) } else { Ok(()) }
         })?;
         self.dataset = self.team.replicas.leader_first(|| Dataset::check(&self.plan.data, progress))?;
+        self.dataset.reword(|caption| self.token_names.spell_out(caption));
         self.order = Order::new(&self.dataset, &self.plan.data, self.plan.length, self.plan.step.seed);
         team::agree(&self.identity(), &self.team.replicas)
     }

@@ -6,6 +6,7 @@ mod class_pictures;
 mod memory;
 mod metadata;
 mod outcome;
+mod pivotal;
 mod previews;
 mod saver;
 mod state;
@@ -52,7 +53,7 @@ impl Run {
         let loader = &Loader::holding(&self.device, self.policy, self.memory.holding);
         let mut trainer = Trainer::new(&self.checkpoint, loader, &plan.step, &self.texts(), self.memory.recomputed)?;
         self.state.iter().try_for_each(|state| state.restore(&mut trainer))?;
-        trainer.team = self.team.clone();
+        (trainer.team, trainer.length) = (self.team.clone(), self.order.steps);
         self.team.check_level(&trainer.network.parameters, "at the start")?;
         let mut watcher = leads.then(|| Watcher::start(&self, &latents, progress)).transpose()?;
         let result = self.the_loop(&mut trainer, &latents, &mut watcher, progress);

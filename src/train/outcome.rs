@@ -8,6 +8,8 @@ use crate::report::Best;
 #[derive(Default, Serialize)]
 pub struct Outcome {
     pub adapter: String,
+    /// The file of its new tokens, if it has any.
+    pub embeddings: Option<String>,
     pub steps: usize,
     pub skipped_steps: usize,
     /// A running mean over about the last twenty steps.

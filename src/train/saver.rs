@@ -6,12 +6,13 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use super::{Run, Trainer, metadata, state};
+use crate::adapters::Tokens;
 use crate::config::{FORMAT_KEY, OutputPlan, Plan, Series};
 use crate::data::StepBatches;
 use crate::error::{Error, Result};
 use crate::progress::Progress;
 use crate::report::Best;
-use crate::weights::{CONFIG, NETWORK_FILE, Weights, write_atomically};
+use crate::weights::{CONFIG, Export, NETWORK_FILE, Weights, write_atomically};
 
 pub const BEST: &str = "-best";
 
@@ -85,6 +86,11 @@ impl<'a> Saver<'a> {
         }
     }
 
+    /// That of the save whose name has this `ending`, if the run has new tokens.
+    pub fn tokens_file(&self, ending: &str) -> Option<PathBuf> {
+        self.run.plan.step.network.tokens.as_ref().map(|_| Tokens::beside(&self.output.adapter(ending)))
+    }
+
     pub fn after_step(&mut self, step: &StepBatches, trainer: &mut Trainer, progress: &dyn Progress) -> Result<()> {
         let is_last = step.number == self.run.order.steps;
         self.save_in_series(self.output.by_steps, step.number, step_ending, step, trainer, progress)?;
@@ -125,6 +131,7 @@ impl<'a> Saver<'a> {
         progress.note(&format!("Saved {}", self.save_adapter(&ending(count), trainer, step.number)?.display()));
         if let Some(old) = expired(series.adapters_kept) {
             remove(self.output, &old);
+            let _ = self.tokens_file(&old).map(fs::remove_file);
         }
         if self.output.state_with_each_save {
             self.save_state(&ending(count), trainer, step.number)?;
@@ -186,6 +193,9 @@ impl<'a> Saver<'a> {
         metadata.extend(metadata::of_save(step, step.div_ceil(self.run.order.steps_per_epoch)));
         let file = network.file(&chunks, self.output, &self.run.checkpoint.targets)?;
         file.write(&tensors_file(self.output, ending), metadata)?;
+        if let Some((tokens, path)) = network.tokens.as_ref().zip(self.tokens_file(ending)) {
+            Export::new(tokens.export(&chunks)?, self.output.precision.into()).write(&path, tokens.names.metadata())?;
+        }
         if let Some(config) = &network.config {
             write_atomically(&path.join(CONFIG), format!("{config:#}\n").as_bytes())?;
         }

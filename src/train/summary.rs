@@ -1,5 +1,7 @@
 //! A checked run, as `--dry_run`, the terminal and the report describe it.
 
+use std::collections::BTreeMap;
+
 use indicatif::{BinaryBytes, HumanCount};
 use serde::Serialize;
 
@@ -39,6 +41,8 @@ pub struct Summary<'a> {
     pub steps_done: usize,
     pub seed: u64,
     pub modules: usize,
+    /// Each word of `token_abstraction`, with the names of its tokens.
+    pub new_tokens: BTreeMap<&'a str, String>,
     pub trainable_parameters: usize,
     pub peak_bytes: u64,
     pub memory_budget_bytes: u64,
@@ -78,6 +82,7 @@ impl Run {
             steps_done: self.steps_done(),
             seed: self.plan.step.seed,
             modules: self.memory.modules,
+            new_tokens: self.token_names.spellings().into_iter().collect(),
             trainable_parameters: self.memory.trainable_values,
             peak_bytes: self.peak_bytes,
             memory_budget_bytes: self.device.budget(self.plan.memory.limit).bytes,
@@ -123,10 +128,11 @@ impl Summary<'_> {
             self.effective_batch_size,
             any(self.replicas - 1, format!(", over {} replicas", self.replicas))
         );
+        let tokens = String::from_iter(self.new_tokens.iter().map(|(word, names)| format!("; {word} is {names}")));
         vec![
             ("Device", devices.collect::<Vec<_>>().join("; ")),
             ("Model", format!("{} in {}{weights}", self.family, self.compute_dtype)),
-            ("Adapter", format!("{} modules, {values} trainable values in fp32", self.modules)),
+            ("Adapter", format!("{} modules, {values} trainable values in fp32{tokens}", self.modules)),
             ("Pictures", pictures),
             ("Batch", batch),
             ("Length", format!("{steps} steps over {} epochs, seed {}{resumed}", self.epochs, self.seed)),

@@ -28,6 +28,8 @@ pub struct Trainer {
     /// How many it has, as of the last step.
     pub segments: usize,
     pub team: Team,
+    /// The steps of the whole run.
+    pub length: usize,
     /// The seconds in which the last gradients were summed.
     pub summing_seconds: f64,
 }
@@ -57,6 +59,7 @@ impl Trainer {
             recomputed,
             segments: 0,
             team: Team::alone(),
+            length: usize::MAX,
             summing_seconds: 0.0,
         })
     }
@@ -105,6 +108,7 @@ impl Trainer {
         self.device.meter().restart_peak();
         let (rank, loss_scale) = (self.network.draw_rank(Key::new(self.plan.seed, number, 0)), self.loss_scale.get());
 
+        self.optimizer.share_done = number.saturating_sub(1) as f64 / self.length as f64;
         self.team.level(&self.network.parameters)?;
         let (mut loss, mut grad_norm) = self.gradients(batches, rank)?;
         if !loss.is_finite() && self.team.replicas.any(self.device.widen_sums())? {
@@ -121,7 +125,7 @@ impl Trainer {
         if !skipped {
             let clipping = optim::clipping(grad_norm, self.plan.optimizer.max_grad_norm);
             self.optimizer.step(rank, rate_factor, clipping / loss_scale)?;
-            self.network.limit_norms()?;
+            self.network.constrain(self.optimizer.share_done)?;
             self.optimizer.update_average();
         }
         Ok(Metrics {
@@ -158,6 +162,7 @@ impl Trainer {
             self.segments = tape.segments();
             losses.push(loss.backward(tape, weight, loss_scale));
         }
+        self.optimizer.clear_finished_gradients();
         self.summing_seconds = self.team.sum_gradients(&self.device, &self.network.parameters)?;
         let own = SquareSum::totals([&losses, &optim::squared_norm(&self.network.parameters, loss_scale)])?;
         // As bits, since JSON has no infinity.

@@ -87,7 +87,9 @@ impl<'a> Watcher<'a> {
     }
 
     fn finish(&mut self, trainer: &mut Trainer) -> Result<()> {
-        self.saver.finish(trainer).map(|adapter| self.outcome.adapter = adapter.display().to_string())
+        self.outcome.adapter = self.saver.finish(trainer)?.display().to_string();
+        self.outcome.embeddings = self.saver.tokens_file("").map(|file| file.display().to_string());
+        Ok(())
     }
 
     fn name_best(&mut self, best: Best) {

@@ -20,6 +20,7 @@ mod models;
 mod options;
 mod pairs;
 mod pictures;
+mod pivotal;
 mod replicas;
 mod report;
 mod resume;

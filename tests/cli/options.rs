@@ -8,6 +8,7 @@ use serde_json::json;
 
 use crate::data::DATA_OPTIONS;
 use crate::flux::FLUX_OPTIONS;
+use crate::pivotal::PIVOTAL_OPTIONS;
 use crate::sample::DRAW;
 use crate::support::*;
 
@@ -179,7 +180,7 @@ fn stocked_studio() -> Studio {
 fn every_own_option_is_accounted_for() {
     let table = table();
     let own: BTreeSet<_> = table.iter().flat_map(|[first, _]| names(first)).collect();
-    let shown = [EFFECTS, SAME_RESULT, FLUX_OPTIONS, DATA_OPTIONS]
+    let shown = [EFFECTS, SAME_RESULT, FLUX_OPTIONS, DATA_OPTIONS, PIVOTAL_OPTIONS]
         .concat()
         .into_iter()
         .map(|(name, ..)| name)

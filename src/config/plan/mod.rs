@@ -10,6 +10,7 @@ mod model;
 mod network;
 mod optimizer;
 mod output;
+mod pivotal;
 mod schedule;
 mod watch;
 
@@ -25,6 +26,7 @@ pub use model::*;
 pub use network::*;
 pub use optimizer::*;
 pub use output::*;
+pub use pivotal::*;
 pub use schedule::*;
 pub use watch::*;
 

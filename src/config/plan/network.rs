@@ -2,8 +2,8 @@
 
 use std::path::PathBuf;
 
-use super::ControlPlan;
 use super::blocks::{Block, BlockWeights, Chosen};
+use super::{ControlPlan, TokensPlan};
 use crate::config::arguments::Arguments;
 use crate::config::options::{NetworkModule, Options};
 use crate::config::setting::{Count, Setting, choices};
@@ -82,6 +82,10 @@ pub struct NetworkPlan {
     pub arguments: Vec<String>,
     /// If it is a control network. Of the rest, only the start, the denoiser's rate and neuron dropout then count.
     pub control: Option<ControlPlan>,
+    /// New tokens, which train in place of the text encoders' adapters.
+    pub tokens: Option<TokensPlan>,
+    /// The share of the run in which the adapter trains.
+    pub share: f64,
     pub form: Form,
     pub rank: usize,
     pub alpha: f32,
@@ -322,6 +326,8 @@ impl Options {
             module: module.to_string(),
             arguments: self.network_args.clone(),
             control: self.control(),
+            tokens: self.tokens(),
+            share: self.train_transformer_frac.0,
             form,
             rank,
             alpha: with_alpha(rank, self.network_alpha).alpha,
@@ -343,7 +349,7 @@ impl Options {
             } else {
                 self.unet_lr.unwrap_or(self.learning_rate)
             },
-            encoder_rates: if self.network_train_unet_only || self.control().is_some() {
+            encoder_rates: if self.network_train_unet_only || self.control().is_some() || self.train_text_encoder_ti {
                 vec![0.0]
             } else {
                 encoder_rates.collect()
@@ -353,6 +359,7 @@ impl Options {
             least_block_weight,
         };
         self.check_network(&plan, problems);
+        self.check_tokens(&plan, adapts_t5, problems);
         plan
     }
 

@@ -3,20 +3,25 @@
 pub mod names;
 mod tokenizer;
 
+use std::rc::Rc;
+
 pub use tokenizer::Tokenizer;
 
-use crate::device::{DType, Device};
+use super::new_tokens::{self, Lookup};
+use crate::adapters::{Encoder, Vocabulary};
 use crate::error::Result;
-use crate::nn::{Builder, LayerNorm, Linear, Step};
+use crate::nn::{Adapters, Builder, LayerNorm, Linear, Step};
 use crate::ops::{Activation, Heads, Var, activate, attention, pick_rows};
-use crate::weights::Stored;
+use crate::weights::Weights;
 
 /// Tokens in a prompt, with its start and end marks.
 pub const LENGTH: usize = 77;
+const TOKENS: &str = "embeddings.token_embedding.weight";
 
 #[derive(Clone)]
 pub struct ClipConfig {
     pub tokenizer: Tokenizer,
+    encoder: Encoder,
     padding: u32,
     head_width: usize,
     activation: Activation,
@@ -26,12 +31,24 @@ pub struct ClipConfig {
 impl ClipConfig {
     /// OpenCLIP pads with 0, and CLIP with its end mark.
     pub fn new(tokenizer: Tokenizer, is_open_clip: bool, head_width: usize, activation: Activation) -> Self {
-        Self { padding: if is_open_clip { 0 } else { tokenizer.end }, tokenizer, head_width, activation, length: LENGTH }
+        let (encoder, padding) = if is_open_clip { (Encoder::ClipG, 0) } else { (Encoder::ClipL, tokenizer.end) };
+        Self { encoder, padding, tokenizer, head_width, activation, length: LENGTH }
     }
 
     /// For one that reads prompts of another `length`, each in one chunk.
     pub fn reading(self, length: usize) -> Self {
         Self { length, ..self }
+    }
+
+    /// Without marks, and with the new tokens of `adapters`.
+    pub fn words(&self, adapters: &Adapters, text: &str) -> Result<Vec<u32>> {
+        new_tokens::ids(adapters, self.encoder, text, |part| self.tokenizer.words(part))
+    }
+
+    /// That of the CLIP which `weights` hold as `component`.
+    pub fn vocabulary(&self, weights: &Weights, component: &str, is_cached: bool) -> Result<Rc<Vocabulary>> {
+        let (table, tokenizer) = (weights.get(&format!("{component}.text_model.{TOKENS}"))?, self.tokenizer.clone());
+        Ok(Vocabulary::new(self.encoder, is_cached, table, move |text| tokenizer.words(text)))
     }
 }
 
@@ -53,15 +70,11 @@ struct Layer {
 
 pub struct Clip {
     config: ClipConfig,
-    /// These stay in their file: a prompt reads only a few of their rows.
-    token_embedding: Stored,
-    position_embedding: Stored,
+    embeddings: Lookup,
     layers: Vec<Layer>,
     heads: usize,
     pub final_norm: LayerNorm,
     projection: Option<Linear>,
-    device: Device,
-    dtype: DType,
 }
 
 /// A batch of prompts, chunk after chunk.
@@ -87,7 +100,7 @@ impl Encoded {
 impl Clip {
     pub fn new(builder: &Builder, config: &ClipConfig) -> Result<Self> {
         let model = builder.at("text_model");
-        let token_embedding = model.tensor("embeddings.token_embedding.weight", &[None, None])?.clone();
+        let token_embedding = model.tensor(TOKENS, &[None, None])?.clone();
         let width = token_embedding.shape[1];
         if token_embedding.shape[0] < config.tokenizer.size() {
             return Err(model.problem(&format!(
@@ -107,29 +120,33 @@ impl Clip {
                 widen,
             })
         };
+        let positions = model.tensor("embeddings.position_embedding.weight", &[None, Some(width)])?;
+        if positions.shape[0] < config.length {
+            return Err(model.problem(&format!("has fewer than {} positions", config.length)));
+        }
         let clip = Self {
             config: config.clone(),
-            token_embedding,
-            position_embedding: model.tensor("embeddings.position_embedding.weight", &[None, Some(width)])?.clone(),
+            embeddings: Lookup {
+                encoder: config.encoder,
+                tokens: token_embedding,
+                positions: Some((positions.clone(), config.length)),
+                device: builder.device().clone(),
+                dtype: builder.dtype(),
+            },
             layers: model.list("encoder.layers").iter().map(layer).collect::<Result<_>>()?,
             heads: model.heads(width, config.head_width)?,
             final_norm: LayerNorm::new(&model.at("final_layer_norm"), width)?,
             projection: builder.optional("text_projection").map(|at| Linear::new(&at, width, None)).transpose()?,
-            device: builder.device().clone(),
-            dtype: builder.dtype(),
         };
         if clip.layers.is_empty() {
             return Err(model.problem("has no layers"));
-        }
-        if clip.position_embedding.shape[0] < config.length {
-            return Err(model.problem(&format!("has fewer than {} positions", config.length)));
         }
         model.check_all_used()?;
         Ok(clip)
     }
 
     pub fn width(&self) -> usize {
-        self.token_embedding.shape[1]
+        self.embeddings.width()
     }
 
     pub fn pooled_width(&self) -> usize {
@@ -146,20 +163,9 @@ impl Clip {
         };
         let ends = ids.iter().enumerate().map(end).collect();
 
-        let width = self.width();
-        let embedded = self.device.filled(prompts.len() * reading.chunks * length, width, self.dtype, |bytes| {
-            let (mut token, mut position) = (vec![0.0; width], vec![0.0; width]);
-            for (row, (&id, bytes)) in ids.iter().flatten().zip(bytes.chunks_mut(width * self.dtype.size())).enumerate()
-            {
-                self.token_embedding.read(id as usize * width, &mut token);
-                self.position_embedding.read(row % length * width, &mut position);
-                token.iter_mut().zip(&position).for_each(|(token, position)| *token += position);
-                self.dtype.encode(&token, bytes);
-            }
-        });
         let hidden = self.layers[..self.layers.len().saturating_sub(reading.skipped_layers)]
             .iter()
-            .fold(embedded.into(), |x, layer| self.layer(step, layer, &x));
+            .fold(self.embeddings.embed(step, &ids.concat()), |x, layer| self.layer(step, layer, &x));
         Encoded { hidden, reading, ends }
     }
 

@@ -154,6 +154,10 @@ impl Family for Flux {
         targets::target(self, site)
     }
 
+    fn vocabularies(&self) -> Result<Vec<std::rc::Rc<crate::adapters::Vocabulary>>> {
+        text::vocabularies(self)
+    }
+
     fn new_control(&self, _: ControlPlan, _: u64) -> Result<Control> {
         Err(no_control("Flux"))
     }

@@ -12,11 +12,13 @@ mod single_file;
 mod targets;
 mod text;
 
+use std::rc::Rc;
+
 use super::clip::{self, Clip, ClipConfig, Reading};
 use super::unet::{self, HeadSize, Text, UnetConfig};
 use super::vae::{self, VaeConfig};
 use super::{Facts, Family, Guidance, ImageDecoder, ImageEncoder, Model, Wording, sd15, sdxl, unread};
-use crate::adapters::{Control, Lllite, Target};
+use crate::adapters::{Control, Lllite, Target, Vocabulary};
 use crate::config::{AdapterLayout, Block, ControlPlan, ModelPlan, StepPlan};
 use crate::error::{Error, Problems, Result};
 use crate::nn::{Loader, Site, Step};
@@ -221,6 +223,11 @@ impl Family for StableDiffusion {
 
     fn target(&self, site: Site) -> Option<Target> {
         targets::target(self.parts.spec, &self.unet_names, site)
+    }
+
+    fn vocabularies(&self) -> Result<Vec<Rc<Vocabulary>>> {
+        let encoders = self.parts.encoders.iter().zip(ENCODERS);
+        encoders.map(|(config, name)| config.vocabulary(&self.parts.weights, name, true)).collect()
     }
 
     fn new_control(&self, plan: ControlPlan, seed: u64) -> Result<Control> {

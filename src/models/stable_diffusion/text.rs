@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::{ENCODERS, LATENT_CHANNELS, Spec, StableDiffusion};
 use crate::device::{DType, Device};
 use crate::error::{Error, Result};
-use crate::models::clip::{Clip, LENGTH, Reading, Tokenizer};
+use crate::models::clip::{Clip, ClipConfig, LENGTH, Reading};
 use crate::models::unet::{Inputs, Text};
 use crate::models::{Wording, prompt};
 use crate::nn::{Adapters, Loader, Step};
@@ -22,7 +22,8 @@ struct Held {
 
 pub struct Reader {
     spec: &'static Spec,
-    tokenizer: Tokenizer,
+    /// That of the first encoder, whose ids serve all.
+    config: ClipConfig,
     /// Empty once their outputs are `cached`.
     encoders: Vec<Clip>,
     cached: BTreeMap<Wording, Held>,
@@ -42,7 +43,7 @@ impl Reader {
         let pooled = encoders.last().map(Clip::pooled_width).filter(|_| parts.spec.is_told_sizes);
         let mut reader = Self {
             spec: parts.spec,
-            tokenizer: parts.encoders[0].tokenizer.clone(),
+            config: parts.encoders[0].clone(),
             inputs: Inputs { latents: LATENT_CHANNELS, context: encoders.iter().map(Clip::width).sum(), pooled },
             encoders,
             cached: BTreeMap::new(),
@@ -64,7 +65,8 @@ impl Reader {
             let read = |&caption: &&str| self.read(step.adapters, &Wording::Caption(caption.into()));
             return Ok(self.upload(&captions.iter().map(read).collect::<Result<Vec<_>>>()?));
         }
-        let words = captions.iter().map(|caption| self.tokenizer.words(caption)).collect::<Result<Vec<_>>>()?;
+        let words =
+            captions.iter().map(|caption| self.config.words(step.adapters, caption)).collect::<Result<Vec<_>>>()?;
         Ok((self.spec.read_text)(step, &self.encoders, &words, self.reading))
     }
 
@@ -91,7 +93,7 @@ impl Reader {
 
     /// As ComfyUI does: whole chunks one after the other.
     fn read_prompt(&self, step: &Step, text: &str) -> Result<Held> {
-        let chunks = prompt::chunks(text, LENGTH - 2, |part| self.tokenizer.words(part))?;
+        let chunks = prompt::chunks(text, LENGTH - 2, |part| self.config.words(step.adapters, part))?;
         let read = |words: Vec<u32>| {
             download((self.spec.read_text)(step, &self.encoders, &[words], Reading { chunks: 1, ..self.reading }))
         };

@@ -20,13 +20,14 @@ impl LayerwiseT5 {
         // Its matrices stay in their file.
         let idle = Loader::holding(&loader.device, loader.policy, Holding { quantize: Quantize::None, resident_bytes: 0 });
         let t5 = T5::new(&idle.builder(&self.weights, "", Role::Ordinary), self.tokenizer.size())?;
+        let (device, dtype) = (&t5.embeddings.device, t5.embeddings.dtype);
         let words = texts.iter().map(|text| self.tokenizer.words(text)).collect::<Result<Vec<_>>>()?;
-        let embed = |words: &Vec<u32>| Tokens::embed(&t5.token_embedding, &frame(words, self.length, true), &t5.device);
+        let embed = |words: &Vec<u32>| Tokens::embed(&t5.embeddings.tokens, &frame(words, self.length, true), device);
         let (mut hidden, biases) = (Vec::from_iter(words.iter().map(embed)), t5.biases(self.length));
         for at in loader.builder(&self.weights, "encoder", Role::Ordinary).list("block") {
             let (block, seen) = (Block::new(&at, t5.width(), biases.rows())?, |text: usize| words[text].len() + 1);
-            pass(&mut hidden, &t5.device, t5.dtype, |step, x, text| block.forward(step, x, &biases, seen(text)))?;
+            pass(&mut hidden, device, dtype, |step, x, text| block.forward(step, x, &biases, seen(text)))?;
         }
-        pass(&mut hidden, &t5.device, t5.dtype, |step, x, _| t5.final_norm.forward(step, x)).map(|()| hidden)
+        pass(&mut hidden, device, dtype, |step, x, _| t5.final_norm.forward(step, x)).map(|()| hidden)
     }
 }

@@ -3,14 +3,18 @@
 mod layerwise;
 mod tokenizer;
 
+use std::rc::Rc;
+
 pub use layerwise::LayerwiseT5;
 pub use tokenizer::{Tokenizer, frame};
 
-use crate::device::{DType, Device, Tensor};
+use super::new_tokens::Lookup;
+use crate::adapters::{Encoder, Vocabulary};
+use crate::device::{DType, Tensor};
 use crate::error::Result;
 use crate::nn::{Builder, Linear, RmsNorm, Step};
 use crate::ops::{Activation, Var, activate, biased_attention, gate, split_columns, split_rows};
-use crate::weights::Stored;
+use crate::weights::{Stored, Weights};
 
 /// Tokens that are further apart than this share one bias.
 const FURTHEST: f32 = 128.0;
@@ -19,6 +23,12 @@ const FURTHEST: f32 = 128.0;
 pub fn encoder_name(name: &str) -> Option<String> {
     let name = if name == "shared.weight" { "encoder.embed_tokens.weight" } else { name };
     name.starts_with("encoder.").then(|| name.to_owned())
+}
+
+/// That of the T5 which `weights` hold as `component`. Its outputs can be cached.
+pub fn vocabulary(weights: &Weights, component: &str, tokenizer: Tokenizer) -> Result<Rc<Vocabulary>> {
+    let table = weights.get(&format!("{component}.encoder.embed_tokens.weight"))?;
+    Ok(Vocabulary::new(Encoder::T5, true, table, move |text| tokenizer.words(text)))
 }
 
 struct Block {
@@ -33,13 +43,11 @@ struct Block {
 }
 
 pub struct T5 {
-    /// These stay in their file: a text reads only a few rows of the first, and the second is small.
-    token_embedding: Stored,
+    embeddings: Lookup,
+    /// It is small, and stays in its file.
     distance_biases: Stored,
     blocks: Vec<Block>,
     final_norm: RmsNorm,
-    device: Device,
-    dtype: DType,
 }
 
 impl Block {
@@ -93,31 +101,28 @@ impl T5 {
         builder.check_width(biases.shape[0])?;
         let block = |block: &Builder| Block::new(block, width, biases.shape[1]);
         let t5 = Self {
-            token_embedding,
+            embeddings: Lookup {
+                encoder: Encoder::T5,
+                tokens: token_embedding,
+                positions: None,
+                device: builder.device().clone(),
+                dtype: builder.wide_dtype(),
+            },
             distance_biases: biases.clone(),
             blocks: encoder.list("block").iter().map(block).collect::<Result<_>>()?,
             final_norm: RmsNorm::new(&encoder.at("final_layer_norm"), width)?,
-            device: builder.device().clone(),
-            dtype: builder.wide_dtype(),
         };
         encoder.check_all_used().map(|()| t5)
     }
 
     pub fn width(&self) -> usize {
-        self.token_embedding.shape[1]
+        self.embeddings.width()
     }
 
     /// A row for each of one text's `ids`.
     pub fn encode<'m>(&'m self, step: &Step<'_, 'm>, ids: &[u32]) -> Var {
-        let (width, biases) = (self.width(), self.biases(ids.len()));
-        let embedded = self.device.filled(ids.len(), width, self.dtype, |bytes| {
-            let mut token = vec![0.0; width];
-            for (&id, bytes) in ids.iter().zip(bytes.chunks_mut(width * self.dtype.size())) {
-                self.token_embedding.read(id as usize * width, &mut token);
-                self.dtype.encode(&token, bytes);
-            }
-        });
-        let hidden = self.blocks.iter().fold(Var::from(embedded), |x, block| {
+        let biases = self.biases(ids.len());
+        let hidden = self.blocks.iter().fold(self.embeddings.embed(step, ids), |x, block| {
             let biases = biases.clone();
             step.segment(move |step| block.forward(step, &x, &biases, usize::MAX))
         });
@@ -134,7 +139,7 @@ impl T5 {
             let own = if distance < near { distance } else { (near + far as usize).min(each_way - 1) };
             own + if column >= length { each_way } else { 0 }
         };
-        self.device.filled(heads, columns, DType::F32, |bytes| {
+        self.embeddings.device.filled(heads, columns, DType::F32, |bytes| {
             let table = self.distance_biases.to_vec();
             for (index, bias) in bytemuck::cast_slice_mut::<_, f32>(bytes).iter_mut().enumerate() {
                 *bias = table[bucket(index % columns) * heads + index / columns];
