@@ -1,6 +1,7 @@
 //! How long work tells the user what it is doing. Only `cli` prints.
 
 use std::cell::{Cell, RefCell};
+use std::ffi::OsStr;
 
 pub trait Progress {
     /// A fact worth a line.
@@ -61,5 +62,16 @@ impl Progress for Aside<'_> {
         let (phase, total) = &*self.phase.borrow();
         self.done.update(|done| done + 1);
         self.outer.show(&format!("{phase} {}/{total}", self.done.get()));
+    }
+}
+
+/// A word of a command that the user is told to run, quoted if this system's shells need that.
+pub fn as_argument(word: impl AsRef<OsStr>) -> String {
+    let word = word.as_ref().to_string_lossy();
+    match word.contains(|letter: char| !letter.is_alphanumeric() && !r"-_.:/\".contains(letter)) {
+        // Both cmd and PowerShell read these quotes, and neither escapes with a backslash.
+        true if cfg!(windows) => format!("\"{word}\""),
+        false if cfg!(windows) => word.into_owned(),
+        _ => shlex::try_quote(&word).map_or_else(|_| word.to_string(), String::from),
     }
 }

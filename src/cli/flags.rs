@@ -11,6 +11,9 @@ use crate::error::{Error, Problems, Result};
 /// The options of every command that uses a device.
 pub const DEVICE: [&str; 3] = ["backend", "device", "max_memory"];
 
+/// The parts of a model that may come as files of their own.
+pub const PARTS: [&str; 4] = ["vae", "ae", "clip_l", "t5xxl"];
+
 /// `quantize`, and kohya's names for one of its values.
 pub const QUANTIZE: [&str; 3] = ["quantize", "fp8_base", "fp8_base_unet"];
 

@@ -9,7 +9,9 @@ mod devices;
 mod doctor;
 mod extract;
 mod flags;
+mod init;
 mod inspect;
+mod manual;
 mod sample;
 mod train;
 
@@ -23,9 +25,10 @@ use crate::error::{Error, Result};
 
 type Action = fn(&ArgMatches, &Console) -> Result<()>;
 
-fn commands() -> [(Command, Action); 9] {
+fn commands() -> [(Command, Action); 12] {
     [
         (demo::command(), demo::run),
+        (init::command(), init::run),
         (train::command(), train::run),
         (dataset::command(), dataset::run),
         (sample::command(), sample::run),
@@ -34,26 +37,32 @@ fn commands() -> [(Command, Action); 9] {
         (devices::command(), devices::run),
         (doctor::command(), doctor::run),
         (bench::command(), bench::run),
+        (manual::completions_command(), manual::completions),
+        (manual::man_command(), manual::man),
     ]
+}
+
+fn program() -> Command {
+    let json = Arg::new("json")
+        .long("json")
+        .global(true)
+        .action(ArgAction::SetTrue)
+        .help("Print the result as one JSON object");
+    Command::new("lorakiln")
+        .version(env!("CARGO_PKG_VERSION"))
+        .about(env!("CARGO_PKG_DESCRIPTION"))
+        .after_help("To begin, run `lorakiln demo`. For your own pictures, run `lorakiln init FOLDER --model MODEL`.")
+        .subcommands(commands().map(|(command, _)| flags::with_our_manners(command)))
+        .arg(json)
+        .subcommand_required(true)
+        .arg_required_else_help(true)
 }
 
 /// Runs the `lorakiln` command. The first of `arguments` is the program's name.
 ///
 /// The code is 0 when it is done, 2 for bad input, 1 for a run that failed, and 130 after Ctrl-C.
 pub fn run(arguments: impl IntoIterator<Item = impl Into<OsString>>) -> ExitCode {
-    let json = Arg::new("json")
-        .long("json")
-        .global(true)
-        .action(ArgAction::SetTrue)
-        .help("Print the result as one JSON object");
-    let program = Command::new("lorakiln")
-        .version(env!("CARGO_PKG_VERSION"))
-        .about(env!("CARGO_PKG_DESCRIPTION"))
-        .subcommands(commands().map(|(command, _)| flags::with_our_manners(command)))
-        .arg(json)
-        .subcommand_required(true)
-        .arg_required_else_help(true);
-    let matches = match program.try_get_matches_from(flags::normalise(arguments.into_iter().map(Into::into))) {
+    let matches = match program().try_get_matches_from(flags::normalise(arguments.into_iter().map(Into::into))) {
         Ok(matches) => matches,
         Err(error) => {
             let _ = error.print();

@@ -5,10 +5,9 @@ use std::path::PathBuf;
 use clap::{Arg, ArgMatches, Command, value_parser};
 
 use super::{Console, flags};
-use crate::config::{Arity, Given, Plan};
-use crate::error::{Problems, Result};
+use crate::config::{Arity, Given};
+use crate::error::Result;
 use crate::progress::Progress;
-use crate::replicas::{Replicas, launch};
 use crate::train::{Outcome, Run, Summary};
 
 /// The two ways to name a config.
@@ -47,7 +46,7 @@ pub fn given(matches: &ArgMatches) -> Result<Given> {
 pub fn run(matches: &ArgMatches, console: &Console) -> Result<()> {
     let given = given(matches)?;
     if matches.get_one("dry_run") == Some(&true) {
-        return on_each_replica(&given, true, console, |run, console| {
+        return Run::on_each_replica(&given, true, console, Console::mute, |run, console| {
             console.result(&run.summary(), &describe(&run.summary()));
             Ok(None)
         })
@@ -57,23 +56,8 @@ pub fn run(matches: &ArgMatches, console: &Console) -> Result<()> {
     Ok(())
 }
 
-/// Checks the run and does `work` with it. Only the leader's console speaks, and only its process gets an outcome.
-fn on_each_replica(
-    given: &Given,
-    dry: bool,
-    console: &Console,
-    work: fn(Run, &Console) -> Result<Option<Outcome>>,
-) -> Result<Option<Outcome>> {
-    let replica = |replicas: &Replicas, console: &Console| {
-        work(Run::check(Plan::new(given, console)?, dry, replicas, console)?, console)
-    };
-    let (devices, mut outcome) = (given.options(&mut Problems::default()).0.devices().listed.len(), None);
-    let lead = |replicas: &Replicas| replica(replicas, console).map(|own| outcome = own);
-    launch(devices, lead, |replicas| replica(replicas, &Console::mute()).map(drop)).map(|()| outcome)
-}
-
 pub fn train(given: &Given, console: &Console) -> Result<Option<Outcome>> {
-    let outcome = on_each_replica(given, false, console, |run, console| {
+    let outcome = Run::on_each_replica(given, false, console, Console::mute, |run, console| {
         console.note(&describe(&run.summary()));
         run.train(console)
     })?;
@@ -83,7 +67,7 @@ pub fn train(given: &Given, console: &Console) -> Result<Option<Outcome>> {
     Ok(outcome)
 }
 
-fn describe(plan: &Summary) -> String {
+pub fn describe(plan: &Summary) -> String {
     let lines = plan.facts().into_iter().map(|(topic, line)| format!("{:<10}{line}", format!("{topic}:")));
     lines.collect::<Vec<_>>().join("\n")
 }

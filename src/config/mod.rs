@@ -4,6 +4,7 @@ mod arguments;
 mod dataset_config;
 mod diffusers;
 mod document;
+mod draft;
 mod foreign;
 mod gui_preset;
 mod options;
@@ -19,6 +20,7 @@ mod tests;
 use std::path::PathBuf;
 
 pub use diffusers::ALIASES;
+pub use draft::Draft;
 pub use foreign::FOREIGN;
 pub use options::{
     AdapterLayout, Backend, DEFINITIONS, Definition, Interpolation, Options, Precision, Quantize, Recompute,

@@ -38,9 +38,13 @@ impl Definition {
         Options::default().set(self.name, &text.into()).is_some()
     }
 
+    pub fn choices(&self) -> Option<Vec<String>> {
+        Some((self.expected)().strip_prefix("one of: ")?.split(", ").map(str::to_owned).collect())
+    }
+
     /// The help, with the choices and the default.
     pub fn describe(&self) -> String {
-        let choices = (self.expected)().strip_prefix("one of: ").map(|choices| format!(" One of: {choices}."));
+        let choices = self.choices().map(|choices| format!(" One of: {}.", choices.join(", ")));
         let default = Options::default().to_table().remove(self.name).filter(|_| self.arity != Arity::Switch);
         let default = default
             .map(|value| format!(" Default: {}.", value.as_str().map_or_else(|| value.to_string(), str::to_owned)));

@@ -96,6 +96,13 @@ impl Dataset {
         self.pictures.iter().filter(|picture| picture.handling.is_regularisation).map(|picture| picture.repeats).sum()
     }
 
+    /// Of the pictures as their files hold them.
+    pub fn median_area(&self) -> usize {
+        let mut areas: Vec<_> = self.pictures.iter().map(|picture| picture.fit.framing.original.area()).collect();
+        areas.sort_unstable();
+        areas.get(areas.len() / 2).copied().unwrap_or(0)
+    }
+
     /// For each training size, its pictures with their repeats.
     pub fn buckets(&self) -> BTreeMap<Size, Vec<usize>> {
         self.sorted_by(|picture| picture.fit.framing.target)

@@ -3,6 +3,7 @@
 mod bench;
 mod checks;
 mod class_pictures;
+mod launch;
 mod memory;
 mod metadata;
 mod outcome;
@@ -10,6 +11,7 @@ mod pivotal;
 mod previews;
 mod saver;
 mod state;
+mod suggest;
 mod summary;
 mod team;
 #[cfg(test)]
@@ -25,6 +27,7 @@ pub use checks::Run;
 pub use outcome::Outcome;
 use saver::Saver;
 pub use state::KEY as STATE_KEY;
+pub use suggest::suggest;
 pub use summary::Summary;
 pub use team::open_device;
 use trainer::Trainer;

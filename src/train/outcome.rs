@@ -3,6 +3,7 @@
 use serde::Serialize;
 
 use crate::config::Events;
+use crate::progress::as_argument;
 use crate::report::Best;
 
 #[derive(Default, Serialize)]
@@ -37,6 +38,6 @@ impl From<&Best> for BestAdapter {
 
 /// What uploads `events`, if they are meant for Weights & Biases. Without `--legacy` it finds "no runs".
 pub fn wandb_command(events: &Events) -> Option<String> {
-    let (project, folder) = (events.wandb_project.as_deref()?, events.folder.to_string_lossy());
-    shlex::try_join(["wandb", "sync", "--legacy", "--project", project, &folder]).ok()
+    let project = as_argument(events.wandb_project.as_deref()?);
+    Some(format!("wandb sync --legacy --project {project} {}", as_argument(&events.folder)))
 }

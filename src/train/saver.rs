@@ -10,7 +10,7 @@ use crate::adapters::Tokens;
 use crate::config::{FORMAT_KEY, OutputPlan, Plan, Series};
 use crate::data::StepBatches;
 use crate::error::{Error, Result};
-use crate::progress::Progress;
+use crate::progress::{Progress, as_argument};
 use crate::report::Best;
 use crate::weights::{CONFIG, Export, NETWORK_FILE, Weights, write_atomically};
 
@@ -162,7 +162,7 @@ impl<'a> Saver<'a> {
         Ok(Error::Interrupted(format!(
             "Stopped after step {step}, and saved {}. To go on, add --resume {}",
             adapter.display(),
-            state.display()
+            as_argument(state)
         )))
     }
 
@@ -217,7 +217,7 @@ impl<'a> Saver<'a> {
             .last_adapter
             .as_ref()
             .map_or("No adapter was saved yet.".into(), |path| format!("The last good adapter is {}", path.display()));
-        let state = self.last_state.as_ref().map(|path| format!("\nTo go on, add --resume {}", path.display()));
+        let state = self.last_state.as_ref().map(|path| format!("\nTo go on, add --resume {}", as_argument(path)));
         Error::Run(format!("{error} {adapter}{}", state.unwrap_or_default()))
     }
 }

@@ -14,6 +14,8 @@ mod events;
 mod families;
 mod flux;
 mod hub;
+mod init;
+mod manual;
 mod measure;
 mod memory;
 mod models;

@@ -86,6 +86,12 @@ pub struct Devices {
     pub listed: Vec<usize>,
 }
 
+impl Devices {
+    pub fn first(&self) -> DeviceChoice {
+        DeviceChoice { backend: self.backend, index: self.listed.first().copied().unwrap_or(0) }
+    }
+}
+
 #[derive(Clone, Copy)]
 pub struct MemoryPlan {
     pub limit: Option<u64>,
@@ -176,7 +182,7 @@ impl Options {
     pub fn device(&self) -> Result<DeviceChoice> {
         match self.device.0[..] {
             [_, _, ..] => Err(Error::input("--device lists several devices, and this command uses one. Give one.")),
-            ref one => Ok(DeviceChoice { backend: self.backend, index: one.first().copied().unwrap_or(0) }),
+            _ => Ok(self.devices().first()),
         }
     }
 

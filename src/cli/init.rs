@@ -1,0 +1,113 @@
+//! `lorakiln init`.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::{self, Path, PathBuf};
+
+use clap::{ArgMatches, Args, Command};
+use serde_json::json;
+
+use super::{Console, flags, train};
+use crate::config::Given;
+use crate::error::{Error, Result};
+use crate::progress::as_argument;
+use crate::train::{Run, suggest};
+
+/// Write a first config that suits these pictures, this model and this device
+#[derive(Args)]
+struct Arguments {
+    /// The pictures, each with its caption in a .txt file of the same name
+    folder: PathBuf,
+    /// A .safetensors file, a diffusers folder or a Hub id
+    #[arg(long)]
+    model: PathBuf,
+    /// The config to write. The adapter gets its name [default: the folder's name, with .toml]
+    #[arg(long, value_name = "FILE")]
+    out: Option<PathBuf>,
+}
+
+/// The options beside the model's parts that go into the config as they were typed.
+fn kept_flags() -> Vec<&'static str> {
+    [&["instance_prompt"][..], &flags::DEVICE].concat()
+}
+
+pub fn command() -> Command {
+    flags::command::<Arguments>("init", &[&flags::PARTS[..], &kept_flags()].concat())
+}
+
+pub fn run(matches: &ArgMatches, console: &Console) -> Result<()> {
+    let Arguments { folder, model, out } = flags::arguments(matches)?;
+    // A wrong value is refused under its flag's name.
+    flags::options("", matches)?;
+    let real = folder.canonicalize().ok().filter(|real| real.is_dir()).ok_or_else(|| {
+        Error::input(format!("{} is no folder. Give the folder that holds the pictures.", folder.display()))
+    })?;
+    let out =
+        out.unwrap_or_else(|| Path::new(real.file_name().unwrap_or("lora".as_ref())).with_added_extension("toml"));
+    if out.extension().is_none_or(|ending| !ending.eq_ignore_ascii_case("toml")) {
+        return Err(Error::input(format!("--out is {}, but must be the path of a .toml file.", out.display())));
+    }
+    if out.symlink_metadata().is_ok() {
+        return Err(not_written(&out, &io::ErrorKind::AlreadyExists.into()));
+    }
+
+    let typed = |name: &'static str| Some((name, matches.get_one::<String>(name)?.clone()));
+    let mut given = vec![("pretrained_model_name_or_path", path_or_hub_id(&model)?)];
+    for (name, text) in flags::PARTS.into_iter().filter_map(typed) {
+        given.push((name, path_or_hub_id(text.as_ref())?));
+    }
+    given.extend([
+        ("train_data_dir", absolute(&folder)?),
+        ("output_dir", absolute(&out.with_file_name("output"))?),
+        ("output_name", text_of(out.file_stem().unwrap_or_default().as_ref())?),
+    ]);
+    given.extend(kept_flags().into_iter().filter_map(typed));
+
+    let draft = suggest(given, console)?;
+    let (config, mut given) = (draft.to_string(), Given::default());
+    given.add_toml(&config, &out.display().to_string())?;
+    let report = |run: Run, console: &Console| {
+        let plan = run.summary();
+        if run.leads() {
+            write_new(&out, &config).map_err(|cause| not_written(&out, &cause))?;
+        }
+        let text = format!(
+            "{}\nWrote {}. To train, run:\n  lorakiln train {}",
+            train::describe(&plan),
+            out.display(),
+            as_argument(&out)
+        );
+        console.result(&json!({"config": out.to_string_lossy(), "resolution": draft.side, "plan": plan}), &text);
+        Ok(None)
+    };
+    Run::on_each_replica(&given, true, console, Console::mute, report).map(drop)
+}
+
+fn text_of(path: &Path) -> Result<String> {
+    path.to_str()
+        .map(str::to_owned)
+        .ok_or_else(|| Error::input(format!("{} is not Unicode, so no config can name it. Rename it.", path.display())))
+}
+
+/// So that the config works from any folder.
+fn absolute(path: &Path) -> Result<String> {
+    text_of(&path::absolute(path).map_err(|cause| Error::unreadable(path, cause))?)
+}
+
+fn path_or_hub_id(path: &Path) -> Result<String> {
+    if path.exists() { absolute(path) } else { text_of(path) }
+}
+
+fn write_new(path: &Path, text: &str) -> io::Result<()> {
+    fs::create_dir_all(path.with_file_name("."))?;
+    File::create_new(path)?.write_all(text.as_bytes()).inspect_err(|_| drop(fs::remove_file(path)))
+}
+
+fn not_written(path: &Path, cause: &io::Error) -> Error {
+    Error::input(match cause.kind() {
+        io::ErrorKind::AlreadyExists => {
+            format!("{} exists, and init replaces no file. Remove it, or pass another --out.", path.display())
+        }
+        _ => format!("{} Pass another --out.", Error::unwritable(path, cause)),
+    })
+}

@@ -1,0 +1,102 @@
+//! A first config, as `lorakiln init` writes it: few options, each with its reason.
+
+use std::fmt::{self, Display};
+
+use toml::Value;
+
+use super::{Precision, Quantize};
+
+/// With fewer pictures, none can be spared for validation.
+const FEWEST_TO_VALIDATE: usize = 20;
+const SAVES: usize = 10;
+
+#[derive(Clone)]
+pub struct Draft {
+    /// What the user said, by the names of the options: the model, the pictures, the output and the device.
+    pub given: Vec<(&'static str, String)>,
+    pub pictures: usize,
+    /// The caption that the samples draw, unless it is empty.
+    pub caption: String,
+    pub side: usize,
+    pub precision: Precision,
+    pub quantize: Quantize,
+    /// Lines that suit the model, though other families would not read them.
+    pub advice: Vec<&'static str>,
+}
+
+impl Draft {
+    /// Options whose defaults follow kohya, and which an adapter is better without.
+    pub const ADVICE: [&str; 2] = ["timestep_sampling = \"flux_shift\"", "guidance_scale = 1"];
+
+    /// A hundred for each picture of a small set, and two for each of a large one.
+    fn steps(&self) -> usize {
+        (100 * self.pictures).clamp(500, 3000).max(2 * self.pictures).next_multiple_of(100)
+    }
+
+    /// In a prompt, a bare bracket is a weight.
+    fn prompt(&self) -> String {
+        ["(", ")"].iter().fold(self.caption.clone(), |text, bracket| {
+            let escaped = format!("\\{bracket}");
+            text.replace(&escaped, bracket).replace(bracket, &escaped)
+        })
+    }
+}
+
+impl Display for Draft {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (Self { pictures, side, precision, quantize, .. }, every) = (self, self.steps() / SAVES);
+        writeln!(out, "# A LoRA, from `lorakiln init`. `lorakiln train --help` lists every option.")?;
+        for (name, text) in &self.given {
+            writeln!(out, "{name} = {}", Value::from(text.as_str()))?;
+        }
+        writeln!(
+            out,
+            "
+# Each picture keeps its shape, at about {side}x{side}. A lower resolution trains faster.
+resolution = {side}
+enable_bucket = true
+max_bucket_reso = {longest}
+cache_latents_to_disk = true
+
+# A higher network_dim learns more detail, in a larger file. The text encoders stay as they are.
+network_module = \"networks.lora\"
+network_dim = 16
+network_alpha = 16
+network_train_unet_only = true
+cache_text_encoder_outputs = true
+
+# A rule of thumb for {pictures} pictures. Raise the steps if the samples still improve at the end.
+max_train_steps = {steps}
+learning_rate = 1e-4
+optimizer_type = \"AdamW8bit\"",
+            longest = 2 * side,
+            steps = self.steps()
+        )?;
+        self.advice.iter().try_for_each(|line| writeln!(out, "{line}"))?;
+        writeln!(
+            out,
+            "
+# Quantising saves memory, and changes the result a little: none, int8 or nf4. This is the mildest that fits.
+quantize = \"{quantize}\"
+mixed_precision = \"{precision}\"
+
+# Checkpoints to choose from. The run's page helps with that.
+save_every_n_steps = {every}
+save_precision = \"fp16\""
+        )?;
+        if !self.caption.is_empty() {
+            writeln!(out, "validation_prompt = [{}]\nsample_every_n_steps = {every}", Value::from(self.prompt()))?;
+        }
+        if *pictures >= FEWEST_TO_VALIDATE {
+            writeln!(
+                out,
+                "
+# A tenth of the pictures does not train, and shows which checkpoint is best.
+validation_split = 0.1
+validate_every_n_steps = {every}
+max_validation_steps = 20"
+            )?;
+        }
+        Ok(())
+    }
+}

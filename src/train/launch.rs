@@ -1,0 +1,30 @@
+//! From given options to a checked run on each replica.
+
+use super::{Outcome, Run};
+use crate::config::{Given, Plan};
+use crate::error::{Problems, Result};
+use crate::progress::Progress;
+use crate::replicas::{Replicas, launch};
+
+impl Run {
+    /// Checks the run and does `work` with it. Only the leader reports to `progress`, and only its process gets an
+    /// outcome; each other replica makes itself a `follower`.
+    pub fn on_each_replica<P: Progress>(
+        given: &Given,
+        dry: bool,
+        progress: &P,
+        follower: fn() -> P,
+        work: impl Fn(Self, &P) -> Result<Option<Outcome>> + Sync,
+    ) -> Result<Option<Outcome>> {
+        let replica = |replicas: &Replicas, progress: &P| {
+            work(Self::check(Plan::new(given, progress)?, dry, replicas, progress)?, progress)
+        };
+        let (devices, mut outcome) = (given.options(&mut Problems::default()).0.devices().listed.len(), None);
+        let lead = |replicas: &Replicas| replica(replicas, progress).map(|own| outcome = own);
+        launch(devices, lead, |replicas| replica(replicas, &follower()).map(drop)).map(|()| outcome)
+    }
+
+    pub fn leads(&self) -> bool {
+        self.team.replicas.leads()
+    }
+}

@@ -1,0 +1,90 @@
+//! Settles a first config. It rehearses each candidate, and so needs no table for any family.
+
+use super::memory::Workload;
+use crate::config::{Backend, Draft, Given, Plan, Precision, Quantize};
+use crate::data::Dataset;
+use crate::device::{self, DType, Device};
+use crate::error::{Problems, Result};
+use crate::models::{Checkpoint, Size};
+use crate::progress::{Progress, Silent};
+
+/// Bucket sides are multiples of this.
+const STEP: usize = 64;
+/// From the best to the last resort, each with the bytes of the model that may stay on the device. Dense weights
+/// come again at the end, since offloading them takes none of the host's memory.
+const HOLDINGS: [(Quantize, u64); 5] = [
+    (Quantize::None, u64::MAX),
+    (Quantize::Int8, u64::MAX),
+    (Quantize::Nf4, u64::MAX),
+    (Quantize::Nf4, 0),
+    (Quantize::None, 0),
+];
+
+/// `more` is a further line of TOML.
+fn plan_of(draft: &Draft, more: &str) -> Result<Plan> {
+    let mut given = Given::default();
+    given.add_toml(&format!("{draft}\n{more}"), "the new config")?;
+    Plan::new(&given, &Silent)
+}
+
+/// The best config that fits what is `given`. If none does it is the smallest, and its dry run says what is short.
+pub fn suggest(given: Vec<(&'static str, String)>, progress: &dyn Progress) -> Result<Draft> {
+    let (precision, quantize) = (Precision::Fp16, Quantize::None);
+    let mut draft =
+        Draft { given, pictures: 0, caption: String::new(), side: STEP, precision, quantize, advice: Vec::new() };
+    let plan = plan_of(&draft, "")?;
+    let gpu = match device::open(plan.devices.first()) {
+        // As in a dry run, which says so.
+        Err(_) if plan.devices.backend == Backend::Auto && plan.devices.first().index == 0 => None,
+        opened => Some(opened?),
+    };
+    // The pictures come first, since the model may be a long download.
+    let dataset = Dataset::check(&plan.data, progress)?;
+    let checkpoint = Checkpoint::open(&plan.model, progress)?;
+    progress.begin("Finding what fits", None);
+
+    let mut captions = dataset.pictures.iter().map(|picture| &picture.caption);
+    draft.caption = captions.find(|caption| !caption.is_empty()).cloned().unwrap_or_default();
+    if draft.caption.is_empty() {
+        progress.warn("No picture has a caption. Put each one's in a .txt file of its name, or set instance_prompt to one for all.");
+    }
+    draft.pictures = dataset.pictures.len();
+    if gpu.as_ref().is_some_and(|device| device.supports(DType::BF16)) {
+        draft.precision = Precision::Bf16;
+    }
+    draft.advice = Draft::ADVICE.into_iter().filter(|line| is_read(line, &draft, &checkpoint)).collect();
+
+    let (native, usual) = (checkpoint.family.facts().native_side, dataset.median_area().isqrt());
+    let largest = native.min(usual + STEP / 2);
+    if largest < native / 2 {
+        progress.warn(&format!(
+            "The pictures measure about {usual}x{usual}, so the run trains at that size. The model was made for {native}x{native}."
+        ));
+    }
+    let device = gpu.unwrap_or_else(Device::cpu);
+    for quarters in [4, 3, 2] {
+        draft.side = (largest * quarters / 4 / STEP).max(1) * STEP;
+        for (quantize, resident_bytes) in HOLDINGS {
+            draft.quantize = quantize;
+            if fits(&draft, resident_bytes, &checkpoint, &device)? {
+                return Ok(draft);
+            }
+        }
+    }
+    Ok(draft)
+}
+
+/// Whether the family has nothing to say against the option in `line`.
+fn is_read(line: &str, draft: &Draft, checkpoint: &Checkpoint) -> bool {
+    let mut problems = Problems::default();
+    let reviewed = plan_of(draft, line).map(|plan| checkpoint.family.review(&plan.step, &mut problems));
+    reviewed.is_ok() && problems.take_warnings().is_empty() && problems.finish().is_ok()
+}
+
+/// No bucket has a larger area than the square that this tries.
+fn fits(draft: &Draft, resident_bytes: u64, checkpoint: &Checkpoint, device: &Device) -> Result<bool> {
+    let (plan, size) = (plan_of(draft, "")?, Size { width: draft.side, height: draft.side });
+    let step = Workload { checkpoint, device, plan: plan.step, size, batch_size: 1, encoded: None, state: None };
+    let footprint = step.rehearse(usize::MAX, resident_bytes)?.footprint;
+    Ok(device.budget(plan.memory.limit).admit("", footprint, String::new).is_ok() && step.encoding(plan.memory).is_ok())
+}
