@@ -1,7 +1,21 @@
 //! lorakiln trains adapters for image diffusion models on one GPU of any vendor.
 //!
-//! The product is the `lorakiln` command; [`run`] is that command as a function.
-//! ARCHITECTURE.md in the repository describes the inside.
+//! The product is the `lorakiln` command, and [`run`] is that command as a function. [`Training`] trains from
+//! Rust, with the same options:
+//!
+//! ```no_run
+//! # fn main() -> Result<(), lorakiln::Error> {
+//! let training = lorakiln::Training::new().config_file("cats.toml")?.set("max_train_steps", 800);
+//! if let Some(trained) = training.run(&())? {
+//!     println!("{}", trained.adapter.display());
+//! }
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! [`Training::adapter_kind`] adds a kind of adapter. ARCHITECTURE.md in the repository describes the inside.
+
+#![warn(missing_docs)]
 
 mod adapters;
 mod cli;
@@ -9,6 +23,7 @@ mod config;
 mod data;
 mod device;
 mod error;
+mod library;
 mod models;
 mod nn;
 mod ops;
@@ -25,5 +40,9 @@ mod text_file;
 mod train;
 mod weights;
 
+pub use adapters::formula::{Layer, Matrix, Start};
 pub use cli::run;
+pub use library::{Error, ErrorKind, Observer, Trained, Training};
+// Only so that its documentation can prove what does not compile.
+#[doc(hidden)]
 pub use precision::Trainable;

@@ -14,6 +14,7 @@ use super::loha::Loha;
 use super::lokr::Lokr;
 use super::lora::Lora;
 use super::module::Module;
+use super::own::Own;
 use super::{Kind, Shapes, Target};
 use crate::config::{Algorithm, Dropout, MOST_RANK, NetworkPlan, Rank};
 use crate::device::Device;
@@ -100,6 +101,12 @@ impl Design {
 pub fn designs(targets: &[Target], plan: &NetworkPlan) -> Result<Vec<Design>> {
     let mut designs: Vec<_> = targets.iter().filter_map(|target| Design::planned(target, plan)).collect();
     designs.retain(|design| design.rate(plan) > 0.0);
+    if let Some(kind) = &plan.own_kind {
+        for design in &mut designs {
+            let own = Own::new(kind, &design.target.site, design.kind.rank().unwrap_or(plan.rank))?;
+            *design = Design::new(&design.target, Rc::new(own), design.dora, design.alpha);
+        }
+    }
     if let Some((path, decides)) = &plan.start {
         let refusal = |what: String| Error::input(format!("network_weights ({}) {what}", path.display()));
         let AdapterFile(given) = AdapterFile::open(path, targets)?;

@@ -6,6 +6,7 @@ mod cut;
 mod design;
 mod dora;
 mod factor;
+pub mod formula;
 mod joined;
 mod layout;
 mod lllite;
@@ -15,6 +16,7 @@ mod lora;
 mod low_rank;
 mod module;
 mod network;
+mod own;
 mod summary;
 #[cfg(test)]
 mod tests;

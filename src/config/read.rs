@@ -10,6 +10,7 @@ use super::document::{self, Document};
 use super::foreign::{FOREIGN, Treatment};
 use super::gui_preset;
 use super::options::{DEFINITIONS, Options};
+use super::plan::OwnKind;
 use super::setting::{Setting, is_blank, is_off, number};
 use crate::error::{Error, Problems, Result};
 
@@ -20,6 +21,7 @@ pub(super) const FORMAT: i64 = 1;
 const MOST_TYPOS: usize = 200;
 const LONGEST_TYPO: usize = 64;
 
+#[derive(Clone)]
 struct Entry {
     value: Value,
     /// Where it was written, to start a sentence.
@@ -27,7 +29,7 @@ struct Entry {
 }
 
 /// Values as the user wrote them. A later one beats an earlier one.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Given {
     entries: BTreeMap<String, Entry>,
     /// A GUI preset's `epoch` or diffusers' `num_train_epochs`, which counts only if nothing else gives the length.
@@ -35,6 +37,7 @@ pub struct Given {
     /// Flags of diffusers that are items of a list here, by their names.
     items: BTreeMap<&'static str, Entry>,
     is_for_diffusers: bool,
+    pub own_kind: Option<OwnKind>,
 }
 
 impl Given {

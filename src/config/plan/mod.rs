@@ -10,6 +10,7 @@ mod model;
 mod network;
 mod optimizer;
 mod output;
+mod own_kind;
 mod pivotal;
 mod schedule;
 mod watch;
@@ -26,6 +27,7 @@ pub use model::*;
 pub use network::*;
 pub use optimizer::*;
 pub use output::*;
+pub use own_kind::OwnKind;
 pub use pivotal::*;
 pub use schedule::*;
 pub use watch::*;
@@ -115,11 +117,12 @@ impl Plan {
         let model = required("pretrained_model_name_or_path", &options.pretrained_model_name_or_path);
         let output_folder = required("output_dir", &options.output_dir);
         let (model, output) = (options.model(model, &mut problems), options.output(output_folder, &mut problems));
-        let step = StepPlan {
+        let mut step = StepPlan {
             seed: options.seed.unwrap_or_else(|| rand::random::<u32>().into()),
             is_paired: data.is_paired(),
             ..options.step(&mut problems)
         };
+        given.own_kind.iter().for_each(|kind| options.use_own_kind(kind, &mut step.network, &mut problems));
         let schedule = options.schedule(step.optimizer.has_own_schedule(), &mut problems);
         let size = data.datasets.first().map_or((0, 0), |dataset| dataset.resolution);
         let watch = options.watch(size, step.is_paired, &output, &mut problems);

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use super::blocks::{Block, BlockWeights, Chosen};
-use super::{ControlPlan, TokensPlan};
+use super::{ControlPlan, OwnKind, TokensPlan};
 use crate::config::arguments::Arguments;
 use crate::config::options::{NetworkModule, Options};
 use crate::config::setting::{Count, Setting, choices};
@@ -87,6 +87,7 @@ pub struct NetworkPlan {
     /// The share of the run in which the adapter trains.
     pub share: f64,
     pub form: Form,
+    pub own_kind: Option<OwnKind>,
     pub rank: usize,
     pub alpha: f32,
     /// For convolutions larger than 1x1, if they are adapted.
@@ -329,6 +330,7 @@ impl Options {
             tokens: self.tokens(),
             share: self.train_transformer_frac.0,
             form,
+            own_kind: None,
             rank,
             alpha: with_alpha(rank, self.network_alpha).alpha,
             convolutions,
