@@ -5,6 +5,7 @@ use std::rc::Rc;
 use rand::Rng;
 
 use super::design::Design;
+use super::factor::Start;
 use crate::config::Dropout;
 use crate::device::{DType, Device, Tensor};
 use crate::nn::{Adapter, Changes, Choices, Dropping};
@@ -46,7 +47,7 @@ impl Module {
     /// With a `seed` they will train.
     pub fn place(
         device: &Device,
-        designs: Vec<Design>,
+        mut designs: Vec<Design>,
         seed: Option<u64>,
         dropout: Dropout,
     ) -> (Parameters, Vec<Self>) {
@@ -55,6 +56,8 @@ impl Module {
             factors.map(|(index, factor)| factor.trainable(Key::new(seed.unwrap_or(0), design.number, index))).collect()
         });
         let (parameters, placed) = Parameters::place(device, trainables.collect(), seed.is_some());
+        // A start may map the file that the run will replace, and Windows replaces none that is mapped.
+        designs.iter_mut().flat_map(|design| &mut design.factors).for_each(|factor| factor.start = Start::Zero);
         let modules = designs.into_iter().zip(placed).map(|(design, factors)| Self {
             design: Rc::new(design),
             factors,

@@ -12,7 +12,7 @@ use crate::models::{Checkpoint, Size};
 use crate::ops::check::{self, Check};
 use crate::optim;
 use crate::precision::Policy;
-use crate::progress::Progress;
+use crate::progress::{Progress, Silent};
 use crate::train::compare_step;
 
 /// A step that uses every kernel. The rate is high enough for the first step to show in the second.
@@ -55,7 +55,7 @@ pub fn run(matches: &ArgMatches, console: &Console) -> Result<()> {
             console.begin(&format!("Checking {dtype}"), None);
             // What training would use, which may be less than the device offers.
             device.fast_kernels().set(FastKernels::NONE);
-            check::calibrate(&device, policy)?.iter().for_each(|warning| console.warn(warning));
+            check::calibrate(&device, policy, &Silent)?.iter().for_each(|warning| console.warn(warning));
             let FastKernels { packed, matrix_cores } = device.fast_kernels().get();
             console.note(&format!("{dtype}: packed products {packed}, matrix cores {matrix_cores}"));
             checks.extend(check::all(&device, dtype).collect::<Result<Vec<_>>>()?);

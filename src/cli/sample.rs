@@ -139,6 +139,7 @@ pub fn run(matches: &ArgMatches, console: &Console) -> Result<()> {
         policy,
         quantize: options.quantize(),
     };
+    console.begin("Planning memory", None);
     let fit = artist.fit(&request, &device, options.memory().limit)?;
 
     console.note(&format!("Device: {}", device.description()));
@@ -149,7 +150,7 @@ pub fn run(matches: &ArgMatches, console: &Console) -> Result<()> {
     [other_precision, unused, needless]
         .into_iter()
         .flatten()
-        .chain(calibrate(&device, policy)?)
+        .chain(calibrate(&device, policy, console)?)
         .for_each(|warning| console.warn(&warning));
     save_png(&artist.draw(&[request], &device, fit, console)?[0], out)?;
     console.result(&json!({"picture": out.to_string_lossy(), "seed": seed}), &format!("Saved {}", out.display()));

@@ -40,7 +40,7 @@ fn parquet_under(folder: &Path, depth: usize) -> Result<Vec<String>> {
 }
 
 impl Named {
-    pub fn find(name: &Path, config: Option<&str>) -> Result<Self> {
+    pub fn find(name: &Path, config: Option<&str>, progress: &dyn Progress) -> Result<Self> {
         let shown = name.display().to_string();
         let (hub, names) = if name.is_dir() {
             (None, parquet_under(name, MOST_FOLDERS)?)
@@ -52,7 +52,7 @@ impl Named {
                 }
             };
         } else {
-            let hub = HubDataset::open(name)?;
+            let hub = HubDataset::open(name, progress)?;
             let names = hub.files.iter().filter(|file| is_parquet(file.as_ref())).cloned().collect();
             (Some(Box::new(hub)), names)
         };

@@ -40,7 +40,7 @@ pub fn scan(
     let mut scan = Scan { plan, found: Vec::new(), problems, warnings };
     match &plan.source {
         Source::Tree(root) | Source::Folder(root) | Source::Manifest { folder: root, .. } => scan.pictures(root),
-        Source::Named { name, config } => match scan.problems.keep(Named::find(name, config.as_deref())) {
+        Source::Named { name, config } => match scan.problems.keep(Named::find(name, config.as_deref(), progress)) {
             Some(Named::Pictures(root)) => scan.pictures(&root),
             Some(Named::Parquet(shards)) => scan.rows(name, &shards, most, progress),
             None => {}

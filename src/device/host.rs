@@ -24,7 +24,8 @@ pub(super) fn describe() -> Description {
         driver: format!("{} threads", rayon::current_num_threads()),
         software: false,
         memory_bytes: system.total_memory(),
-        free_bytes: system.available_memory().min(limit.unwrap_or(u64::MAX)),
+        // On macOS, `available_memory` takes compressed pages from those that are free, and may then be 0.
+        free_bytes: system.total_memory().saturating_sub(system.used_memory()).min(limit.unwrap_or(u64::MAX)),
         max_buffer_bytes: system.total_memory(),
         shared_memory_bytes: None,
         dtypes: vec![DType::F32, DType::F16, DType::BF16],

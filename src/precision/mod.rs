@@ -4,8 +4,6 @@ mod code;
 mod frozen;
 mod loss_scale;
 mod policy;
-#[cfg(test)]
-mod tests;
 mod trainable;
 
 pub use code::Code;

@@ -90,7 +90,7 @@ impl Bench<'_> {
         let (policy, other_precision) = Policy::choose(self.plan.precision, device);
         other_precision
             .into_iter()
-            .chain(replicas.leader_first(|| calibrate(device, policy))?)
+            .chain(replicas.leader_first(|| calibrate(device, policy, progress))?)
             .for_each(|warning| progress.warn(&warning));
         let choice =
             Workload { checkpoint, device, plan: self.plan.clone(), size, batch_size: 1, encoded: None, state: None }

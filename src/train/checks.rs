@@ -108,7 +108,8 @@ impl Run {
         }
         let (team, (policy, other_precision)) =
             (Team::form(&device, replicas)?, Policy::choose(plan.step.precision, &device));
-        let of_kernels = replicas.leader_first(|| if dry { Ok(Vec::new()) } else { calibrate(&device, policy) })?;
+        let of_kernels =
+            replicas.leader_first(|| if dry { Ok(Vec::new()) } else { calibrate(&device, policy, progress) })?;
         let of_devices = replicas.gather(&Vec::from_iter(other_precision.into_iter().chain(of_kernels)))?;
         warnings.extend(of_devices.into_iter().flatten().collect::<BTreeSet<_>>());
 
@@ -133,6 +134,7 @@ impl Run {
                 state: None,
             }
         };
+        progress.begin("Planning memory", None);
         let step = heaviest(|(size, count)| size.area() * count);
         let mut memory = step.choose(plan.memory)?;
         let (preview_bands, drawing) = step.drawing(&previews, plan.memory, &mut memory)?;

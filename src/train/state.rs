@@ -39,7 +39,6 @@ struct Header {
 pub struct State {
     pub folder: PathBuf,
     header: Header,
-    file: Weights,
 }
 
 pub fn save(folder: &Path, trainer: &mut Trainer, step: usize, identity: &Identity) -> Result<()> {
@@ -100,7 +99,7 @@ impl State {
         let mut header: Header =
             serde_json::from_value(header).map_err(|_| refusal("is damaged. Give an earlier state"))?;
         header.identity.entry(QUANTIZE.into()).or_insert("none".into());
-        Ok(Self { folder: folder.to_owned(), header, file })
+        Ok(Self { folder: folder.to_owned(), header })
     }
 
     pub fn step(&self) -> usize {
@@ -137,6 +136,8 @@ impl State {
     }
 
     pub fn restore(&self, trainer: &mut Trainer) -> Result<()> {
+        // It is mapped only meanwhile: the run replaces this file, and Windows replaces none that is mapped.
+        let file = Weights::open(&self.folder.join(FILE))?;
         let (Header { loss_scale, cohort_steps, figures, .. }, optimizer) = (&self.header, &mut trainer.optimizer);
         let misfit = || {
             Error::input(format!(
@@ -144,13 +145,13 @@ impl State {
                 self.folder.display()
             ))
         };
-        if (cohort_steps.len(), figures.len(), self.file.tensors.len())
+        if (cohort_steps.len(), figures.len(), file.tensors.len())
             != (optimizer.steps.len(), optimizer.figures().len(), optimizer.tensors().len())
         {
             return Err(misfit());
         }
         for (index, tensor) in optimizer.tensors().into_iter().enumerate() {
-            let stored = Some(self.file.get(&index.to_string())?)
+            let stored = Some(file.get(&index.to_string())?)
                 .filter(|stored| stored.count() == tensor.rows() * tensor.columns())
                 .ok_or_else(misfit)?;
             tensor.overwrite(|| stored.to_vec());

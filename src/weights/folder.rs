@@ -89,7 +89,9 @@ impl Folder {
 
 fn names_in(folder: &Path) -> Result<Vec<String>> {
     let entries = fs::read_dir(folder).map_err(|cause| Error::unreadable(folder, cause))?;
-    Ok(entries.flatten().map(|entry| entry.file_name().to_string_lossy().into_owned()).collect())
+    let names = entries.flatten().map(|entry| entry.file_name().to_string_lossy().into_owned());
+    // On other systems' disks, macOS puts a `._NAME` beside each file.
+    Ok(names.filter(|name| !name.starts_with("._")).collect())
 }
 
 pub(super) fn all_weights(path: &Path) -> Result<Weights> {

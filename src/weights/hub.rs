@@ -1,15 +1,12 @@
-//! Downloads models and datasets from the Hugging Face Hub, into the cache that other tools use too.
+//! Which files of a model or a dataset on the Hugging Face Hub are downloaded.
 
 use std::collections::BTreeMap;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
-use hf_hub::api::sync::{ApiBuilder, ApiError, ApiRepo};
-use hf_hub::{Cache, CacheRepo, Repo};
-use serde_json::json;
+use hf_hub::Repo;
 
-use super::folder::{CONFIG, INDEX, NETWORK_FILE, read_json, weight_files};
-use super::write_atomically;
-use crate::config::cache_folder;
+use super::folder::{CONFIG, INDEX, NETWORK_FILE, weight_files};
+use super::repository::Repository;
 use crate::error::{Error, Result};
 use crate::progress::Progress;
 
@@ -28,35 +25,6 @@ pub fn as_id(model: &Path) -> Option<&str> {
     (is_word(owner) && is_word(name) && !is_file && !Path::new(owner).is_dir()).then_some(id)
 }
 
-struct Repository {
-    /// Such as "model owner/name".
-    name: String,
-    remote: ApiRepo,
-    cached: CacheRepo,
-}
-
-impl Repository {
-    fn open(repository: Repo, name: String) -> Result<Self> {
-        let cache = std::env::var_os("HF_HUB_CACHE").map_or_else(Cache::from_env, |path| Cache::new(path.into()));
-        let token = std::env::var("HF_TOKEN").ok().or_else(|| Cache::from_env().token());
-        let builder = ApiBuilder::from_env().with_cache_dir(cache.path().clone()).with_token(token).with_retries(3);
-        let remote = builder.build().map_err(|cause| failure(&name, &cause))?.repo(repository.clone());
-        Ok(Self { name, remote, cached: cache.repo(repository) })
-    }
-
-    fn files(&self) -> Result<Vec<String>> {
-        let listing = self.remote.info().map_err(|cause| failure(&self.name, &cause))?;
-        let stays_inside =
-            |file: &String| Path::new(file).components().all(|part| matches!(part, Component::Normal(_)));
-        Ok(listing.siblings.into_iter().map(|file| file.rfilename).filter(stays_inside).collect())
-    }
-
-    fn fetch(&self, file: &str, progress: &dyn Progress) -> Result<PathBuf> {
-        let download = || self.remote.download_with_progress(file, Megabytes { progress, bytes: 0 });
-        self.cached.get(file).map_or_else(download, Ok).map_err(|cause| failure(&self.name, &cause))
-    }
-}
-
 /// A dataset's list of files. Each is downloaded only when it is asked for.
 pub struct HubDataset {
     repository: Repository,
@@ -64,20 +32,16 @@ pub struct HubDataset {
 }
 
 impl HubDataset {
-    pub fn open(name: &Path) -> Result<Self> {
+    pub fn open(name: &Path, progress: &dyn Progress) -> Result<Self> {
         let id = as_id(name).ok_or_else(|| {
             Error::input(format!(
                 "dataset_name ({}) does not exist. Give a folder, a .parquet file or a Hub id such as owner/name.",
                 name.display()
             ))
         })?;
-        let repository = Repo::dataset(id.to_owned());
-        // Without the Hub, only this list tells the whole dataset from the part of it that was downloaded.
-        let list = cache_folder().join("datasets").join(format!("{}.json", repository.folder_name()));
-        let repository = Repository::open(repository, format!("dataset {id}"))?;
-        let files =
-            repository.files().inspect(|files| drop(write_atomically(&list, json!(files).to_string().as_bytes())));
-        Ok(Self { files: files.or_else(|error| read_json(&list).map_err(|_| error))?, repository })
+        let repository = Repository::open(Repo::dataset(id.to_owned()), format!("dataset {id}"))?;
+        let files = repository.files(progress).or_else(|error| repository.remembered_files().ok_or(error))?;
+        Ok(Self { repository, files })
     }
 
     pub fn fetch(&self, file: &str, progress: &dyn Progress) -> Result<PathBuf> {
@@ -89,9 +53,12 @@ impl HubDataset {
 pub fn download(id: &str, progress: &dyn Progress) -> Result<PathBuf> {
     let repository = Repository::open(Repo::model(id.to_owned()), format!("model {id}"))?;
     let folder_of = |index: PathBuf| index.with_file_name("");
-    let listing = match (repository.files(), repository.cached.get(INDEX).map(folder_of)) {
+    let listing = match (repository.files(progress), repository.cached.get(INDEX).map(folder_of)) {
         (Err(_), Some(folder)) => return Ok(folder),
-        (Err(error), None) => return repository.cached.get(NETWORK_FILE).ok_or(error),
+        (Err(error), None) => match repository.cached.get(NETWORK_FILE) {
+            Some(file) => return Ok(file),
+            None => repository.remembered_files().ok_or(error)?,
+        },
         (listing, _) => listing?,
     };
     let fetch = |file: &str| repository.fetch(file, progress);
@@ -114,38 +81,16 @@ pub fn download(id: &str, progress: &dyn Progress) -> Result<PathBuf> {
             components.entry(folder).or_default().push(file);
         }
     }
+    let mut wanted = Vec::new();
     for (folder, files) in components {
         let texts = files.iter().copied().filter(|file| file.ends_with(".json") || file.ends_with(".txt"));
         for file in texts.chain(weight_files(&files, [".fp16", ""])) {
-            fetch(&format!("{folder}/{file}"))?;
+            wanted.push(format!("{folder}/{file}"));
         }
     }
     // Last, so that a cached index means a whole download.
+    wanted.push(INDEX.to_owned());
+    // A download moves the cache on to the repository's latest commit, whose folder lacks what was fetched before.
+    wanted.iter().chain(&wanted).try_for_each(|file| fetch(file).map(drop))?;
     fetch(INDEX).map(folder_of)
-}
-
-fn failure(name: &str, cause: &ApiError) -> Error {
-    Error::input(format!(
-        "The {name} is not on this disk, and the Hub did not give it: {cause}. Check the name and the connection; \
-         for a private or gated one, set HF_TOKEN."
-    ))
-}
-
-struct Megabytes<'a> {
-    progress: &'a dyn Progress,
-    bytes: usize,
-}
-
-impl hf_hub::api::Progress for Megabytes<'_> {
-    fn init(&mut self, size: usize, file: &str) {
-        self.bytes = 0;
-        self.progress.begin(&format!("Downloading {file}"), Some(size >> 20));
-    }
-
-    fn update(&mut self, size: usize) {
-        (self.bytes >> 20..(self.bytes + size) >> 20).for_each(|_| self.progress.advance("MiB"));
-        self.bytes += size;
-    }
-
-    fn finish(&mut self) {}
 }

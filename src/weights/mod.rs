@@ -5,6 +5,7 @@ mod fp8;
 mod hub;
 mod key_map;
 mod lineage;
+mod repository;
 mod stored;
 mod write;
 

@@ -8,6 +8,7 @@ use std::path::Path;
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 use sha2::{Digest, Sha256};
+use tempfile::TempPath;
 
 use crate::device::DType;
 use crate::error::{Error, Result};
@@ -16,10 +17,13 @@ use crate::error::{Error, Result};
 pub const HASH_KEY: &str = "sshs_model_hash";
 
 pub fn write_atomically(path: &Path, bytes: &[u8]) -> Result<()> {
-    replace(path, |file| file.write_all(bytes).map_err(|cause| Error::unwritable(path, cause)))
+    let file = write_beside(path, |file| file.write_all(bytes).map_err(|cause| Error::unwritable(path, cause)))?;
+    fs::rename(&file, path).map_err(|cause| Error::unwritable(path, cause))
 }
 
-fn replace(path: &Path, fill: impl FnOnce(&mut File) -> Result<()>) -> Result<()> {
+/// A whole and closed file, which is removed unless it is renamed. On Windows, `tempfile`'s own renaming would
+/// take no path of over 260 characters.
+fn write_beside(path: &Path, fill: impl FnOnce(&mut File) -> Result<()>) -> Result<TempPath> {
     let unwritable = |cause: io::Error| Error::unwritable(path, cause);
     let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
     fs::create_dir_all(folder).map_err(unwritable)?;
@@ -29,7 +33,7 @@ fn replace(path: &Path, fill: impl FnOnce(&mut File) -> Result<()>) -> Result<()
         .map_err(unwritable)?;
     fill(file.as_file_mut())?;
     file.as_file().sync_all().map_err(unwritable)?;
-    file.persist(path).map(drop).map_err(|failure| unwritable(failure.error))
+    Ok(file.into_temp_path())
 }
 
 /// A tensor on its way to a file.
@@ -70,7 +74,16 @@ impl<'a> Export<'a> {
     }
 
     pub fn write(self, path: &Path, metadata: HashMap<String, String>) -> Result<()> {
-        replace(path, |file| self.stream(BufWriter::new(file), metadata, |cause| Error::unwritable(path, cause)))
+        let unwritable = |cause| Error::unwritable(path, cause);
+        let mut file = write_beside(path, |file| self.stream(BufWriter::new(file), metadata, unwritable))?;
+        // Windows replaces no file that another program holds, and this one may be the work of hours.
+        file.disable_cleanup(true);
+        fs::rename(&file, path).map_err(|cause| {
+            let (path, kept) = (path.display(), file.display());
+            Error::Run(format!(
+                "{path} cannot be replaced: {cause}. Close any program that uses it, and rename {kept} to it."
+            ))
+        })
     }
 
     pub fn into_bytes(self, metadata: HashMap<String, String>) -> Result<Vec<u8>> {

@@ -156,7 +156,8 @@ fn a_run_resumed_into_another_folder_adds_to_the_curve() {
 #[test]
 fn wandb_gets_the_same_events_and_a_command_that_takes_them() {
     let studio = Studio::new();
-    let said = studio.run("train run.toml --report_to wandb --tracker_project_name my+poses").ok().stdout;
+    let said =
+        studio.run("train run.toml --report_to wandb --tracker_project_name my+poses").ok().stdout.replace('"', "'");
     assert_eq!(only_log(&studio, "out/logs/my poses/last", 1).scalars["loss/current"].len(), 2);
     assert!(said.contains("wandb sync --legacy --project 'my poses' 'out/logs/my poses/last'"), "{said}");
     assert!(said.contains("pip install wandb==0.29.0 tensorboard pillow"), "{said}");

@@ -19,6 +19,19 @@ fn files_under(root: &Path, folder: &Path) -> Vec<String> {
 
 /// Serves `root` as the model and the dataset `owner/tiny`. Returns its address, and the paths that are asked for.
 pub fn serve(root: PathBuf) -> (String, Receiver<String>) {
+    serve_with(root, |_, _| {})
+}
+
+struct Answer {
+    status: u16,
+    commit: &'static str,
+    /// As it is announced.
+    length: usize,
+    body: Vec<u8>,
+}
+
+/// The same, where `meddle` sees the lines of each request and may change its answer.
+fn serve_with(root: PathBuf, mut meddle: impl FnMut(&str, &mut Answer) + Send + 'static) -> (String, Receiver<String>) {
     let (listener, (sender, requests)) = (TcpListener::bind("127.0.0.1:0").unwrap(), channel());
     let address = format!("http://{}", listener.local_addr().unwrap());
     std::thread::spawn(move || {
@@ -34,14 +47,21 @@ pub fn serve(root: PathBuf) -> (String, Receiver<String>) {
                     json!({"sha": "c0ffee", "siblings": files}).to_string().into_bytes()
                 }),
             };
-            let (status, body) = body.map_or(("404 Not Found", Vec::new()), |body| ("200 OK", body));
+            let (status, mut body) = body.map_or((404, Vec::new()), |body| (200, body));
             let (size, tag) = (body.len(), path.replace('/', "-"));
+            let start =
+                head.iter().find_map(|line| line.strip_prefix("Range: bytes=")?.strip_suffix('-')?.parse().ok());
+            body.drain(..start.unwrap_or(0));
+            let mut answer = Answer { status, commit: "c0ffee", length: body.len(), body };
+            meddle(&format!("{}\n", head.join("\n")), &mut answer);
+            let Answer { status, commit, length, body } = answer;
             let headers = format!(
-                "Content-Length: {size}\r\nContent-Range: bytes 0-0/{size}\r\nETag: {tag}\r\nX-Repo-Commit: c0ffee"
+                "Content-Length: {length}\r\nContent-Range: bytes 0-0/{size}\r\nETag: {tag}\r\nX-Repo-Commit: {commit}"
             );
             let _ = sender.send(path.to_owned());
             let _ = stream.write_all(
-                &[format!("HTTP/1.1 {status}\r\n{headers}\r\nConnection: close\r\n\r\n").as_bytes(), &body].concat(),
+                &[format!("HTTP/1.1 {status} Status\r\n{headers}\r\nConnection: close\r\n\r\n").as_bytes(), &body]
+                    .concat(),
             );
         }
     });
@@ -72,4 +92,76 @@ fn a_model_is_downloaded_once_and_then_works_offline() {
     assert_draws(&studio, "--model owner/tiny", "base.png");
 
     draw("owner/other").refuses(&["owner/other", "HF_TOKEN"]);
+}
+
+/// `owner/tiny` is the tiny model's one file.
+fn serve_one_file(studio: &Studio, meddle: impl FnMut(&str, &mut Answer) + Send + 'static) -> String {
+    studio.write("served/tiny-v1.safetensors", fs::read(studio.path("model.safetensors")).unwrap());
+    serve_with(studio.path("served"), meddle).0
+}
+
+fn check(studio: &Studio, variables: &[(&str, &str)]) -> Ran {
+    let mut command = studio.command("train run.toml --dry_run --pretrained_model_name_or_path owner/tiny");
+    Ran::of(command.envs(variables.iter().copied()))
+}
+
+#[test]
+fn a_broken_download_goes_on_and_only_a_whole_file_is_kept() {
+    let (studio, (sender, starts)) = (Studio::new(), channel());
+    let mut tries = 0;
+    let address = serve_one_file(&studio, move |request, answer| {
+        let Some((_, start)) = request.split_once("Range: bytes=").filter(|_| !request.contains("=0-0")) else {
+            return;
+        };
+        sender.send(start.split('-').next().unwrap().to_owned()).unwrap();
+        tries += 1;
+        match tries {
+            1 => answer.body.truncate(1000),
+            2 => answer.status = 403,
+            // The second run starts with a part of the file.
+            3 => answer.status = 503,
+            // It says that it is done, and is not.
+            4 => answer.length = 500,
+            _ => {}
+        }
+    });
+    check(&studio, &[("HF_ENDPOINT", &address)]).refuses(&["Trying again", "403", "HF_TOKEN"]);
+    check(&studio, &[("HF_ENDPOINT", &address)]).exits(0, &["503", "another size"]);
+    assert_eq!(Vec::from_iter(starts.try_iter()), ["0", "1000", "1000", "1000", "0"]);
+    let kept = studio.path("hub/hub/models--owner--tiny/snapshots/c0ffee/tiny-v1.safetensors");
+    assert!(fs::read(kept).unwrap() == fs::read(studio.path("model.safetensors")).unwrap());
+}
+
+#[test]
+fn tokens_and_working_offline_follow_the_usual_variables() {
+    let (studio, (sender, tokens)) = (Studio::new(), channel());
+    let address = serve_one_file(&studio, move |request, _| {
+        let token = request.lines().find_map(|line| line.strip_prefix("Authorization: Bearer "));
+        sender.send(token.unwrap_or("none").to_owned()).unwrap();
+    });
+    let online = ("HF_ENDPOINT", &*address);
+    let sent = |variables: &[(&str, &str)]| {
+        check(&studio, variables).ok();
+        let mut sent: Vec<_> = tokens.try_iter().collect();
+        sent.dedup();
+        sent
+    };
+    check(&studio, &[online, ("HF_HUB_OFFLINE", "1")]).refuses(&["owner/tiny", "HF_HUB_OFFLINE"]);
+    assert_eq!(sent(&[online, ("HF_TOKEN", "")]), ["none"]);
+    studio.write("hub/token", "from-file\n");
+    assert_eq!(sent(&[online]), ["from-file"]);
+    assert_eq!(sent(&[online, ("HF_TOKEN", "given\r\n")]), ["given"]);
+    assert!(!check(&studio, &[online, ("HF_TOKEN", "hush\u{200b}")]).exits(2, &["HF_TOKEN"]).stderr.contains("hush"));
+    assert!(sent(&[online, ("HF_HUB_OFFLINE", "1")]).is_empty() && sent(&[]).is_empty());
+}
+
+#[test]
+fn a_model_that_gets_a_commit_during_its_download_is_whole() {
+    let (studio, mut is_new) = (Studio::new(), false);
+    studio.copy_folder(&fixture("sdxl"), "served");
+    let (address, _) = serve_with(studio.path("served"), move |request, answer| {
+        is_new |= request.contains("/unet/");
+        answer.commit = if is_new { "decade" } else { answer.commit };
+    });
+    check(&studio, &[("HF_ENDPOINT", &address)]).ok();
 }

@@ -134,6 +134,34 @@ fn ctrl_c_finishes_the_step_saves_and_exits_130() {
     assert!(studio.train(&format!("{longer} --resume out/last-state")).tensors == studio.train(&longer).tensors);
 }
 
+/// Windows replaces no file that is mapped.
+#[cfg(target_os = "linux")]
+#[test]
+fn a_run_keeps_no_file_mapped_that_it_will_replace() {
+    for (first, then) in [
+        ("--save_state", "--resume out/last-state"),
+        ("", "--network_weights out/last.safetensors"),
+        ("--network_module lllite --conditioning_data_dir img", "--network_weights out/last.safetensors"),
+    ] {
+        let studio = Studio::new();
+        studio.train(first);
+        let mut run = start(&studio, &format!("--max_train_steps 100000 {first} {then}"), 3);
+        let maps = fs::read_to_string(format!("/proc/{}/maps", run.id())).unwrap();
+        run.kill().and_then(|()| run.wait()).unwrap();
+        assert!(maps.contains("/model.safetensors") && !maps.contains("/out/last"), "{first} {then}");
+    }
+}
+
+#[test]
+fn an_adapter_that_cannot_take_its_place_is_kept() {
+    let studio = Studio::new();
+    studio.write("out/last.safetensors/in-the-way", "");
+    let said = studio.run("train run.toml").exits(1, &["last.safetensors cannot be replaced"]).stderr;
+    let kept = studio.files("out").into_iter().find(|name| name.ends_with(".partial")).unwrap();
+    assert!(said.contains(&kept));
+    assert!(Tensors::read(&studio.path(&format!("out/{kept}"))).tensors == studio.train("--output_dir other").tensors);
+}
+
 #[test]
 fn killed_at_any_moment_it_leaves_whole_files() {
     let (studio, mut generator) = (Studio::new(), rand_chacha::ChaCha8Rng::seed_from_u64(1));

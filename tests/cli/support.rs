@@ -117,6 +117,7 @@ impl Studio {
         command.env("LORAKILN_CACHE_DIR", self.path("cache")).env("HF_HOME", self.path("hub"));
         // No test may reach the real Hub; nothing listens on this port.
         command.env("HF_ENDPOINT", "http://127.0.0.1:1").env_remove("HF_HUB_CACHE").env_remove("HF_TOKEN");
+        command.env_remove("HF_HUB_OFFLINE");
         command
     }
 
@@ -156,7 +157,12 @@ impl Studio {
 impl Ran {
     pub fn of(command: &mut Command) -> Self {
         let output = command.output().unwrap();
-        let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
+        // Tests write paths with slashes. In JSON, Windows' own separator is doubled.
+        let text = |bytes: &[u8]| match String::from_utf8_lossy(bytes) {
+            text if !cfg!(windows) => text.into_owned(),
+            text if text.starts_with('{') => text.replace(r"\\", "/"),
+            text => text.replace('\\', "/"),
+        };
         Self { code: output.status.code(), stdout: text(&output.stdout), stderr: text(&output.stderr) }
     }
 
@@ -292,5 +298,7 @@ pub fn write_hollow_model(path: &Path, layout: &[(String, Vec<usize>)], metadata
     }
     let header = header.to_string();
     fs::write(path, [&(header.len() as u64).to_le_bytes(), header.as_bytes()].concat()).unwrap();
+    // NTFS leaves holes only in a file that is marked for them.
+    assert!(!cfg!(windows) || Command::new("fsutil").args(["sparse", "setflag"]).arg(path).status().unwrap().success());
     fs::File::options().write(true).open(path).unwrap().set_len((8 + header.len() + end) as u64).unwrap();
 }

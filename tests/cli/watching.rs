@@ -247,7 +247,7 @@ fn wandb_gets_events_and_a_command() {
         outcome(&studio, "--report_to wandb --tracker_project_name my+cats --log_prefix a-")["wandb_command"].take();
     assert!(
         command.as_str().unwrap().starts_with("wandb sync")
-            && command.to_string().contains("'out/logs/my cats/a-last'")
+            && command.as_str().unwrap().replace('"', "'").contains("'out/logs/my cats/a-last'")
     );
     assert!(studio.files("out/logs/my cats/a-last")[0].contains("tfevents"));
 }

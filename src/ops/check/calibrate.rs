@@ -13,6 +13,7 @@ use crate::device::{DType, Device, FastKernels};
 use crate::error::Result;
 use crate::ops::kernels::{Kernel, Matmul, Transposed};
 use crate::precision::{Policy, Role};
+use crate::progress::Progress;
 use crate::weights::{read_json, write_atomically};
 
 #[derive(Serialize, Deserialize)]
@@ -23,7 +24,7 @@ struct Record {
 
 /// Sets the fast kernels that `device` uses under `policy`, and warns of each that it offers and
 /// gets wrong. The choice is kept in the user's cache folder.
-pub fn calibrate(device: &Device, policy: Policy) -> Result<Vec<String>> {
+pub fn calibrate(device: &Device, policy: Policy, progress: &dyn Progress) -> Result<Vec<String>> {
     let dtype = policy.activations(Role::Ordinary);
     let offered = device.offered_kernels(dtype);
     if offered == FastKernels::NONE {
@@ -33,6 +34,7 @@ pub fn calibrate(device: &Device, policy: Policy) -> Result<Vec<String>> {
     let record = match read_json::<Record>(&path) {
         Ok(record) => record,
         Err(_) => {
+            progress.begin("Trying this device's fast kernels, once", None);
             let record = choose(device, dtype, offered)?;
             // Without the file the next run only checks again.
             let _ = write_atomically(&path, &serde_json::to_vec(&record).unwrap_or_default());

@@ -2,6 +2,8 @@
 
 mod calibrate;
 mod cases;
+#[cfg(test)]
+mod quantised;
 
 use burn::tensor::{DType as BurnDType, Device as BurnDevice, TensorData};
 use serde::Serialize;

@@ -1,8 +1,8 @@
 //! Quantised values, against bitsandbytes' and torch's.
 
-use super::Code;
 use crate::device::{DType, Device};
 use crate::ops::kernels::{Dequantise, Kernel};
+use crate::precision::Code;
 use crate::testing::{fixture, on_each_device};
 
 fn values(name: &str) -> Vec<f32> {
