@@ -48,6 +48,7 @@ pub fn run(matches: &ArgMatches, console: &Console) -> Result<()> {
         let options = flags::options(&format!("optimizer_type = '{name}'"), matches)?;
         Ok(options.step(&mut Problems::default()).optimizer)
     });
+    console.begin("Checking the optimizers", None);
     let mut checks = optim::check::all(&device, &others.into_iter().collect::<Result<Vec<_>>>()?)?;
     for (precision, bound) in [(Precision::Fp32, 1e-3), (Precision::Fp16, 2e-2), (Precision::Bf16, 1e-1)] {
         let (dtype, (policy, unsupported)) = (DType::from(precision), Policy::choose(precision, &device));

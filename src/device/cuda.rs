@@ -135,8 +135,8 @@ mod driver {
 
     pub fn version() -> Result<i32> {
         Err(Error::input(format!(
-            "--backend cuda is not in this build. Run `cargo install --locked --path . --features cuda` in \
-             lorakiln's source, or {ALTERNATIVE}."
+            "--backend cuda is not in this build. Download the one for CUDA, install with \
+             `--features cuda`, or {ALTERNATIVE}."
         )))
     }
 

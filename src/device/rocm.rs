@@ -174,8 +174,8 @@ mod driver {
 
     pub fn version() -> Result<i32> {
         Err(Error::input(format!(
-            "--backend rocm is not in this build. With ROCm {OLDEST_RELEASE} or later, run `cargo install --locked \
-             --path . --features rocm` in lorakiln's source; or {ALTERNATIVE}."
+            "--backend rocm is not in this build. With ROCm {OLDEST_RELEASE} or later, download the one for \
+             ROCm or install with `--features rocm`; or {ALTERNATIVE}."
         )))
     }
 
