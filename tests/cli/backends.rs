@@ -15,7 +15,7 @@ fn a_backend_that_cannot_run_names_the_fix_and_the_alternative() {
     {
         let mut parts = vec![format!("--backend wgpu, which needs no {vendor}")];
         if !is_built {
-            parts.push(format!("cargo install --locked --path . --features {backend}"));
+            parts.push(format!("--features {backend}"));
         }
         let parts: Vec<_> = parts.iter().map(String::as_str).collect();
         for command in ["train run.toml", "train run.toml --device 7", "doctor"] {
