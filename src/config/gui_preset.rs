@@ -79,7 +79,7 @@ pub fn translate(document: Document, origin: &str) -> Result<Preset> {
     let is_flux = fields.remove("flux1_checkbox").is_some();
     if let Some(family) = fields.keys().find(|key| key.ends_with("_checkbox")) {
         return Err(Error::input(format!(
-            "In {origin}, {family} asks for a model family that lorakiln does not train. Use a preset for SDXL, SD 1.5 or Flux.1."
+            "In {origin}, {family} asks for a model family whose presets lorakiln does not read. Use a preset for SDXL, SD 1.5 or Flux.1."
         )));
     }
     fields.retain(|key, _| {

@@ -34,7 +34,8 @@ impl Guidance {
     /// The slope to follow at `latents`, from those `with` the prompt and `without`.
     pub fn steer(self, scale: f32, with: &[f32], without: &[f32], latents: &Image) -> Vec<f32> {
         let scale = if self == Self::FromPrompt { scale + 1.0 } else { scale };
-        let mut slope = Vec::from_iter(with.iter().zip(without).map(|(with, without)| without + scale * (with - without)));
+        let mut slope =
+            Vec::from_iter(with.iter().zip(without).map(|(with, without)| without + scale * (with - without)));
         // A rehearsal has no values.
         if self == Self::Renormalised && !slope.is_empty() {
             let places = Vec::from_iter(Order::ByChannel.sources(latents.size, latents.channels));

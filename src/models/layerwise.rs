@@ -40,10 +40,16 @@ impl Tokens {
 }
 
 /// Replaces each of `texts` with what `layer` makes of it. That is also told the text's number.
-pub fn pass(texts: &mut [Tokens], device: &Device, dtype: DType, layer: impl Fn(&Step, &Var, usize) -> Var) -> Result<()> {
+pub fn pass(
+    texts: &mut [Tokens],
+    device: &Device,
+    dtype: DType,
+    layer: impl Fn(&Step, &Var, usize) -> Var,
+) -> Result<()> {
     let adapters = Adapters::default();
     for (index, text) in texts.iter_mut().enumerate() {
-        *text = Tokens::download(&layer(&Step::plain(&Tape::off(), &adapters), &text.upload(device, dtype), index).value)?;
+        *text =
+            Tokens::download(&layer(&Step::plain(&Tape::off(), &adapters), &text.upload(device, dtype), index).value)?;
     }
     Ok(())
 }

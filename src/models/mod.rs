@@ -25,10 +25,12 @@ mod stable_diffusion;
 mod t5;
 mod unet;
 mod vae;
+mod wording;
 mod z_image;
 
 pub use guidance::Guidance;
 pub use image::{Image, Size};
+pub use wording::{KnownTexts, Wording};
 
 use crate::adapters::{Control, Target, Vocabulary};
 use crate::config::{AdapterLayout, ControlPlan, LossPlan, ModelPlan, Sampler, Schedule, StepPlan};
@@ -59,7 +61,7 @@ pub trait Family {
     fn image_encoder(&self, loader: &Loader) -> Result<Box<dyn ImageEncoder>>;
     fn image_decoder(&self, loader: &Loader) -> Result<Box<dyn ImageDecoder>>;
     /// With `only_texts`, the model can read no others, and needs no text encoders meanwhile.
-    fn model(&self, loader: &Loader, only_texts: Option<&[Wording]>) -> Result<Box<dyn Model>>;
+    fn model(&self, loader: &Loader, only_texts: Option<KnownTexts>) -> Result<Box<dyn Model>>;
     /// What adapters call a layer, if they can change it.
     fn target(&self, site: Site) -> Option<Target>;
     /// Those of the text encoders that can read new tokens. Without any, pivotal tuning is refused.
@@ -130,22 +132,6 @@ pub trait ImageEncoder {
 
 pub trait ImageDecoder {
     fn decode(&self, latents: &Image) -> Result<Image>;
-}
-
-/// Text for a model to read.
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Wording {
-    /// Of a picture that trains. Brackets are just text, and its end may be cut.
-    Caption(String),
-    /// Of a picture to draw. As in ComfyUI, it may hold `(word:1.2)` and have any length.
-    Prompt(String),
-}
-
-impl Wording {
-    fn text(&self) -> &str {
-        let (Self::Caption(text) | Self::Prompt(text)) = self;
-        text
-    }
 }
 
 /// One picture of a batch.

@@ -72,9 +72,11 @@ fn compare_every_family(trial: &Trial) {
 
 fn compare_stable_diffusion(name: &str, &Trial { device, precision, loss_scale, bounds }: &Trial) {
     let (prefix, rank) = if name == "sdxl" { ("", 6) } else { ("sd15-", 2) };
-    let (family, adapter) = (family(&format!("{name}.safetensors"), ""), fixture_path(&format!("{prefix}lora.safetensors")));
+    let (family, adapter) =
+        (family(&format!("{name}.safetensors"), ""), fixture_path(&format!("{prefix}lora.safetensors")));
     let model = Denoiser::new(&family, &loader(device, precision), None).unwrap();
-    let plan = step_plan(&format!("network_dim = {rank}\nnetwork_alpha = {}\nnetwork_weights = {adapter:?}", rank / 2)).network;
+    let plan = step_plan(&format!("network_dim = {rank}\nnetwork_alpha = {}\nnetwork_weights = {adapter:?}", rank / 2))
+        .network;
     let network = Network::new(device, &Checkpoint::check(Box::new(family)).unwrap().targets, &plan, 0).unwrap();
     compare_with(&fixture(&format!("{prefix}step.safetensors")), &model, &network, loss_scale, bounds[0], bounds[1]);
 }
@@ -201,9 +203,12 @@ fn full_width_blocks(device: &Device, precision: Precision) -> [Vec<f32>; 2] {
     let (builder, grid) =
         (loader.builder(&weights, "unet.mid_block", Role::Ordinary), Grid { samples: 1, height: 10, width: 13 });
     let block = Block::new(&builder.at("attentions.0.transformer_blocks.0"), 1280, 2048, 64).unwrap();
-    let resnet =
-        Resnet::new(&builder.at("resnets.1"), 1280, ResnetStyle { groups: Some(32), epsilon: 1e-5, time_width: Some(1280) })
-            .unwrap();
+    let resnet = Resnet::new(
+        &builder.at("resnets.1"),
+        1280,
+        ResnetStyle { groups: Some(32), epsilon: 1e-5, time_width: Some(1280) },
+    )
+    .unwrap();
     let dtype = builder.dtype();
     let targets: Vec<_> = loader
         .into_sites()
@@ -256,7 +261,12 @@ fn long_prompts_and_clip_skip_match() {
         let prompts = [prompts[0].as_str(), prompts[1].as_str()];
         for cached in [None, Some(&prompts.map(|prompt| super::Wording::Caption(prompt.into()))[..])] {
             let (model, adapters) = (
-                Denoiser::new(&family(model, toml), &loader(&Device::cpu(), Precision::Fp32), cached).unwrap(),
+                Denoiser::new(
+                    &family(model, toml),
+                    &loader(&Device::cpu(), Precision::Fp32),
+                    cached.map(super::KnownTexts::silent),
+                )
+                .unwrap(),
                 Adapters::default(),
             );
             let text = model.encode_text(&Step::plain(&Tape::off(), &adapters), &prompts).unwrap();

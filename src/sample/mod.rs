@@ -48,7 +48,10 @@ impl Request {
             prompt: prompt.text.clone(),
             negative,
             steps: steps.unwrap_or(facts.usual_steps),
-            guidance: distilled_guidance.filter(|_| facts.guidance.is_told()).or(guidance).unwrap_or(facts.usual_guidance),
+            guidance: distilled_guidance
+                .filter(|_| facts.guidance.is_told())
+                .or(guidance)
+                .unwrap_or(facts.usual_guidance),
             seed,
             size: Size { width, height },
             sampler,

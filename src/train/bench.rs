@@ -11,7 +11,7 @@ use super::team::Team;
 use crate::config::{Backend, MemoryPlan, StepPlan};
 use crate::device::{DType, Device, Engine, OpTotals};
 use crate::error::Result;
-use crate::models::{Batch, Checkpoint, Size, Wording};
+use crate::models::{Batch, Checkpoint, KnownTexts, Size, Wording};
 use crate::nn::Loader;
 use crate::ops::check::{calibrate, relative_error};
 use crate::precision::{Policy, Role};
@@ -98,7 +98,7 @@ impl Bench<'_> {
         progress.begin("Making random weights", None);
         let loader = Loader::holding(device, policy, choice.holding);
         let texts = [Wording::Caption(STAND_IN_CAPTION.into())];
-        let mut trainer = Trainer::new(checkpoint, &loader, &self.plan, &texts, choice.recomputed)?;
+        let mut trainer = Trainer::new(checkpoint, &loader, &self.plan, KnownTexts::silent(&texts), choice.recomputed)?;
 
         replicas.wait()?;
         let alone = replicas.leads().then(|| self.time(&mut trainer, (policy, &choice), steps, by_op, progress));
@@ -203,7 +203,8 @@ pub fn compare_step(
     size: Size,
 ) -> Result<f64> {
     let figures = |device: &Device, policy: Policy| {
-        let mut trainer = Trainer::new(checkpoint, &Loader::new(device, policy), plan, &[], usize::MAX)?;
+        let mut trainer =
+            Trainer::new(checkpoint, &Loader::new(device, policy), plan, KnownTexts::silent(&[]), usize::MAX)?;
         let steps = [1, 2].map(|number| trainer.step(number, 1.0, &batches(checkpoint, plan, size, number), &Silent));
         steps
             .into_iter()

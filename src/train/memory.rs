@@ -7,7 +7,7 @@ use super::{Trainer, previews};
 use crate::config::{ControlPlan, MemoryPlan, Method, Precision, Quantize, Recompute, StepPlan};
 use crate::device::{Device, Fit, Footprint};
 use crate::error::Result;
-use crate::models::{Batch, Checkpoint, Example, Facts, Framing, Image, ImageEncoder, Size, Wording};
+use crate::models::{Batch, Checkpoint, Example, Facts, Framing, Image, ImageEncoder, KnownTexts, Size, Wording};
 use crate::nn::Loader;
 use crate::precision::{Holding, Policy};
 use crate::progress::Silent;
@@ -83,7 +83,7 @@ impl Workload<'_> {
         resident_bytes: u64,
     ) -> Result<(Trainer, Option<Box<dyn ImageEncoder>>)> {
         let of_model = Loader::holding(device, self.policy(), self.holding(resident_bytes));
-        let trainer = Trainer::new(self.checkpoint, &of_model, &self.plan, texts, recomputed)?;
+        let trainer = Trainer::new(self.checkpoint, &of_model, &self.plan, KnownTexts::silent(texts), recomputed)?;
         let loader = Loader::new(device, self.policy());
         Ok((trainer, self.encoded.map(|_| self.checkpoint.family.image_encoder(&loader)).transpose()?))
     }

@@ -35,7 +35,7 @@ use watcher::Watcher;
 
 use crate::data::{Encoding, Latents};
 use crate::error::Result;
-use crate::models::Wording;
+use crate::models::{KnownTexts, Wording};
 use crate::nn::Loader;
 use crate::optim::rate_factor;
 use crate::progress::Progress;
@@ -54,7 +54,8 @@ impl Run {
 
         progress.begin("Loading the model", None);
         let loader = &Loader::holding(&self.device, self.policy, self.memory.holding);
-        let mut trainer = Trainer::new(&self.checkpoint, loader, &plan.step, &self.texts(), self.memory.recomputed)?;
+        let known = KnownTexts { texts: &self.texts(), progress };
+        let mut trainer = Trainer::new(&self.checkpoint, loader, &plan.step, known, self.memory.recomputed)?;
         self.state.iter().try_for_each(|state| state.restore(&mut trainer))?;
         (trainer.team, trainer.length) = (self.team.clone(), self.order.steps);
         self.team.check_level(&trainer.network.parameters, "at the start")?;

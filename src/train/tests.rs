@@ -43,8 +43,14 @@ fn trainer(
 ) -> Trainer {
     let mut plan = plan.clone();
     plan.network.start = Some((path.to_owned(), false));
-    Trainer::new(checkpoint, &Loader::new(device, Policy::choose(plan.precision, device).0), &plan, &[], recomputed)
-        .unwrap()
+    Trainer::new(
+        checkpoint,
+        &Loader::new(device, Policy::choose(plan.precision, device).0),
+        &plan,
+        crate::models::KnownTexts::silent(&[]),
+        recomputed,
+    )
+    .unwrap()
 }
 
 fn dylora(checkpoint: &Checkpoint, device: &Device, recomputed: usize) -> Trainer {

@@ -7,7 +7,7 @@ use crate::adapters::Network;
 use crate::config::{LossPlan, StepPlan};
 use crate::device::{DType, Device};
 use crate::error::{Error, Result};
-use crate::models::{Batch, Checkpoint, Example, Model, Wording};
+use crate::models::{Batch, Checkpoint, Example, KnownTexts, Model};
 use crate::nn::{Choices, Dropping, Loader, Step};
 use crate::ops::{SquareSum, Tape};
 use crate::optim::{self, Optimizer};
@@ -40,7 +40,7 @@ impl Trainer {
         checkpoint: &Checkpoint,
         loader: &Loader,
         plan: &StepPlan,
-        texts: &[Wording],
+        texts: KnownTexts,
         recomputed: usize,
     ) -> Result<Self> {
         let (device, model) =

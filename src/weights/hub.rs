@@ -49,7 +49,7 @@ impl HubDataset {
     }
 }
 
-/// Returns the model's folder or, for a repository of one safetensors file, that file.
+/// Returns the folder of a diffusers model or a language model or, for a repository of one safetensors file, that file.
 pub fn download(id: &str, progress: &dyn Progress) -> Result<PathBuf> {
     let repository = Repository::open(Repo::model(id.to_owned()), format!("model {id}"))?;
     let folder_of = |index: PathBuf| index.with_file_name("");
@@ -63,9 +63,11 @@ pub fn download(id: &str, progress: &dyn Progress) -> Result<PathBuf> {
     };
     let fetch = |file: &str| repository.fetch(file, progress);
     let names: Vec<_> = listing.iter().map(String::as_str).collect();
-    if !names.contains(&INDEX) {
+    let of_one_part = Some(weight_files(&names, ["", ".fp16"])).filter(|files| !files.is_empty());
+    let is_language_model =
+        of_one_part.is_some() && names.contains(&CONFIG) && names.contains(&"tokenizer_config.json");
+    if !names.contains(&INDEX) && !is_language_model {
         let any = names.iter().copied().filter(|name| name.ends_with(".safetensors")).collect();
-        let of_one_part = Some(weight_files(&names, ["", ".fp16"])).filter(|files| !files.is_empty());
         return match of_one_part.unwrap_or(any)[..] {
             [only] if names.contains(&CONFIG) => fetch(CONFIG).and_then(|_| fetch(only)),
             [only] => fetch(only),
@@ -76,21 +78,25 @@ pub fn download(id: &str, progress: &dyn Progress) -> Result<PathBuf> {
     }
 
     let mut components = BTreeMap::<_, Vec<_>>::new();
-    for (folder, file) in names.iter().filter_map(|name| name.split_once('/')) {
-        if COMPONENTS.contains(&folder.trim_end_matches(['_', '2', '3', '4'])) && !file.contains(['/', '\\']) {
+    for name in &names {
+        let (folder, file) = name.split_at(name.find('/').map_or(0, |slash| slash + 1));
+        let is_read = match is_language_model {
+            true => folder.is_empty(),
+            false => COMPONENTS.contains(&folder.trim_end_matches(['/', '_', '2', '3', '4'])),
+        };
+        if is_read && !file.contains(['/', '\\']) {
             components.entry(folder).or_default().push(file);
         }
     }
     let mut wanted = Vec::new();
     for (folder, files) in components {
         let texts = files.iter().copied().filter(|file| file.ends_with(".json") || file.ends_with(".txt"));
-        for file in texts.chain(weight_files(&files, [".fp16", ""])) {
-            wanted.push(format!("{folder}/{file}"));
-        }
+        wanted.extend(texts.chain(weight_files(&files, [".fp16", ""])).map(|file| format!("{folder}{file}")));
     }
     // Last, so that a cached index means a whole download.
-    wanted.push(INDEX.to_owned());
+    let last = if is_language_model { CONFIG } else { INDEX };
+    wanted.push(last.to_owned());
     // A download moves the cache on to the repository's latest commit, whose folder lacks what was fetched before.
     wanted.iter().chain(&wanted).try_for_each(|file| fetch(file).map(drop))?;
-    fetch(INDEX).map(folder_of)
+    fetch(last).map(folder_of)
 }

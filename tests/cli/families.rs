@@ -98,13 +98,20 @@ fn later_families_need_nothing_of_their_own_to_save_memory_or_to_share_work() {
 fn later_families_save_the_layers_and_the_names_of_diffusers_scripts() {
     for ((name, length), modules) in later().zip([12, 12, 16, 8, 16]) {
         let studio = studio(&format!("later/{name}"), length);
-        let (own, theirs) = (studio.train("--rank 4").tensors, Tensors::read(&fixture(&format!("later/{name}-lora.safetensors"))));
-        assert!(own.len() == 2 * modules && own.keys().all(|key| theirs.tensors.contains_key(key)), "{name}: {:?}", own.keys());
+        let (own, theirs) =
+            (studio.train("--rank 4").tensors, Tensors::read(&fixture(&format!("later/{name}-lora.safetensors"))));
+        assert!(
+            own.len() == 2 * modules && own.keys().all(|key| theirs.tensors.contains_key(key)),
+            "{name}: {:?}",
+            own.keys()
+        );
 
         // diffusers' layout cannot hold this kind.
         let other = studio.train("--network_module networks.lokr --learning_rate 0.05 --network_alpha 4").tensors;
         assert!(other.keys().all(|key| key.starts_with("lycoris_")), "{name}");
-        studio.run(&format!("{DRAW} --model model --t5xxl_max_token_length {length} --adapter out/last.safetensors")).ok();
+        studio
+            .run(&format!("{DRAW} --model model --t5xxl_max_token_length {length} --adapter out/last.safetensors"))
+            .ok();
         assert!(psnr(&studio.path("drawn.png"), &fixture(&format!("later/{name}.png"))) < 55.0, "{name}");
     }
 }
@@ -115,7 +122,9 @@ fn flux2_trains_on_pairs_with_the_flags_of_diffusers() {
         let studio = studio(&format!("later/{name}"), length);
         let mut lines = String::new();
         for index in 0..4 {
-            ["after", "before"].iter().for_each(|kind| studio.picture(&format!("edits/{kind}{index}.png"), 48 + 4 * index, 40));
+            ["after", "before"]
+                .iter()
+                .for_each(|kind| studio.picture(&format!("edits/{kind}{index}.png"), 48 + 4 * index, 40));
             image::RgbImage::new(48 + 4 * index, 40).save(studio.path(&format!("edits/dark{index}.png"))).unwrap();
             let [after, before, dark] = ["after", "before", "dark"].map(|kind| format!("{kind}{index}.png"));
             lines += &format!("{}\n", json!({"file_name": after, "before": before, "dark": dark, "text": "add a cat"}));
@@ -123,7 +132,8 @@ fn flux2_trains_on_pairs_with_the_flags_of_diffusers() {
         studio.write("edits/metadata.jsonl", lines);
         let config = fs::read_to_string(studio.path("run.toml")).unwrap();
         studio.write("run.toml", config.replace("train_data_dir = \"img\"", "dataset_name = \"edits\""));
-        let usual = studio.train("--cond_image_column before --validation_prompt a+cat --validation_image edits/dark0.png");
+        let usual =
+            studio.train("--cond_image_column before --validation_prompt a+cat --validation_image edits/dark0.png");
         assert!(studio.train("--cond_image_column dark").tensors != usual.tensors, "{name}");
     }
 }
@@ -143,7 +153,8 @@ fn a_language_model_may_lie_elsewhere() {
 #[test]
 fn a_distilled_klein_takes_no_guidance() {
     let studio = studio("later/klein", 48);
-    let draw = |flags: &str| studio.run(&format!("{DRAW} --model model --t5xxl_max_token_length 48 {flags}")).ok().stderr;
+    let draw =
+        |flags: &str| studio.run(&format!("{DRAW} --model model --t5xxl_max_token_length 48 {flags}")).ok().stderr;
     draw("--cfg 1 --out unguided.png");
     edit_json(&studio, "model/model_index.json", "is_distilled", true.into());
     assert!(draw("").contains("--cfg does nothing"));
@@ -156,7 +167,10 @@ fn bad_input_is_named_before_loading() {
     studio.copy_folder(&fixture("later"), "all");
     let model = "--pretrained_model_name_or_path";
     for (flags, parts) in [
-        (format!("{model} model/transformer/diffusion_pytorch_model.safetensors"), &["Z-Image", "diffusers folder"][..]),
+        (
+            format!("{model} model/transformer/diffusion_pytorch_model.safetensors"),
+            &["Z-Image", "diffusers folder"][..],
+        ),
         (format!("{model} all/klein --text_encoder model/text_encoder"), &["only 3 layers"]),
         (format!("{model} model.safetensors --text_encoder model/text_encoder"), &["text_encoder", "reads none"]),
         ("--text_encoder all/qwen-image".into(), &["cap_embedder"]),
@@ -179,7 +193,9 @@ fn bad_input_is_named_before_loading() {
     edit_json(&studio, "model/text_encoder/config.json", "rope_parameters", json!({"rope_type": "yarn"}));
     studio.run("train run.toml").refuses(&["config.json", "yarn"]);
     edit_json(&studio, "model/model_index.json", "_class_name", "SanaPipeline".into());
-    studio.run("train run.toml").refuses(&["SanaPipeline", "SDXL, Flux.1, Flux.2, Flux.2 Klein, Z-Image, Qwen-Image and HiDream"]);
+    studio
+        .run("train run.toml")
+        .refuses(&["SanaPipeline", "SDXL, Flux.1, Flux.2, Flux.2 Klein, Z-Image, Qwen-Image and HiDream"]);
 }
 
 /// A dry run refuses a tensor that is missing, has another shape, or is one that no layer takes.
@@ -192,13 +208,16 @@ fn each_published_size_has_the_expected_tensors_and_its_preset_fits_11_gib() {
         for (name, network) in published["networks"].as_object().unwrap() {
             fs::remove_dir_all(studio.path(&format!("model/{name}"))).unwrap();
             studio.write(&format!("model/{name}/config.json"), network["config"].to_string());
-            let shape = |(name, shape): (&String, &Value)| (name.clone(), serde_json::from_value(shape.clone()).unwrap());
+            let shape =
+                |(name, shape): (&String, &Value)| (name.clone(), serde_json::from_value(shape.clone()).unwrap());
             let layout = Vec::from_iter(network["shapes"].as_object().unwrap().iter().map(shape));
             write_hollow_model(&studio.path(&format!("model/{name}/model.safetensors")), &layout, json!({}));
         }
         studio.write("run.toml", fs::read(repository(&format!("configs/{size}-lora-12gb.toml"))).unwrap());
         let llama = if size == "hidream" { "--text_encoder model" } else { "" };
-        let flags = format!("--pretrained_model_name_or_path model {llama} --backend cpu --resolution 1024 --enable_bucket false");
+        let flags = format!(
+            "--pretrained_model_name_or_path model {llama} --backend cpu --resolution 1024 --enable_bucket false"
+        );
         let plan = studio.dry_run(&format!("{flags} --max_memory 11GiB"));
         println!("{size}: {plan}");
         assert!(plan["peak_bytes"].as_u64().unwrap() <= 11 << 30, "{size}");

@@ -9,7 +9,7 @@ use std::sync::mpsc::{Receiver, channel};
 use serde_json::json;
 
 use crate::sample::{DRAW, assert_draws};
-use crate::support::{Ran, Studio, fixture};
+use crate::support::{Ran, Studio, fixture, write_hollow_model};
 
 fn files_under(root: &Path, folder: &Path) -> Vec<String> {
     let paths = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
@@ -92,6 +92,26 @@ fn a_model_is_downloaded_once_and_then_works_offline() {
     assert_draws(&studio, "--model owner/tiny", "base.png");
 
     draw("owner/other").refuses(&["owner/other", "HF_TOKEN"]);
+}
+
+#[test]
+fn a_language_model_is_downloaded_with_its_shards_and_its_tokenizer() {
+    let studio = Studio::new();
+    studio.copy_folder(&fixture("later/hidream"), "model");
+    fs::rename(studio.path("model/text_encoder_4"), studio.path("served")).unwrap();
+    studio.copy_folder(&studio.path("model/tokenizer_4"), "served");
+    fs::remove_dir_all(studio.path("model/tokenizer_4")).unwrap();
+    fs::rename(studio.path("served/model.safetensors"), studio.path("served/model-00001-of-00002.safetensors"))
+        .unwrap();
+    write_hollow_model(&studio.path("served/model-00002-of-00002.safetensors"), &[], json!({}));
+    studio.write("served/original/params.json", "large");
+
+    let (address, requests) = serve(studio.path("served"));
+    let mut command =
+        studio.command("train run.toml --dry_run --pretrained_model_name_or_path model --text_encoder owner/tiny");
+    Ran::of(command.env("HF_ENDPOINT", address)).exits(0, &["Downloading model-00002-of-00002.safetensors"]);
+    assert!(requests.try_iter().all(|path| !path.contains("original")));
+    Ran::of(command.env("HF_HUB_OFFLINE", "1")).ok();
 }
 
 /// `owner/tiny` is the tiny model's one file.

@@ -286,6 +286,10 @@ fn each_preset_fits_the_memory_in_its_name() {
         let name = preset.file_stem().unwrap().to_str().unwrap();
         let (family, gigabytes) =
             (name.split('-').next().unwrap(), name.rsplit('-').next().unwrap().trim_end_matches("gb"));
+        // The presets of the others are in families.rs.
+        if !["sd15", "sdxl", "flux"].contains(&family) {
+            continue;
+        }
         // A tenth is left to the desktop and the driver.
         let memory = format!("--max_memory {}MiB", gigabytes.parse::<usize>().unwrap() * 1024 * 9 / 10);
         studio.write("preset.toml", fs::read(&preset).unwrap());

@@ -50,7 +50,9 @@ def main() -> None:
     parser.add_argument("size", choices=sizes)
     parser.add_argument("out", type=Path)
     parser.add_argument("--blocks", type=int, help="how many blocks of each kind the transformer keeps")
-    parser.add_argument("--hollow_text", action="store_true", help="text encoders of zeros, which take no room")
+    parser.add_argument(
+        "--hollow_text", action="store_true", help="text encoders of zeros, which take no room"
+    )
     arguments = parser.parse_args()
     shutil.copytree(LATER / sizes[arguments.size]["family"], arguments.out)
     for name, network in sizes[arguments.size]["networks"].items():

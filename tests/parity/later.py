@@ -159,7 +159,9 @@ def tiny(family: str, folder: Path, clip_sizes: sdxl.Sizes) -> Any:
     words = chat_tokenizer("", marks, pad_token=marks[0], chat_template=CHATML)
     match family:
         case "klein" | "flux2":
-            vae = d.AutoencoderKLFlux2(block_out_channels=(8, 8, 12, 12), norm_num_groups=4, layers_per_block=1)
+            vae = d.AutoencoderKLFlux2(
+                block_out_channels=(8, 8, 12, 12), norm_num_groups=4, layers_per_block=1
+            )
             sizes = {"num_layers": 2, "num_single_layers": 2, "axes_dims_rope": (4, 4, 4, 4)} | heads
             sizes |= {"joint_attention_dim": 24, "guidance_embeds": family == "flux2"}
             transformer = d.Flux2Transformer2DModel(**sizes)

@@ -26,7 +26,10 @@ def main() -> None:
     program, complaints = parser.parse_args().lorakiln, Complaints(logging.WARNING)
     for family in later.FAMILIES:
         model = FIXTURES / "later" / family
-        pipeline, shared = later.load(model), f"--backend cpu --t5xxl_max_token_length {later.LENGTHS[family]}"
+        pipeline, shared = (
+            later.load(model),
+            f"--backend cpu --t5xxl_max_token_length {later.LENGTHS[family]}",
+        )
         base = later.call(pipeline, family, "cat", 3.5, num_inference_steps=2)
         # The layers of diffusers' script, and every Linear in the blocks.
         for flags in ["--lora_layers default --learning_rate 0.05", ""]:

@@ -14,7 +14,10 @@ LENGTH, DEPTHS = 64, [1, 15, 30]
 
 @torch.no_grad()
 def main() -> None:
-    tokenizer, model = AutoTokenizer.from_pretrained(MODEL), AutoModel.from_pretrained(MODEL, dtype=torch.float32)
+    tokenizer, model = (
+        AutoTokenizer.from_pretrained(MODEL),
+        AutoModel.from_pretrained(MODEL, dtype=torch.float32),
+    )
 
     def chat(text: str, **settings: object) -> dict:
         messages = [{"role": "system", "content": "Draw."}, {"role": "user", "content": text}]

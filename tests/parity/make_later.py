@@ -67,7 +67,9 @@ def attach(pipeline: Any, family: str) -> Tensors:
 def predict(pipeline: Any, family: str, prompt: str, noisy: torch.Tensor, level: float, **more: Any) -> Any:
     """The pipeline chooses what the transformer is told, and it is then told that again with gradients."""
     told: list[Any] = []
-    listener = pipeline.transformer.register_forward_pre_hook(lambda _, *all: told.append(all), with_kwargs=True)
+    listener = pipeline.transformer.register_forward_pre_hook(
+        lambda _, *all: told.append(all), with_kwargs=True
+    )
     latents = noisy
     if family in ["klein", "flux2"]:
         latents = torch.pixel_unshuffle(noisy, 2)
@@ -89,7 +91,9 @@ def predict(pipeline: Any, family: str, prompt: str, noisy: torch.Tensor, level:
     elif family == "hidream":
         output = -output
     else:
-        output = torch.pixel_shuffle(output[:, : noisy[0, 0].numel() // 4].mT.unflatten(2, (ROWS // 2, -1)), 2)
+        output = torch.pixel_shuffle(
+            output[:, : noisy[0, 0].numel() // 4].mT.unflatten(2, (ROWS // 2, -1)), 2
+        )
     return output, pipeline.scheduler.sigmas[0]
 
 
@@ -101,7 +105,9 @@ def encode(pipeline: Any) -> Tensors:
     latents = vae.encode(picture[:, :, None] if is_video else picture).latent_dist
     means, deviations = (each.reshape(1, -1, ROWS, COLUMNS) for each in [latents.mean, latents.std])
     if is_video:
-        centre, spread = (torch.tensor(vae.config[key])[:, None, None] for key in ["latents_mean", "latents_std"])
+        centre, spread = (
+            torch.tensor(vae.config[key])[:, None, None] for key in ["latents_mean", "latents_std"]
+        )
     elif hasattr(vae, "bn"):
         kept = [vae.bn.running_mean, (vae.bn.running_var + vae.config.batch_norm_eps).sqrt()]
         tiled = (each[:, None, None].expand(-1, ROWS // 2, COLUMNS // 2) for each in kept)

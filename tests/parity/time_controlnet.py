@@ -1,6 +1,6 @@
 """Times the step of diffusers' train_controlnet.py: full-size SD 1.5, random weights, cached latents.
 
-It is the peer of `lorakiln bench --network_module controlnet`. Prints one JSON object.
+It is the peer of `lorakiln bench --control controlnet`. Prints one JSON object.
 """
 
 import argparse

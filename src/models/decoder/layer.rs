@@ -23,7 +23,8 @@ impl Layer {
     pub fn new(builder: &Builder, width: usize, config: &Config) -> Result<Self> {
         let (at, head_width) = (builder.at("self_attn"), config.axes.head_width());
         let norm = |name| RmsNorm::with_epsilon(&builder.at(name), width, config.epsilon);
-        let (queries, shared) = (Linear::new(&at.at("q_proj"), width, None)?, at.tensor("k_proj.weight", &[None, None])?);
+        let (queries, shared) =
+            (Linear::new(&at.at("q_proj"), width, None)?, at.tensor("k_proj.weight", &[None, None])?);
         at.heads(queries.outputs(), at.heads(shared.shape[0], head_width)? * head_width)?;
         let layer = Self {
             norms: [norm("input_layernorm")?, norm("post_attention_layernorm")?],

@@ -36,7 +36,8 @@ struct Config {
 
 impl Tokenizer {
     pub fn open(folder: &Path) -> Result<Self> {
-        let (config, whole) = (read_json::<Config>(&folder.join("tokenizer_config.json"))?, folder.join("tokenizer.json"));
+        let (config, whole) =
+            (read_json::<Config>(&folder.join("tokenizer_config.json"))?, folder.join("tokenizer.json"));
         let read = match config.tokenizer_class.starts_with("Qwen2") && !whole.is_file() {
             true => tokenizers::Tokenizer::from_bytes(of_qwens_tables(folder, &config)?.to_string()),
             false => tokenizers::Tokenizer::from_file(whole),
@@ -47,7 +48,9 @@ impl Tokenizer {
         });
         let origin = folder.display().to_string();
         let inner = plain.map_err(|cause| {
-            Error::input(format!("{origin} holds no whole tokenizer.json: {cause}. Download it again, or set tokenizer."))
+            Error::input(format!(
+                "{origin} holds no whole tokenizer.json: {cause}. Download it again, or set tokenizer."
+            ))
         })?;
         let id = |token: &Value| inner.token_to_id(token.as_str().or(token["content"].as_str())?);
         // That class has its own default.

@@ -1,6 +1,6 @@
 //! Text encoders that never train, and never stay on the device. Their outputs wait in a file.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::rc::Rc;
@@ -8,8 +8,8 @@ use std::rc::Rc;
 use super::ReadText;
 use crate::config::cache_folder;
 use crate::error::{Error, Result};
-use crate::models::Wording;
 use crate::models::layerwise::Tokens;
+use crate::models::{KnownTexts, Wording};
 use crate::nn::{Loader, Step};
 use crate::ops::Var;
 use crate::precision::Role;
@@ -44,19 +44,21 @@ fn failure(cause: io::Error) -> Error {
 
 impl FrozenText {
     /// It encodes the `known` texts now, and any other each time that it is read.
-    pub fn new(encoders: Rc<dyn TextEncoders>, loader: &Loader, known: &[Wording]) -> Result<Self> {
-        let known = Vec::from_iter(known.iter().map(Wording::text).collect::<BTreeSet<_>>());
+    pub fn new(encoders: Rc<dyn TextEncoders>, loader: &Loader, known: KnownTexts) -> Result<Self> {
         let create = || fs::create_dir_all(cache_folder()).and_then(|()| tempfile::tempfile_in(cache_folder()));
-        let file = (!known.is_empty() && !loader.device.is_rehearsal()).then(create).transpose().map_err(failure)?;
+        let file =
+            (!known.texts.is_empty() && !loader.device.is_rehearsal()).then(create).transpose().map_err(failure)?;
         let (loader, mut cached, mut end) = (loader.afresh(), HashMap::new(), 0);
-        for texts in known.chunks(TOGETHER) {
-            for (&text, mut outputs) in texts.iter().zip(encoders.encode(&loader.afresh(), texts)?) {
+        known.encode(TOGETHER, |texts| {
+            let texts = Vec::from_iter(texts.iter().map(Wording::text));
+            for (&text, mut outputs) in texts.iter().zip(encoders.encode(&loader.afresh(), &texts)?) {
                 let values = Vec::from_iter(outputs.iter_mut().flat_map(|tokens| std::mem::take(&mut tokens.values)));
                 file.iter().try_for_each(|mut file| file.write_all(bytemuck::cast_slice(&values))).map_err(failure)?;
                 cached.insert(text.to_owned(), (end, outputs));
                 end += size_of_val(&values[..]) as u64;
             }
-        }
+            Ok(())
+        })?;
         loader.device.release_unused().map(|()| Self { encoders, loader, file, cached })
     }
 

@@ -25,7 +25,14 @@ pub struct Stepped {
 }
 
 /// Takes the step whose inputs are in `expected`, with the adapter in that file.
-pub fn step(model: &Denoiser, targets: &[Target], adapter: &Path, expected: &Weights, loader: &Loader, loss_scale: f32) -> Stepped {
+pub fn step(
+    model: &Denoiser,
+    targets: &[Target],
+    adapter: &Path,
+    expected: &Weights,
+    loader: &Loader,
+    loss_scale: f32,
+) -> Stepped {
     let plan = step_plan(&format!("network_weights = {adapter:?}\ndim_from_weights = true")).network;
     let network = Network::new(&loader.device, targets, &plan, 0).unwrap();
     let prompts: Vec<String> = serde_json::from_str(&expected.metadata["prompts"]).unwrap();
@@ -34,7 +41,8 @@ pub fn step(model: &Denoiser, targets: &[Target], adapter: &Path, expected: &Wei
 
     let (tape, noisy) = (Tape::recording(usize::MAX), images(expected, "noisy"));
     let step = Step::plain(&tape, &network.adapters);
-    let texts = Vec::from_iter(prompts.into_iter().map(|text| model.reader.read(&step, &Wording::Caption(text)).unwrap()));
+    let texts =
+        Vec::from_iter(prompts.into_iter().map(|text| model.reader.read(&step, &Wording::Caption(text)).unwrap()));
     let inputs = [0, 1].map(|index| Input {
         noisy: &noisy[index],
         reference: references.get(index),
@@ -60,14 +68,19 @@ impl Stepped {
 
 fn open(name: &str) -> Pipeline {
     let (_, length) = LATER.into_iter().find(|&(family, _)| family == name).unwrap();
-    let plan = options(&format!("max_sequence_length = {length}")).model(fixture_path("later").join(name), &mut Default::default());
+    let plan = options(&format!("max_sequence_length = {length}"))
+        .model(fixture_path("later").join(name), &mut Default::default());
     known::pipeline(&locate(&plan.path, &Silent).unwrap(), &plan, &Silent).unwrap().unwrap()
 }
 
 pub fn compare_later(name: &str, trial: &Trial) {
     let (family, loader) = (open(name), loader(trial.device, trial.precision));
-    let (model, expected) = (family.denoiser(&loader, &[]).unwrap(), fixture(&format!("later/{name}-step.safetensors")));
-    let (targets, adapter) = (Checkpoint::check(Box::new(family)).unwrap().targets, format!("later/{name}-lora.safetensors"));
+    let (model, expected) = (
+        family.denoiser(&loader, crate::models::KnownTexts::silent(&[])).unwrap(),
+        fixture(&format!("later/{name}-step.safetensors")),
+    );
+    let (targets, adapter) =
+        (Checkpoint::check(Box::new(family)).unwrap().targets, format!("later/{name}-lora.safetensors"));
     step(&model, &targets, &fixture_path(&adapter), &expected, &loader, trial.loss_scale).compare(&expected, trial);
 }
 

@@ -8,7 +8,7 @@ use super::{Autoencoder, Denoiser, Habits, TextEncoders};
 use crate::adapters::{Control, Target};
 use crate::config::{Block, ControlPlan, Layer, ModelPlan, Part, StepPlan};
 use crate::error::{Error, Problems, Result};
-use crate::models::{Facts, Family, ImageDecoder, ImageEncoder, Model, Wording, unread};
+use crate::models::{Facts, Family, ImageDecoder, ImageEncoder, KnownTexts, Model, Wording, unread};
 use crate::nn::{Builder, Loader, Site};
 use crate::precision::Role;
 use crate::weights::Weights;
@@ -53,7 +53,7 @@ pub fn unread_options(plan: &ModelPlan) -> [(&'static str, bool); 4] {
 
 impl Pipeline {
     /// It encodes the `known` texts before the transformer is loaded.
-    pub fn denoiser(&self, loader: &Loader, known: &[Wording]) -> Result<Denoiser> {
+    pub fn denoiser(&self, loader: &Loader, known: KnownTexts) -> Result<Denoiser> {
         let reader = Box::new(FrozenText::new(self.encoders.clone(), loader, known)?);
         let builder = loader.builder(&self.weights, "transformer", Role::Ordinary);
         let transformer = (self.transformer)(&builder)?;
@@ -105,10 +105,10 @@ impl Family for Pipeline {
         self.vae.decoder(loader)
     }
 
-    fn model(&self, loader: &Loader, only_texts: Option<&[Wording]>) -> Result<Box<dyn Model>> {
+    fn model(&self, loader: &Loader, only_texts: Option<KnownTexts>) -> Result<Box<dyn Model>> {
         // A rehearsal checks the text encoders' tensors by encoding something.
         let anything = loader.device.is_rehearsal().then(|| Wording::Caption(String::new()));
-        Ok(Box::new(self.denoiser(loader, only_texts.unwrap_or(anything.as_slice()))?))
+        Ok(Box::new(self.denoiser(loader, only_texts.unwrap_or(KnownTexts::silent(anything.as_slice())))?))
     }
 
     /// Outside diffusers' layout a module has the name that LyCORIS gives it, which ComfyUI reads.

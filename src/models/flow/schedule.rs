@@ -88,9 +88,13 @@ impl FlowSchedule {
     fn of_diffusers(&self, step: usize, steps: usize, tokens: usize) -> f64 {
         const LOWEST: f64 = 1e-3;
         let (shift, stride) = match self.levels {
-            Levels::Fitted if self.use_dynamic_shifting => (fitted_shift(tokens as f64, steps as f64), 1.0 / steps as f64),
+            Levels::Fitted if self.use_dynamic_shifting => {
+                (fitted_shift(tokens as f64, steps as f64), 1.0 / steps as f64)
+            }
             Levels::Even | Levels::Fitted => (self.shift(tokens as f64), 1.0 / steps as f64),
-            Levels::SchedulersOwn { tokens } if self.flow_shift.is_some() => (self.shift(tokens as f64), (1.0 - LOWEST) / steps as f64),
+            Levels::SchedulersOwn { tokens } if self.flow_shift.is_some() => {
+                (self.shift(tokens as f64), (1.0 - LOWEST) / steps as f64)
+            }
             // Euler's scheduler ends at its lowest level, which a fixed shift has moved once already.
             Levels::SchedulersOwn { tokens } => {
                 let lowest = if self.use_dynamic_shifting { LOWEST } else { shifted(LOWEST, self.shift) };

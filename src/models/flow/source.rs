@@ -94,7 +94,8 @@ impl Source<'_> {
         let component = format!("tokenizer{ending}");
         // A language model's own folder holds its tokenizer too.
         let is_beside = tokenizer.is_none() && !self.folder.path.join(&component).is_dir();
-        let words = if is_beside { folder.clone() } else { self.folder_of(&component, "tokenizer", tokenizer.as_deref())? };
+        let words =
+            if is_beside { folder.clone() } else { self.folder_of(&component, "tokenizer", tokenizer.as_deref())? };
         Ok((Decoder::open(&folder, self.progress)?, Tokenizer::open(&words)?))
     }
 
@@ -111,7 +112,13 @@ impl Source<'_> {
     }
 
     /// What most families have. `id` is its name in an adapter's header, and `implementation` its makers' address.
-    pub fn facts(&self, name: &'static str, id: &'static str, implementation: &'static str, vae: &Autoencoder) -> Facts {
+    pub fn facts(
+        &self,
+        name: &'static str,
+        id: &'static str,
+        implementation: &'static str,
+        vae: &Autoencoder,
+    ) -> Facts {
         Facts {
             name,
             kohya_version: id,

@@ -64,8 +64,9 @@ impl<S: Stages> Transformer for S {
                 stack_rows(step.tape, each_sample(step, &x, &batch.1, work))
             });
         }
-        let leave =
-            |step: &Step, x: &Var, index: usize| self.exit().forward(step, x, &batch.0[index], inputs[index].noisy.size);
+        let leave = |step: &Step, x: &Var, index: usize| {
+            self.exit().forward(step, x, &batch.0[index], inputs[index].noisy.size)
+        };
         each_sample(step, &x, &batch.1, leave)
     }
 }

@@ -13,7 +13,7 @@ pub use source::is_flux;
 use super::clip::ClipConfig;
 use super::flow::{Denoiser, FlowSchedule, Habits, ReadText, no_control, patches, unread_options};
 use super::vae::{self, VaeConfig};
-use super::{Facts, Family, Guidance, ImageDecoder, ImageEncoder, Model, Wording, t5};
+use super::{Facts, Family, Guidance, ImageDecoder, ImageEncoder, KnownTexts, Model, Wording, t5};
 use crate::adapters::{Control, Target};
 use crate::config::{AdapterLayout, ControlPlan, ModelPlan, StepPlan};
 use crate::error::{Problems, Result};
@@ -77,7 +77,7 @@ impl Flux {
     }
 
     /// Given `only_texts`, it encodes them and drops T5 before the transformer is loaded.
-    fn denoiser(&self, loader: &Loader, only_texts: Option<&[Wording]>) -> Result<Denoiser> {
+    fn denoiser(&self, loader: &Loader, only_texts: Option<KnownTexts>) -> Result<Denoiser> {
         let (parts, reader) = (&self.parts, text::Reader::new(self, loader, only_texts)?);
         let builder = loader.builder(&parts.weights, "transformer", Role::Ordinary);
         let transformer = Box::new(transformer::Transformer::new(&builder, reader.widths, parts.rotary_widths)?);
@@ -146,7 +146,7 @@ impl Family for Flux {
         Ok(Box::new(vae::Decoder::new(&loader.builder(&self.parts.weights, "vae", Role::Wide), self.parts.vae)?))
     }
 
-    fn model(&self, loader: &Loader, only_texts: Option<&[Wording]>) -> Result<Box<dyn Model>> {
+    fn model(&self, loader: &Loader, only_texts: Option<KnownTexts>) -> Result<Box<dyn Model>> {
         Ok(Box::new(self.denoiser(loader, only_texts)?))
     }
 

@@ -15,7 +15,13 @@ pub struct StreamNames {
 }
 
 pub const STREAMS: [StreamNames; 2] = [
-    StreamNames { original: "txt", modulation: "norm1_context.linear", joined: "to_added_qkv", attention: TEXT, feed: "ff_context" },
+    StreamNames {
+        original: "txt",
+        modulation: "norm1_context.linear",
+        joined: "to_added_qkv",
+        attention: TEXT,
+        feed: "ff_context",
+    },
     StreamNames { original: "img", modulation: "norm1.linear", joined: "to_qkv", attention: PICTURE, feed: "ff" },
 ];
 /// A single block's first product, and its parts.
@@ -62,7 +68,8 @@ pub fn map(double: usize, single: usize) -> KeyMap {
 
 /// The layers that make up `path`, if it is several as one, with what comes before their names.
 pub fn parts_of(path: &str) -> Option<(&str, &'static [&'static str])> {
-    let joined: [(_, &[_]); 3] = [(STREAMS[0].joined, &TEXT.qkv), (STREAMS[1].joined, &PICTURE.qkv), (WIDEN.0, &WIDEN.1)];
+    let joined: [(_, &[_]); 3] =
+        [(STREAMS[0].joined, &TEXT.qkv), (STREAMS[1].joined, &PICTURE.qkv), (WIDEN.0, &WIDEN.1)];
     joined.into_iter().find_map(|(name, parts)| Some((path.strip_suffix(name)?, parts)))
 }
 

@@ -33,7 +33,8 @@ fn single_files() -> String {
 }
 
 fn step(family: Flux, adapter: &str, expected: &Weights, loader: &Loader, loss_scale: f32) -> Stepped {
-    let (model, adapter) = (family.denoiser(loader, None).unwrap(), fixture_path(&format!("flux/{adapter}.safetensors")));
+    let (model, adapter) =
+        (family.denoiser(loader, None).unwrap(), fixture_path(&format!("flux/{adapter}.safetensors")));
     let targets = Checkpoint::check(Box::new(family)).unwrap().targets;
     flow::parity::step(&model, &targets, &adapter, expected, loader, loss_scale)
 }
@@ -41,7 +42,8 @@ fn step(family: Flux, adapter: &str, expected: &Weights, loader: &Loader, loss_s
 pub fn compare(name: &str, trial: &Trial) {
     let [_, adapter, toml] = [KOHYA, MASKED, KONTEXT].into_iter().find(|case| case[0] == name).unwrap();
     let (family, expected) = (open(&fixture_path("flux/dev"), toml), fixture(&format!("flux/{name}-step.safetensors")));
-    step(family, adapter, &expected, &loader(trial.device, trial.precision), trial.loss_scale).compare(&expected, trial);
+    step(family, adapter, &expected, &loader(trial.device, trial.precision), trial.loss_scale)
+        .compare(&expected, trial);
 }
 
 on_each_device! {
@@ -79,7 +81,9 @@ fn quantised_weights_give_nearly_the_dense_gradient() {
             let (family, inputs) =
                 (open(&fixture_path("flux/dev"), toml), fixture(&format!("flux/{name}-step.safetensors")));
             let loader = Loader::holding(&Device::cpu(), Policy::FULL, Holding::resident(quantize));
-            Vec::from_iter(step(family, adapter, &inputs, &loader, 1.0).gradients.into_iter().flat_map(|saved| saved.values))
+            Vec::from_iter(
+                step(family, adapter, &inputs, &loader, 1.0).gradients.into_iter().flat_map(|saved| saved.values),
+            )
         };
         let dense = gradient(Quantize::None);
         let cosines = [Quantize::Int8, Quantize::Fp8, Quantize::Nf4].map(gradient).map(|own| {

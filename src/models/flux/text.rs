@@ -11,7 +11,7 @@ use crate::device::{DType, Device};
 use crate::error::{Error, Result};
 use crate::models::clip::{Clip, ClipConfig, Reading};
 use crate::models::t5::{self, T5};
-use crate::models::{Wording, new_tokens, prompt};
+use crate::models::{KnownTexts, Wording, new_tokens, prompt};
 use crate::nn::{Adapters, Loader, Step};
 use crate::ops::{Tape, Var};
 use crate::precision::Role;
@@ -38,7 +38,7 @@ pub struct Reader {
 }
 
 impl Reader {
-    pub fn new(family: &Flux, loader: &Loader, only_texts: Option<&[Wording]>) -> Result<Self> {
+    pub fn new(family: &Flux, loader: &Loader, only_texts: Option<KnownTexts>) -> Result<Self> {
         let (parts, builder) =
             (&family.parts, |name| loader.builder(&family.parts.weights, name, Role::Ordinary).delicate());
         let clip = Clip::new(&builder("text_encoder"), &parts.clip)?;
@@ -60,9 +60,9 @@ impl Reader {
             let encode = |text: &Wording| {
                 let adapters = Adapters::default();
                 let context = reader.context(&Step::plain(&Tape::off(), &adapters), text)?.value;
-                Ok((text.clone(), (context.rows(), context.to_vec()?)))
+                Ok((context.rows(), context.to_vec()?))
             };
-            (reader.cached, reader.t5) = (texts.iter().map(encode).collect::<Result<_>>()?, None);
+            (reader.cached, reader.t5) = (texts.encoded(encode)?, None);
             loader.device.release_unused()?;
         }
         Ok(reader)

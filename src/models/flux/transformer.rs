@@ -30,12 +30,13 @@ pub struct Transformer {
 
 fn double_block(at: &Builder, widths: Widths) -> Result<([Linear; 2], [Stream; 2])> {
     let (attention, width) = (at.at("attn"), widths.model);
-    let [text, picture] = STREAMS.each_ref().map(|StreamNames { modulation, joined, attention: names, feed, .. }| -> Result<_> {
-        let modulation = Linear::new(&at.at(modulation), width, 6 * width)?;
-        let qkv = Linear::joined(&attention, joined, &names.qkv.map(|name| (name, width)), width)?;
-        let attention = Attention::after(qkv, &attention, names, widths)?;
-        Ok((modulation, Stream { attention, feed: Box::new(Mlp::with_gelu(&at.at(feed), width)?) }))
-    });
+    let [text, picture] =
+        STREAMS.each_ref().map(|StreamNames { modulation, joined, attention: names, feed, .. }| -> Result<_> {
+            let modulation = Linear::new(&at.at(modulation), width, 6 * width)?;
+            let qkv = Linear::joined(&attention, joined, &names.qkv.map(|name| (name, width)), width)?;
+            let attention = Attention::after(qkv, &attention, names, widths)?;
+            Ok((modulation, Stream { attention, feed: Box::new(Mlp::with_gelu(&at.at(feed), width)?) }))
+        });
     let (text, picture) = (text?, picture?);
     Ok(([text.0, picture.0], [text.1, picture.1]))
 }
@@ -51,7 +52,8 @@ fn single_block(at: &Builder, widths: Widths) -> Result<(Linear, Parallel)> {
 impl Transformer {
     /// `text_widths` are those of T5 and of CLIP.
     pub fn new(builder: &Builder, text_widths: [usize; 2], rotary_widths: [usize; 3]) -> Result<Self> {
-        let (entrance, outer) = (Entrance::new(&builder.at("x_embedder"), LATENT_CHANNELS, Order::ByChannel)?, builder.delicate());
+        let (entrance, outer) =
+            (Entrance::new(&builder.at("x_embedder"), LATENT_CHANNELS, Order::ByChannel)?, builder.delicate());
         let (width, axes) = (entrance.width(), RotaryAxes::new(&rotary_widths, ROTARY_BASE));
         let widths = Widths { model: width, norm: axes.head_width(), norm_epsilon: EPSILON };
         let embedder = |name: &str, inputs| Perceptron::new(&outer.at("time_text_embed").at(name), inputs, Some(width));

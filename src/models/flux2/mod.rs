@@ -45,7 +45,8 @@ pub fn open(source: &Source) -> Result<Pipeline> {
 }
 
 pub fn open_klein(source: &Source) -> Result<Pipeline> {
-    let chat = |text: &str| format!("<|im_start|>user\n{text}<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n");
+    let chat =
+        |text: &str| format!("<|im_start|>user\n{text}<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n");
     let guidance = if source.folder.index::<Index>()?.is_distilled { Guidance::None } else { Guidance::Usual };
     assemble(source, ["Flux.2 Klein", "flux-2-klein"], chat, [9, 18, 27], guidance)
 }
@@ -60,9 +61,10 @@ fn assemble(
     let ((weights, config), (decoder, tokenizer)) = (source.transformer::<Config>()?, source.decoder("")?);
     let axes = source.rotary_axes(&config.axes_dims_rope, config.attention_head_dim, config.rope_theta)?;
     let (length, padding) = (source.text_length(512), Padding::WithItsToken);
-    let reading =
-        Reading { decoder, tokenizer, chat: Some(chat), dropped: 0, length, padding, depths: depths.into() }.checked()?;
-    let (vae, text_width, habits) = (vae(source)?, depths.len() * reading.width()?, source.habits(2.02_f64.exp(), 1e4)?);
+    let reading = Reading { decoder, tokenizer, chat: Some(chat), dropped: 0, length, padding, depths: depths.into() }
+        .checked()?;
+    let (vae, text_width, habits) =
+        (vae(source)?, depths.len() * reading.width()?, source.habits(2.02_f64.exp(), 1e4)?);
     let facts = Facts {
         usual_steps: if guidance == Guidance::None { 4 } else { 50 },
         usual_guidance: 4.0,

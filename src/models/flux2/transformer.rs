@@ -2,7 +2,9 @@
 
 use crate::error::Result;
 use crate::models::embedding::Perceptron;
-use crate::models::flow::blocks::{Attention, EPSILON, PICTURE, Parallel, Sample, Stream, TEXT, Widths, double, figures};
+use crate::models::flow::blocks::{
+    Attention, EPSILON, PICTURE, Parallel, Sample, Stream, TEXT, Widths, double, figures,
+};
 use crate::models::flow::feed::{Hidden, Mlp};
 use crate::models::flow::patches::{self, Order};
 use crate::models::flow::transformer::{Entrance, Exit, Figures, Input, Stages, WAVES};
@@ -33,7 +35,8 @@ pub struct SharedFigures {
 
 impl Transformer {
     pub fn new(builder: &Builder, channels: usize, text_width: usize, axes: &RotaryAxes) -> Result<Self> {
-        let (entrance, outer) = (Entrance::new(&builder.at("x_embedder"), channels, Order::ByChannel)?, builder.delicate());
+        let (entrance, outer) =
+            (Entrance::new(&builder.at("x_embedder"), channels, Order::ByChannel)?, builder.delicate());
         let width = entrance.width();
         let widths = Widths { model: width, norm: axes.head_width(), norm_epsilon: EPSILON };
         let embedder = |at: Builder| Perceptron::new(&at, WAVES, Some(width));
@@ -74,13 +77,15 @@ impl Stages for Transformer {
         if let Some(embedder) = &self.guidance {
             sum = embedder.forward(step, &self.entrance.waves(input.guidance), Some(&sum));
         }
-        let (steering, [of_text, of_picture, of_single]) = (activate(step.tape, &sum, Activation::Silu), &self.modulations);
+        let (steering, [of_text, of_picture, of_single]) =
+            (activate(step.tape, &sum, Activation::Silu), &self.modulations);
         let shared = SharedFigures {
             double: [of_text, of_picture].map(|modulation| figures(step, modulation, &steering)),
             single: figures(step, of_single, &steering),
         };
 
-        let text = input.text[1..].iter().fold(input.text[0].clone(), |text, next| join_columns(step.tape, &text, next));
+        let text =
+            input.text[1..].iter().fold(input.text[0].clone(), |text, next| join_columns(step.tape, &text, next));
         let (pictures, text_tokens) = (input.pictures(), text.value.rows());
         let places = pictures.iter().zip(0..).flat_map(|(picture, number)| {
             patches::places(picture.size).map(move |[row, column]| [number * PICTURE_SPACING, row, column, 0])

@@ -32,7 +32,8 @@ pub fn open(source: &Source) -> Result<Pipeline> {
     let ((weights, config), encoders) = (source.transformer::<Config>()?, Encoders::open(source)?);
     let axes = source.rotary_axes(&config.axes_dims_rope, config.attention_head_dim, 10_000.0)?;
     let (of_vae, vae_config) = source.usual_vae()?;
-    let (vae, text, habits) = (Autoencoder::new(of_vae, vae_config, None)?, encoders.sizes()?, source.habits(3.0, 1e3)?);
+    let (vae, text, habits) =
+        (Autoencoder::new(of_vae, vae_config, None)?, encoders.sizes()?, source.habits(3.0, 1e3)?);
     let facts = Facts {
         usual_layers: "to_q,to_k,to_v,to_out",
         ..source.facts(NAME, "hidream-i1", "https://github.com/HiDream-ai/HiDream-I1", &vae)
@@ -44,7 +45,9 @@ pub fn open(source: &Source) -> Result<Pipeline> {
         vae,
         encoders: Rc::new(encoders),
         weights,
-        transformer: Box::new(move |at| Ok(Box::new(Transformer::new(at, facts.latent_channels, text, &axes, &config)?))),
+        transformer: Box::new(move |at| {
+            Ok(Box::new(Transformer::new(at, facts.latent_channels, text, &axes, &config)?))
+        }),
         lists: &[("double_stream_blocks", Some(Block::DOUBLE)), ("single_stream_blocks", Some(Block::SINGLE))],
         warnings: source.warnings(NAME),
     })

@@ -82,7 +82,12 @@ impl Encoders {
     pub fn sizes(&self) -> Result<TextSizes> {
         let outputs = self.encode(&Loader::new(&Device::cpu().rehearsal(), Policy::FULL), &[""])?.remove(0);
         let Text { pooled: [first, second], t5, llama } = Text::of(&outputs);
-        Ok(TextSizes { pooled: first.width + second.width, t5: t5.width, llama: llama[0].width, llama_layers: llama.len() })
+        Ok(TextSizes {
+            pooled: first.width + second.width,
+            t5: t5.width,
+            llama: llama[0].width,
+            llama_layers: llama.len(),
+        })
     }
 }
 

@@ -37,15 +37,25 @@ pub struct Transformer {
 }
 
 impl Transformer {
-    pub(super) fn new(builder: &Builder, channels: usize, text: TextSizes, axes: &RotaryAxes, config: &Config) -> Result<Self> {
-        let (entrance, outer) = (Entrance::new(&builder.at("x_embedder.proj"), channels, Order::ByLatent)?, builder.delicate());
+    pub(super) fn new(
+        builder: &Builder,
+        channels: usize,
+        text: TextSizes,
+        axes: &RotaryAxes,
+        config: &Config,
+    ) -> Result<Self> {
+        let (entrance, outer) =
+            (Entrance::new(&builder.at("x_embedder.proj"), channels, Order::ByLatent)?, builder.delicate());
         let width = entrance.width();
         builder.heads(width, axes.head_width())?;
         let widths = Widths { model: width, norm: width, norm_epsilon: 1e-5 };
-        let projection = |index: usize, inputs| Linear::new(&outer.at(format!("caption_projection.{index}.linear")), inputs, width);
+        let projection =
+            |index: usize, inputs| Linear::new(&outer.at(format!("caption_projection.{index}.linear")), inputs, width);
         let stream = |at: &Builder, names, feed: &str| -> Result<_> {
             let feed: Box<dyn Feed> = match at.at(feed) {
-                at if at.optional("experts").is_some() => Box::new(Experts::new(&at, width, config.num_activated_experts.get())?),
+                at if at.optional("experts").is_some() => {
+                    Box::new(Experts::new(&at, width, config.num_activated_experts.get())?)
+                }
                 at => Box::new(Mlp::gated(&at, width)?),
             };
             Ok(Stream { attention: Attention::new(&at.at("attn1"), names, widths)?, feed })
@@ -53,7 +63,11 @@ impl Transformer {
         let block = |(index, at): (usize, &Builder)| {
             let llama_layer = config.llama_layers.get(index).copied().filter(|&layer| layer < text.llama_layers);
             let at = at.at("block");
-            let streams = at.optional("ff_t").map(|_| stream(&at, &TEXT, "ff_t")).into_iter().chain([stream(&at, &PICTURE, "ff_i")]);
+            let streams = at
+                .optional("ff_t")
+                .map(|_| stream(&at, &TEXT, "ff_t"))
+                .into_iter()
+                .chain([stream(&at, &PICTURE, "ff_i")]);
             let streams = streams.collect::<Result<Vec<_>>>()?;
             Ok(Block {
                 llama_layer: llama_layer.ok_or_else(|| at.problem("reads a layer that its Llama does not have"))?,
@@ -94,8 +108,18 @@ impl Stages for Transformer {
         let places = patches::places(input.noisy.size).map(|[row, column]| [0, row, column]);
         let positions = Vec::from_iter(std::iter::repeat_n([0; 3], passing + text_tokens).chain(places));
         let rotary = self.axes.at(&self.entrance.device, &positions, self.entrance.width());
-        let tokens = stack_rows(step.tape, text.into_iter().chain([self.entrance.tokens(step, &[input.noisy])]).collect());
-        (tokens, self.entrance.sample(step, text_tokens, activate(step.tape, &sum, Activation::Silu), rotary, llama.to_vec()))
+        let tokens =
+            stack_rows(step.tape, text.into_iter().chain([self.entrance.tokens(step, &[input.noisy])]).collect());
+        (
+            tokens,
+            self.entrance.sample(
+                step,
+                text_tokens,
+                activate(step.tape, &sum, Activation::Silu),
+                rotary,
+                llama.to_vec(),
+            ),
+        )
     }
 
     fn blocks(&self) -> usize {
@@ -112,9 +136,13 @@ impl Stages for Transformer {
         } else {
             // The picture's come first.
             let both: [Var; 12] = figures(step, modulation, &sample.steering);
-            (vec![seen + sample.text_tokens, kept - sample.text_tokens], both.as_chunks().0.iter().rev().cloned().collect())
+            (
+                vec![seen + sample.text_tokens, kept - sample.text_tokens],
+                both.as_chunks().0.iter().rev().cloned().collect(),
+            )
         };
-        let left = stack_rows(step.tape, joint(step, streams, &split_rows(step.tape, &all, &lengths), &figures, sample));
+        let left =
+            stack_rows(step.tape, joint(step, streams, &split_rows(step.tape, &all, &lengths), &figures, sample));
         split_rows(step.tape, &left, &[seen, kept]).remove(1)
     }
 

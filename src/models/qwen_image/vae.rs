@@ -32,7 +32,9 @@ fn for_pictures(video: Weights) -> Weights {
         let (name, stored) = (names.ours(name).unwrap_or_else(|| name.clone()), first_frame(name, stored));
         match name.split_once("to_qkv") {
             Some((block, ending)) => Vec::from_iter(
-                (0..).zip(["to_q", "to_k", "to_v"]).map(|(index, part)| (format!("{block}{part}{ending}"), stored.part(index, 3))),
+                (0..)
+                    .zip(["to_q", "to_k", "to_v"])
+                    .map(|(index, part)| (format!("{block}{part}{ending}"), stored.part(index, 3))),
             ),
             None => vec![(name.replace(".gamma", ".weight"), stored)],
         }

@@ -55,7 +55,10 @@ pub fn read(folder: &Folder) -> Result<Parts> {
         ["Pipeline", "Img2ImgPipeline"].iter().any(|ending| index.pipeline == format!("{}{ending}", spec.pipeline))
     };
     let spec = SPECS.into_iter().find(is_ours).ok_or_else(|| {
-        Error::input(format!("{origin} holds a {}. Give a model of a family that lorakiln knows: {NAMES}.", index.pipeline))
+        Error::input(format!(
+            "{origin} holds a {}. Give a model of a family that lorakiln knows: {NAMES}.",
+            index.pipeline
+        ))
     })?;
     let (unet, vae): (Unet, Vae) = (folder.json("unet/config.json")?, folder.json("vae/config.json")?);
     if vae.latents_mean.is_some() {

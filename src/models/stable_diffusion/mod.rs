@@ -17,7 +17,7 @@ use std::rc::Rc;
 use super::clip::{self, Clip, ClipConfig, Reading};
 use super::unet::{self, HeadSize, Text, UnetConfig};
 use super::vae::{self, VaeConfig};
-use super::{Facts, Family, Guidance, ImageDecoder, ImageEncoder, Model, Wording, sd15, sdxl, unread};
+use super::{Facts, Family, Guidance, ImageDecoder, ImageEncoder, KnownTexts, Model, sd15, sdxl, unread};
 use crate::adapters::{Control, Lllite, Target, Vocabulary};
 use crate::config::{AdapterLayout, Block, ControlPlan, ModelPlan, StepPlan};
 use crate::error::{Error, Problems, Result};
@@ -217,7 +217,7 @@ impl Family for StableDiffusion {
         Ok(Box::new(vae::Decoder::new(&loader.builder(&self.parts.weights, "vae", Role::Wide), self.parts.vae)?))
     }
 
-    fn model(&self, loader: &Loader, only_texts: Option<&[Wording]>) -> Result<Box<dyn Model>> {
+    fn model(&self, loader: &Loader, only_texts: Option<KnownTexts>) -> Result<Box<dyn Model>> {
         Ok(Box::new(model::Denoiser::new(self, loader, only_texts)?))
     }
 

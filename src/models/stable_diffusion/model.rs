@@ -8,7 +8,7 @@ use crate::config::{LossPlan, LossType, Sampler, Schedule};
 use crate::device::{DType, Device};
 use crate::error::Result;
 use crate::models::unet::{Sizes, Text, Unet};
-use crate::models::{Conditions, Descent, Example, Framing, Image, Model, Size, Slope, Wording};
+use crate::models::{Conditions, Descent, Example, Framing, Image, KnownTexts, Model, Size, Slope};
 use crate::nn::{Adapters, Loader, Pictures, Step};
 use crate::ops::{Loss, Tape};
 use crate::precision::Role;
@@ -23,7 +23,7 @@ pub struct Denoiser {
 
 impl Denoiser {
     /// Given `only_texts`, it encodes them and drops the encoders before the U-Net is loaded.
-    pub fn new(family: &StableDiffusion, loader: &Loader, only_texts: Option<&[Wording]>) -> Result<Self> {
+    pub fn new(family: &StableDiffusion, loader: &Loader, only_texts: Option<KnownTexts>) -> Result<Self> {
         let (parts, reader) = (&family.parts, Reader::new(family, loader, only_texts)?);
         Ok(Self {
             unet: Unet::new(&loader.builder(&parts.weights, "unet", Role::Ordinary), &parts.unet, reader.inputs)?,

@@ -4,8 +4,8 @@ use super::noise_schedule::ScheduleConfig;
 use super::{ENCODERS, LATENT_CHANNELS, Parts, SPECS, Spec, with_text_model};
 use crate::error::{Error, Result};
 use crate::models::clip::{self, ClipConfig, Tokenizer};
-use crate::models::unet::{self, HeadSize, UnetConfig};
 use crate::models::known::NAMES;
+use crate::models::unet::{self, HeadSize, UnetConfig};
 use crate::models::vae::{self, VaeConfig};
 use crate::weights::Weights;
 

@@ -7,7 +7,7 @@ use crate::device::{DType, Device};
 use crate::error::{Error, Result};
 use crate::models::clip::{Clip, ClipConfig, LENGTH, Reading};
 use crate::models::unet::{Inputs, Text};
-use crate::models::{Wording, prompt};
+use crate::models::{KnownTexts, Wording, prompt};
 use crate::nn::{Adapters, Loader, Step};
 use crate::ops::{Tape, Var};
 use crate::precision::Role;
@@ -35,7 +35,7 @@ pub struct Reader {
 }
 
 impl Reader {
-    pub fn new(family: &StableDiffusion, loader: &Loader, only_texts: Option<&[Wording]>) -> Result<Self> {
+    pub fn new(family: &StableDiffusion, loader: &Loader, only_texts: Option<KnownTexts>) -> Result<Self> {
         let parts = &family.parts;
         let encoder =
             |(config, name)| Clip::new(&loader.builder(&parts.weights, name, Role::Ordinary).delicate(), config);
@@ -53,8 +53,8 @@ impl Reader {
             dtype: loader.policy.activations(Role::Ordinary),
         };
         if let Some(texts) = only_texts {
-            let encode = |text: &Wording| Ok((text.clone(), reader.read(&Adapters::default(), text)?));
-            (reader.cached, reader.encoders) = (texts.iter().map(encode).collect::<Result<_>>()?, Vec::new());
+            (reader.cached, reader.encoders) =
+                (texts.encoded(|text| reader.read(&Adapters::default(), text))?, Vec::new());
             loader.device.release_unused()?;
         }
         Ok(reader)

@@ -18,7 +18,8 @@ pub struct LayerwiseT5 {
 impl LayerwiseT5 {
     pub fn encode(&self, loader: &Loader, texts: &[&str]) -> Result<Vec<Tokens>> {
         // Its matrices stay in their file.
-        let idle = Loader::holding(&loader.device, loader.policy, Holding { quantize: Quantize::None, resident_bytes: 0 });
+        let idle =
+            Loader::holding(&loader.device, loader.policy, Holding { quantize: Quantize::None, resident_bytes: 0 });
         let t5 = T5::new(&idle.builder(&self.weights, "", Role::Ordinary), self.tokenizer.size())?;
         let (device, dtype) = (&t5.embeddings.device, t5.embeddings.dtype);
         let words = texts.iter().map(|text| self.tokenizer.words(text)).collect::<Result<Vec<_>>>()?;

@@ -74,7 +74,12 @@ impl Block {
         let (tokens, inner) = (x.value.rows(), self.qkv.outputs() / 3);
         hidden = if seen < tokens {
             let [queries, others] = split_columns(step.tape, &hidden, [inner, 2 * inner]);
-            biased_attention(step.tape, &queries, Some(&split_rows(step.tape, &others, &[seen, tokens - seen])[0]), biases)
+            biased_attention(
+                step.tape,
+                &queries,
+                Some(&split_rows(step.tape, &others, &[seen, tokens - seen])[0]),
+                biases,
+            )
         } else {
             biased_attention(step.tape, &hidden, None, biases)
         };

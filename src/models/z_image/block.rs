@@ -20,7 +20,8 @@ pub struct Block {
 impl Block {
     pub fn new(builder: &Builder, widths: Widths, time_width: usize, epsilon: f32) -> Result<Self> {
         let norm = |name: String| RmsNorm::with_epsilon(&builder.at(name), widths.model, epsilon);
-        let norms = |branch: &str| -> Result<_> { Ok([norm(format!("{branch}_norm1"))?, norm(format!("{branch}_norm2"))?]) };
+        let norms =
+            |branch: &str| -> Result<_> { Ok([norm(format!("{branch}_norm1"))?, norm(format!("{branch}_norm2"))?]) };
         let modulation = |at: Builder| Linear::new(&at, time_width, 4 * widths.model);
         Ok(Self {
             modulation: builder.optional("adaLN_modulation.0").map(modulation).transpose()?,
@@ -44,7 +45,8 @@ impl Block {
             let gate = activate(tape, gate, Activation::Tanh);
             add_gated(tape, x, &through(&add_gated(tape, &normal, &normal, scale)), &gate)
         };
-        let attend = |x: &Var| widely(step, out, rotary.attend(step, vec![(qkv.forward(step, x), norms)]).remove(0), wide);
+        let attend =
+            |x: &Var| widely(step, out, rotary.attend(step, vec![(qkv.forward(step, x), norms)]).remove(0), wide);
         let x = branch(0, x, &attend);
         branch(1, &x, &|x| self.feed.forward(step, x, wide))
     }

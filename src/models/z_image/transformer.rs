@@ -36,15 +36,18 @@ pub struct Transformer {
 
 impl Transformer {
     pub fn new(builder: &Builder, channels: usize, text_width: usize, axes: &RotaryAxes, epsilon: f32) -> Result<Self> {
-        let (entrance, outer) = (Entrance::new(&builder.at("all_x_embedder.2-1"), channels, Order::ByLatent)?, builder.delicate());
-        let (width, time) = (entrance.width(), Perceptron::named(&outer.at("t_embedder.mlp"), ["0", "2"], WAVES, None)?);
+        let (entrance, outer) =
+            (Entrance::new(&builder.at("all_x_embedder.2-1"), channels, Order::ByLatent)?, builder.delicate());
+        let (width, time) =
+            (entrance.width(), Perceptron::named(&outer.at("t_embedder.mlp"), ["0", "2"], WAVES, None)?);
         let widths = Widths { model: width, norm: axes.head_width(), norm_epsilon: HEAD_EPSILON };
         let filler = |name: &str| -> Result<_> {
             let (token, wide) = (builder.tensor(name, &[Some(1), Some(width)])?, entrance.wide);
             Ok(entrance.device.filled(1, width, wide, |bytes| wide.encode(&token.to_vec(), bytes)))
         };
         let lists = [("noise_refiner", Reach::Picture), ("context_refiner", Reach::Text), ("layers", Reach::All)];
-        let blocks = lists.into_iter().flat_map(|(list, reach)| builder.list(list).into_iter().map(move |at| (reach, at)));
+        let blocks =
+            lists.into_iter().flat_map(|(list, reach)| builder.list(list).into_iter().map(move |at| (reach, at)));
         let blocks = blocks.map(|(reach, at)| Ok((reach, Block::new(&at, widths, time.outputs(), epsilon)?)));
         let (last, names) = (builder.at("all_final_layer.2-1"), ["adaLN_modulation.1", "linear"]);
         Ok(Self {

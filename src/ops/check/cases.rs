@@ -353,7 +353,7 @@ fn placed_heads(epsilon: Option<f32>) -> Case {
     case(
         if epsilon.is_some() { "normed and turned heads" } else { "turned heads" },
         &[values(rows[0], 3 * width), values(rows[1], 3 * width), gains, gains, input(Role::Fp32, 19, head)],
-        |tape, x| {
+        move |tape, x| {
             let streams = [0, 1].map(|index| (x[index].var.clone(), weight(&x[index + 2..index + 3], DType::F32)));
             ops::place_heads(tape, &streams, &x[4].var.value, epsilon)
         },
@@ -363,7 +363,8 @@ fn placed_heads(epsilon: Option<f32>) -> Case {
             let placed = [0, 1].map(|index| {
                 let normal = [0, 1].map(|stream| {
                     let heads = third(stream, index).reshape([rows[stream] * 3, head]);
-                    (if epsilon.is_some() { by_root_mean_square(heads) } else { heads }) * x[stream + 2].clone().narrow(0, index, 1)
+                    (if epsilon.is_some() { by_root_mean_square(heads) } else { heads })
+                        * x[stream + 2].clone().narrow(0, index, 1)
                 });
                 let pairs = Plain::cat(normal.into(), 0).reshape([19, 3, head / 2, 2]).split(1, 3);
                 let term = |value: usize, turn: usize| pairs[value].clone() * turns[turn].clone();

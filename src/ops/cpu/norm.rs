@@ -24,8 +24,7 @@ impl CpuKernel for LayerNorm<'_> {
                 x.read(row, 0, out);
                 let mean = sum(out) / count;
                 map(out, |value| value - mean);
-                let squares = dot(out, out);
-                let inverse = epsilon.map_or(1.0, |epsilon| (squares / count + epsilon).sqrt().recip());
+                let inverse = (dot(out, out) / count + epsilon).sqrt().recip();
                 let Some(gradient) = gradient else {
                     zip_with(out, gain, |value, gain| value * inverse * gain);
                     return zip_with(out, bias, |value, bias| value + bias);
@@ -54,7 +53,8 @@ impl CpuKernel for RmsNorm<'_> {
             #[inline(always)]
             |row, column, out, [incoming, _]| {
                 x.read(row, column, out);
-                let inverse = (dot(out, out) / count + epsilon).sqrt().recip();
+                let squares = dot(out, out);
+                let inverse = epsilon.map_or(1.0, |epsilon| (squares / count + epsilon).sqrt().recip());
                 let turns = turns.as_ref().map_or(&[][..], |turns| turns.row(row));
                 let Some(gradient) = gradient else {
                     zip_with(out, gain.row(0), |value, gain| value * inverse * gain);

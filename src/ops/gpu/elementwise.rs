@@ -44,7 +44,7 @@ impl GpuKernel for ScaleColumns<'_> {
 impl GpuKernel for GatherRows<'_> {
     fn on_gpu(&self, launcher: &Launcher) {
         let (client, cubes, element) = (launcher.client_for(self.out), cubes_for(self.out), self.x.dtype().element());
-        let [x, picks, out] = [self.x, self.picks, self.out].map(matrix);
+        let (x, picks, out) = (matrix(self.x), matrix(self.picks), matrix(self.out));
         // SAFETY: see the module above.
         unsafe { gather_rows::launch_unchecked(client, cubes, units(UNITS), x, picks, out, element) };
     }
