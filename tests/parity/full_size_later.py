@@ -1,4 +1,4 @@
-"""Writes a diffusers folder of a published size after Flux.1, with random bf16 weights, for `bench --model`."""
+"""Writes a diffusers folder of a published size after Flux.1, with random weights, for `bench --model`."""
 
 import argparse
 import gzip

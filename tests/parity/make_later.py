@@ -1,4 +1,4 @@
-"""Writes fixtures/later: a tiny model of each family after Flux.1, and what diffusers and PEFT compute with it."""
+"""Writes fixtures/later: a tiny model of each family after Flux.1, and what diffusers computes with it."""
 
 import gzip
 import json
@@ -44,7 +44,7 @@ def write_model(family: str) -> None:
 
 
 def attach(pipeline: Any, family: str) -> Tensors:
-    """PEFT's LoRA on every Linear of the transformer, but for most experts, under the names that lorakiln holds."""
+    """PEFT's LoRA on every Linear of the transformer, but for most experts, under lorakiln's names."""
     modules = pipeline.transformer.named_modules()
     linears = {n: m for n, m in modules if isinstance(m, torch.nn.Linear) and m.weight.numel() < 100_000}
     linears = {n: m for n, m in linears.items() if ".experts." not in n or ".0.block.ff_i.experts.1" in n}
