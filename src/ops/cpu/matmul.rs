@@ -137,28 +137,32 @@ impl Product<'_> {
     }
 
     fn left<'s>(&self, rows: Range<usize>, terms: Range<usize>, tap: usize, scratch: &'s mut Scratch) -> Left<'s> {
-        let values = scratch.take(rows.len() * terms.len());
         if self.transposed == Transposed::A {
+            let values = scratch.take(rows.len() * terms.len());
             for (term, line) in terms.zip(values.chunks_exact_mut(rows.len())) {
                 self.a.read(term, rows.start, line);
             }
             return Left::transposed(values, rows.len(), rows.len());
         }
+        // Neighbours in a row are pairs already.
+        let (a, terms) =
+            if self.paired { (self.a.as_pairs(), terms.start / 2..terms.end / 2) } else { (self.a, terms) };
+        let values = scratch.take(rows.len() * terms.len());
         vectorised(
             #[inline(always)]
             || {
                 for (row, line) in rows.clone().zip(values.chunks_exact_mut(terms.len())) {
                     match self.window.map_or(Some(row), |window| window.source_row(row, tap)) {
                         Some(source) => {
-                            self.a.prefetch(source + 4, terms.start, terms.len());
-                            self.a.read(source, terms.start, line);
+                            a.prefetch(source + 4, terms.start, terms.len());
+                            a.read(source, terms.start, line);
                         }
                         None => line.fill(0.0),
                     }
                 }
             },
         );
-        Left::new(values, rows.len(), terms.len())
+        Left::new(values, rows.len(), terms.len()).holding_pairs(self.paired)
     }
 
     #[inline(always)]

@@ -39,21 +39,26 @@ pub struct Left<'a> {
     rows: usize,
     row_step: usize,
     term_step: usize,
+    holds_pairs: bool,
 }
 
 impl<'a> Left<'a> {
     pub fn new(values: &'a [f32], rows: usize, pitch: usize) -> Self {
-        Self { values, rows, row_step: pitch, term_step: 1 }
+        Self { values, rows, row_step: pitch, term_step: 1, holds_pairs: false }
     }
 
     /// The stored columns are its `rows`.
     pub fn transposed(values: &'a [f32], rows: usize, pitch: usize) -> Self {
-        Self { values, rows, row_step: 1, term_step: pitch }
+        Self { values, rows, row_step: 1, term_step: pitch, holds_pairs: false }
+    }
+
+    pub fn holding_pairs(self, holds_pairs: bool) -> Self {
+        Self { holds_pairs, ..self }
     }
 
     /// Its first `terms` terms as pairs of bf16.
     fn in_pairs(self, terms: usize, scratch: &mut Scratch) -> Left<'_> {
-        let Self { values, rows, row_step, term_step } = self;
+        let Self { values, rows, row_step, term_step, .. } = self;
         let (depth, whole) = (terms.div_ceil(2), terms / 2);
         let paired = scratch.take(rows * depth);
         vectorised(
@@ -91,6 +96,7 @@ pub fn multiply(left: Left, right: &Right, out: &mut [f32], accumulate: bool) {
     }
     match right.paired_terms() {
         None => Arch::new().dispatch(Product::new(left, right, out, accumulate)),
+        Some(_) if left.holds_pairs => pairs::multiply(Product::new(left, right, out, accumulate)),
         Some(terms) => PAIRS.with_borrow_mut(|scratch| {
             pairs::multiply(Product::new(left.in_pairs(terms, scratch), right, out, accumulate))
         }),
