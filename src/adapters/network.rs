@@ -75,6 +75,8 @@ impl Network {
     pub fn of_control(loader: &Loader, control: &Control, plan: &NetworkPlan) -> Result<Self> {
         let ((parameters, whole), mut adapters) =
             (Trained::place(&loader.device, &control.weights), Adapters::default());
+        // A loader remembers its layers' tensors, and so would keep their file mapped.
+        let loader = loader.afresh();
         let builder = loader.builder(&control.weights, "", Role::Ordinary).training(&whole);
         control.kind.attach(&builder, &mut adapters, 1.0, plan.dropout.neuron)?;
         let (plan, whole_modules) = (plan.clone(), control.kind.modules(&control.weights));

@@ -99,7 +99,7 @@ fn path_or_hub_id(path: &Path) -> Result<String> {
 }
 
 fn write_new(path: &Path, text: &str) -> io::Result<()> {
-    fs::create_dir_all(path.with_file_name("."))?;
+    path.parent().map(fs::create_dir_all).transpose()?;
     File::create_new(path)?.write_all(text.as_bytes()).inspect_err(|_| drop(fs::remove_file(path)))
 }
 

@@ -82,7 +82,7 @@ fn later_families_need_nothing_of_their_own_to_save_memory_or_to_share_work() {
         let studio = studio(&format!("later/{name}"), length);
         let usual = studio.train("--quantize nf4 --recompute none").tensors;
         let least = studio.dry_run("--quantize nf4 --recompute all")["peak_bytes"].as_u64().unwrap();
-        assert!(studio.train(&format!("--quantize nf4 --max_memory {}", least - 1000)).tensors == usual, "{name}");
+        assert!(studio.train(&format!("--quantize nf4 --max_memory {}B", least - 1000)).tensors == usual, "{name}");
         assert!(studio.train("").tensors != usual, "{name}");
         // One tag cannot be shuffled, but the run does not know that, and encodes it at each step.
         (0..4).for_each(|index| studio.write(&format!("img/2_cat/{index}.txt"), format!("cat {index}")));

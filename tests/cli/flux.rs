@@ -174,7 +174,6 @@ fn bad_input_is_named_before_loading() {
         ("--ae model.safetensors".into(), &["4 channels"]),
         ("--pretrained_model_name_or_path model.safetensors --ae flux/ae.sft".into(), &["for Flux", "SDXL"]),
         ("--pretrained_model_name_or_path model.safetensors --network_args train_t5xxl=True".into(), &["train_t5xxl"]),
-        ("--pretrained_model_name_or_path owner/gated".into(), &["gated", "HF_TOKEN"]),
         (
             "--adapter_layout diffusers --network_weights flux/kohya.safetensors --dim_from_weights".into(),
             &["no name for"],

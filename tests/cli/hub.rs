@@ -91,7 +91,7 @@ fn a_model_is_downloaded_once_and_then_works_offline() {
     assert!(requests.try_iter().all(|path| path.starts_with("/api/")));
     assert_draws(&studio, "--model owner/tiny", "base.png");
 
-    draw("owner/other").refuses(&["owner/other", "HF_TOKEN"]);
+    draw("owner/other").refuses(&["owner/other", "gated", "HF_TOKEN"]);
 }
 
 #[test]

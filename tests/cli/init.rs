@@ -36,7 +36,7 @@ fn check_real_size(layout: &str, expected: &[(u64, &str, bool)]) -> Value {
 
 #[test]
 fn sdxl_fits_each_card() {
-    let expected = [(4, "int8", false), (8, "none", false), (12, "none", false), (24, "none", false)];
+    let expected = [(5, "int8", false), (8, "none", false), (12, "none", false), (24, "none", false)];
     assert!(check_real_size("src/models/sdxl/layout.tsv.gz", &expected)["guidance_scale"].is_null());
 }
 

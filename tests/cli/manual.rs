@@ -21,7 +21,7 @@ fn bash_completes_commands_options_and_their_choices() {
     studio.write("script", studio.run("completions bash").ok().stdout);
     let complete = |line: &str| {
         let ask = format!(
-            r#"source script; COMP_WORDS=({line}); COMP_CWORD=$((${{#COMP_WORDS[@]}} - 1))
+            r#"source ./script; COMP_WORDS=({line}); COMP_CWORD=$((${{#COMP_WORDS[@]}} - 1))
             _lorakiln lorakiln "${{COMP_WORDS[-1]}}" "${{COMP_WORDS[-2]}}"; echo -n "${{COMPREPLY[*]}}""#
         );
         Ran::of(std::process::Command::new("bash").args(["-c", &ask]).current_dir(studio.path(""))).ok().stdout
