@@ -31,13 +31,11 @@ pub fn multiply(product: Product) {
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx512f,avx512bf16")]
 fn with_avx512(simd: pulp::x86::V4, mut product: Product) {
-    use std::arch::x86_64::{__m512, __m512bh, _mm512_dpbf16_ps};
+    use std::arch::x86_64::_mm512_dpbf16_ps;
 
     use bytemuck::cast;
-    product.by_strips(simd, |left, right, sums| {
-        let [left, right] = [left, right].map(cast::<_, __m512bh>);
-        cast(_mm512_dpbf16_ps(cast::<_, __m512>(sums), left, right))
-    });
+    // No adapter such as `map` may come between: it would be compiled without the features, and so be a call.
+    product.by_strips(simd, |left, right, sums| cast(_mm512_dpbf16_ps(cast(sums), cast(left), cast(right))));
 }
 
 /// The instruction in plain arithmetic. It is never chosen for speed: it lets any processor test
