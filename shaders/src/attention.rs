@@ -2,6 +2,7 @@
 
 use cubecl::prelude::*;
 
+use crate::Sums;
 use crate::matrix::{Matrix, Quad, Region, lane_max, lane_sum, splat, zeros};
 pub use crate::tile::Tiling;
 use crate::tile::{multiply, place_of_sum, stage, stage_right, stage_right_transposed};
@@ -14,8 +15,8 @@ const UNITS_ACROSS: usize = 8;
 const HIDDEN: f32 = -1e30;
 
 /// Tiles that fit 32 KiB of shared memory, for values of `value_bytes`.
-pub const fn tiling(value_bytes: usize, packed: bool) -> Tiling {
-    Tiling { units_across: UNITS_ACROSS, rows_per_unit: 8 / value_bytes, depth: SIDE, packed }
+pub const fn tiling(value_bytes: usize, summed: Sums) -> Tiling {
+    Tiling { units_across: UNITS_ACROSS, rows_per_unit: 8 / value_bytes, depth: SIDE, summed }
 }
 
 /// The sizes of one attention. Launch (row tiles, heads * slices of a head, samples) cubes.

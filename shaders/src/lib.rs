@@ -42,3 +42,5 @@ pub use matrix::Matrix;
 
 /// Units in a cube, unless a kernel's module says otherwise.
 pub const UNITS: usize = 256;
+
+pub use tile::Sums;

@@ -2,6 +2,7 @@
 
 use cubecl::prelude::*;
 
+use crate::Sums;
 use crate::UNITS;
 use crate::matrix::{Matrix, Quad, Region, splat, zeros};
 use crate::tile::{Tiling, multiply, place_of_sum, stage_right, stage_right_transposed};
@@ -10,8 +11,8 @@ use crate::window::Window;
 /// Rows and columns of the result that one cube computes.
 pub const TILE: usize = 128;
 
-pub(crate) const fn tiling(packed: bool) -> Tiling {
-    Tiling { units_across: 16, rows_per_unit: 8, depth: 32, packed }
+pub(crate) const fn tiling(summed: Sums) -> Tiling {
+    Tiling { units_across: 16, rows_per_unit: 8, depth: 32, summed }
 }
 
 /// Quads in a row of the left tile, and rows of it that one unit copies.
@@ -35,10 +36,10 @@ pub fn matmul<E: Float, W: Float, O: Float>(
     addend_repeat: usize,
     first_row: usize,
     #[comptime] transposed: bool,
-    #[comptime] packed: bool,
+    #[comptime] summed: Sums,
     #[define(E, W, O)] _types: [ElemType; 3],
 ) {
-    let tiling = comptime![tiling(packed)];
+    let tiling = comptime![tiling(summed)];
     let first_row = first_row + CUBE_POS_Y as usize * TILE;
     let first_quad = CUBE_POS_X as usize * (TILE / 4);
     let (down, across) = (UNIT_POS as usize / DEPTH_QUADS, UNIT_POS as usize % DEPTH_QUADS);

@@ -6,8 +6,19 @@ use crate::matrix::{Matrix, Quad, Region, column, zeros};
 
 /// Units down a cube. A unit owns every 16th row of the result, and two neighbouring quads of each.
 pub const UNITS_DOWN: usize = 16;
-/// Products summed in fp16 before they are folded into fp32, when `Tiling::packed`.
+/// Products summed in fp16 before they are folded into fp32, unless the sums are `Sums::Wide`.
 const FOLD: usize = 32;
+
+/// How a tile's products are summed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Sums {
+    /// In fp32.
+    Wide,
+    /// In the tiles' own type, two fp16 values an instruction.
+    Packed,
+    /// The same sums in a rolled loop, for a software driver, which takes minutes to compile the unrolled one.
+    PackedInALoop,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Tiling {
@@ -15,8 +26,7 @@ pub struct Tiling {
     pub rows_per_unit: usize,
     /// Terms of each sum that the tiles hold at once.
     pub depth: usize,
-    /// Multiply in the tiles' own type, two fp16 values an instruction, instead of in fp32.
-    pub packed: bool,
+    pub summed: Sums,
 }
 
 impl Tiling {
@@ -170,15 +180,16 @@ pub fn multiply<E: Float>(
     let left_first = row * comptime![tiling.left_pitch()];
     let quad_rows = comptime![4 * tiling.width()];
     sync_cube();
-    if tiling.packed {
+    if comptime![tiling.summed != Sums::Wide] {
+        let unrolled = comptime![tiling.summed == Sums::Packed];
         for fold in 0..comptime![tiling.depth / FOLD] {
             let left_fold = left_first + fold * comptime![FOLD / 4];
             let right_fold = quad + fold * comptime![FOLD / 4 * quad_rows];
             let mut partial = zeros::<E>(comptime![tiling.sums()]);
             // Left rolled, a third of this loop's instructions would be address arithmetic.
-            #[unroll]
+            #[unroll(unrolled)]
             for term in 0..comptime![FOLD / 4] {
-                let right_first = right_fold + comptime![term * quad_rows];
+                let right_first = right_fold + term * quad_rows;
                 multiply_quad::<E, E>(left, right, &mut partial, left_fold + term, right_first, tiling);
             }
             #[unroll]

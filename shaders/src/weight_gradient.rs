@@ -2,6 +2,7 @@
 
 use cubecl::prelude::*;
 
+use crate::Sums;
 use crate::matmul::{TILE, tiling};
 use crate::matrix::{Matrix, Quad, column, zeros};
 use crate::tile::{multiply, place_of_sum};
@@ -19,10 +20,10 @@ pub fn weight_gradient<G: Float, E: Float, T: Float>(
     out: &mut Matrix<f32>,
     window: &Window,
     parts: usize,
-    #[comptime] packed: bool,
+    #[comptime] summed: Sums,
     #[define(G, E, T)] _types: [ElemType; 3],
 ) {
-    let tiling = comptime![tiling(packed)];
+    let tiling = comptime![tiling(summed)];
     let (width, depth_quads) = (comptime![tiling.width()], comptime![tiling.depth / 4]);
     let (first_input, first_output) = (CUBE_POS_X as usize * width, CUBE_POS_Y as usize * width);
     let (part, tap) = (CUBE_POS_Z as usize % parts, CUBE_POS_Z as usize / parts);

@@ -6,6 +6,7 @@ use cubecl::client::Client;
 use cubecl::features::TypeUsage;
 use cubecl::ir::{ElemType, FloatKind};
 use cubecl::server::{Handle, ServerError};
+use lorakiln_shaders::Sums;
 
 use super::meter::out_of_memory;
 use super::{DType, Description, Device, Engine};
@@ -28,6 +29,7 @@ pub struct Gpu {
     pub nothing: Handle,
     pending_flops: Cell<u64>,
     queued_upload_bytes: Cell<usize>,
+    pub packed_sums: Cell<Sums>,
     pub submission_flops: Cell<u64>,
     pub largest_submission_flops: Cell<u64>,
 }
@@ -91,6 +93,7 @@ impl Found {
             queued_upload_bytes: Cell::new(0),
             submission_flops: Cell::new(SUBMISSION_FLOPS),
             largest_submission_flops: Cell::new(0),
+            packed_sums: Cell::new(if self.software { Sums::PackedInALoop } else { Sums::Packed }),
         };
         Ok(Device::new(Engine::Gpu(Box::new(gpu)), description))
     }

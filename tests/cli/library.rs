@@ -56,7 +56,7 @@ fn it_trains_what_the_command_trains() {
 on_each_backend! {
     fn a_formula_for_a_lora_trains_as_a_lora(backend) {
         let studio = Studio::new();
-        let usual = training(&studio).set("backend", backend).set("optimizer_type", "SGD").set("learning_rate", 0.1);
+        let usual = training(&studio).set("backend", backend).set("optimizer_type", "SGD").set("learning_rate", 3);
         let usual = usual.set("network_dim", 3).set("max_grad_norm", 0).set("lora_layers", "attn1.to_v,conv_shortcut");
         let (lora, own) = (tensors(&usual), tensors(&usual.adapter_kind("roundabout", roundabout)));
         assert!(relative_error(&own.values("lora_up"), &lora.values("lora_up")) < 1e-3);

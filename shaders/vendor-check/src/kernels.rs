@@ -92,7 +92,8 @@ pub fn list() -> List {
     }
 
     for (element, packed) in [(F32, false), (F16, false), (F16, true), (BF16, false)] {
-        let tiling = attention::tiling(element.size(), packed);
+        let summed = if packed { Sums::Packed } else { Sums::Wide };
+        let tiling = attention::tiling(element.size(), summed);
         // Text's attention is never packed.
         for &masks in if packed { &MASKS[..1] } else { &MASKS } {
             list.add_with(masks, attention::attention::Attention::new, tiling.units(), (tiling, element));
@@ -102,11 +103,11 @@ pub fn list() -> List {
             }
         }
         let types = [element, element, if packed { element } else { F32 }];
-        list.add(weight_gradient::weight_gradient::WeightGradient::new, UNITS, (packed, types));
+        list.add(weight_gradient::weight_gradient::WeightGradient::new, UNITS, (summed, types));
         // An fp32 run keeps its frozen weights in the type of their file.
         for &weight in if element == F32 { &[F32, F16, BF16] } else { std::slice::from_ref(&element) } {
             for transposed in [false, true] {
-                list.add(matmul::matmul::Matmul::new, UNITS, (transposed, packed, [element, weight, element]));
+                list.add(matmul::matmul::Matmul::new, UNITS, (transposed, summed, [element, weight, element]));
             }
         }
     }

@@ -130,6 +130,16 @@ mod tests {
         }
     }
 
+    /// Every other test on a software driver runs it as a loop.
+    #[test]
+    #[ignore = "needs Vulkan or Metal"]
+    fn the_unrolled_packed_product_is_right() {
+        let device = gpu();
+        let crate::device::Engine::Gpu(gpu) = device.engine() else { unreachable!() };
+        gpu.packed_sums.set(lorakiln_shaders::Sums::Packed);
+        assert!(run(&cases::packed()[0], &device, DType::F16).unwrap().passed);
+    }
+
     /// Where the processor lacks the instruction, tests imitate it.
     #[test]
     fn bf16_dot_products_are_right() {

@@ -12,8 +12,8 @@ impl GpuKernel for Attention<'_> {
     fn on_gpu(&self, launcher: &Launcher) {
         let dtype = self.q.dtype();
         // Only text is causal or biased, and it is too short to gain from packing.
-        let tiling =
-            tiling(dtype.size(), dtype == DType::F16 && launcher.fast.packed && !self.causal && self.biases.is_none());
+        let packed = dtype == DType::F16 && launcher.fast.packed && !self.causal && self.biases.is_none();
+        let tiling = tiling(dtype.size(), launcher.sums(packed));
         if let Some(gradients) = &self.gradients {
             return backward(self, gradients, tiling, launcher);
         }

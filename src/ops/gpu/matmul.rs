@@ -50,7 +50,7 @@ fn of_weight(product: &Matmul, launcher: &Launcher) {
             matrix(apart.as_ref().unwrap_or(out)),
             window(&window_or_rows(product, a.rows())),
             parts,
-            packed,
+            launcher.sums(packed),
             [a.dtype(), b.dtype(), if packed { DType::F16 } else { DType::F32 }].map(DType::element),
         )
     };
@@ -87,7 +87,7 @@ fn tiled(product: &Matmul, launcher: &Launcher) {
                 product.addend_repeat(),
                 first * TILE,
                 product.transposed == Transposed::B,
-                packed,
+                launcher.sums(packed),
                 [a, b, out].map(|tensor| tensor.dtype().element()),
             );
         }

@@ -16,9 +16,9 @@ mod update;
 
 use cubecl::client::Client;
 use cubecl::prelude::{BufferArg, CubeCount, CubeDim, Float};
-use lorakiln_shaders::UNITS;
 use lorakiln_shaders::matrix::MatrixLaunch;
 use lorakiln_shaders::window::WindowLaunch;
+use lorakiln_shaders::{Sums, UNITS};
 
 use super::Window;
 use crate::device::{FastKernels, Gpu, Meter, Tensor};
@@ -48,6 +48,10 @@ impl Launcher<'_> {
     fn client_for(&self, tensor: &Tensor) -> &Client {
         const FLOPS_IN_THE_TIME_OF_A_VALUE: u64 = 200;
         self.client((tensor.rows() * tensor.columns()) as u64 * FLOPS_IN_THE_TIME_OF_A_VALUE)
+    }
+
+    fn sums(&self, packed: bool) -> Sums {
+        if packed { self.gpu.packed_sums.get() } else { Sums::Wide }
     }
 
     fn optional<E: Float>(&self, tensor: Option<&Tensor>) -> MatrixLaunch<E> {
