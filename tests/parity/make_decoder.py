@@ -3,7 +3,7 @@
 import json
 
 import torch
-from transformers import AutoModel, AutoTokenizer
+from transformers import AutoModel, PreTrainedTokenizerFast
 
 from make_fixtures import PROMPTS, TEXTS
 from make_later import save
@@ -15,7 +15,8 @@ LENGTH, DEPTHS = 64, [1, 15, 30]
 @torch.no_grad()
 def main() -> None:
     tokenizer, model = (
-        AutoTokenizer.from_pretrained(MODEL),
+        # AutoTokenizer gives GPT-2's class, which drops the splitting of digits in this tokenizer.json.
+        PreTrainedTokenizerFast.from_pretrained(MODEL),
         AutoModel.from_pretrained(MODEL, dtype=torch.float32),
     )
 
