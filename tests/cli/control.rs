@@ -48,11 +48,17 @@ on_each_backend! {
         studio.copy_folder(&fixture("control/sd15"), "served");
         studio.picture("pose.jpeg", 50, 40);
         let (address, _requests) = serve(studio.path("served"));
+        // Only a prompt file can ask for fewer steps, which spares a software driver minutes.
+        studio.write("prompts.txt", "a man standing on a rock --s 2 --cn pose.jpeg");
+        let prompts = match backend {
+            "cpu" => "--validation_image=pose.jpeg --validation_prompt a+man+standing+on+a+rock",
+            _ => "--sample_prompts prompts.txt",
+        };
         let command = format!(
             "train --pretrained_model_name_or_path=sd15.safetensors --controlnet_model_name_or_path=owner/tiny \
              --dataset_name=owner/tiny --image_column=original_image --conditioning_image_column=pose \
              --caption_column=text --output_dir=pose_model --resolution=32 --learning_rate=1e-5 \
-             --validation_image=pose.jpeg --validation_prompt a+man+standing+on+a+rock --validation_steps=2 \
+             {prompts} --validation_steps=2 \
              --train_batch_size=1 --gradient_accumulation_steps=4 --max_train_steps=4 --checkpointing_steps=2 \
              --report_to=wandb --tracker_project_name=pose_train --mixed_precision=fp16 --json --backend {backend}"
         );

@@ -41,7 +41,8 @@ fn edit_json(studio: &Studio, file: &str, key: &str, value: Value) {
 
 on_each_backend! {
     fn every_family_learns_in_fp16_whether_watched_or_resumed(backend) {
-        for (folder, length) in FAMILIES {
+        // On a GPU, dreambooth.rs and resume.rs do this for the U-Nets, which are the slowest there.
+        for (folder, length) in FAMILIES.into_iter().filter(|(folder, _)| backend == "cpu" || !folder.starts_with("sd")) {
             let studio = studio(folder, length);
             let run = format!(
                 "--backend {backend} --mixed_precision fp16 --initial_loss_scale 1024 --max_train_steps 6 --learning_rate 0.01 \

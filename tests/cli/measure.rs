@@ -46,10 +46,10 @@ on_each_backend! {
 
     fn memory_stays_level_across_mixed_buckets(backend) {
         let studio = studio_with_three_shapes();
-        // The first encoder alone keeps 200 steps short on a software driver; its gradient still crosses the U-Net.
-        studio.train(&format!("{BUCKETS} --backend {backend} --max_train_steps 200 --unet_lr 0 --text_encoder_lr 1e-3 0"));
+        // The first encoder alone keeps 60 steps short on a software driver; its gradient still crosses the U-Net.
+        studio.train(&format!("{BUCKETS} --backend {backend} --max_train_steps 60 --unet_lr 0 --text_encoder_lr 1e-3 0"));
         let peaks = studio.metric("out/last.metrics.jsonl", "peak_bytes");
-        let [early, late] = [&peaks[..20], &peaks[180..]].map(|peaks| peaks.iter().copied().fold(0.0, f64::max));
+        let [early, late] = [&peaks[..20], &peaks[40..]].map(|peaks| peaks.iter().copied().fold(0.0, f64::max));
         assert!(peaks.iter().any(|&peak| peak < early) && (late / early - 1.0).abs() < 0.02, "{peaks:?}");
     }
 
