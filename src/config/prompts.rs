@@ -106,7 +106,7 @@ fn read_file(file: &Path) -> Result<Vec<(String, Value)>> {
 fn read_item(item: &Value, mut prompt: SamplePrompt, reader: &mut Reader) -> SamplePrompt {
     match item {
         Value::String(line) => {
-            let spaced = format!(" {}", line.replace('\t', " "));
+            let spaced = format!(" {}", line.replace(char::is_whitespace, " "));
             let mut parts = spaced.split(" --");
             prompt.text = parts.next().unwrap_or_default().trim().to_owned();
             for part in parts {

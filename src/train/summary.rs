@@ -110,13 +110,13 @@ impl Summary<'_> {
         );
         let resumed = any(steps_done, format!(", resuming after step {steps_done}"));
         let memory = format!(
-            "{} of {}, recomputing {} of {} segments{}, VAE in {} band(s)",
+            "{} of {}, recomputing {} of {} segments{}{}",
             BinaryBytes(self.peak_bytes),
             BinaryBytes(self.memory_budget_bytes),
             self.recomputed_segments,
             self.segments,
             any(usize::from(self.offloaded_bytes > 0), format!(", offloading {}", BinaryBytes(self.offloaded_bytes))),
-            self.vae_bands
+            any(self.vae_bands - 1, format!(", VAE in {} bands", self.vae_bands))
         );
         let weights = any(usize::from(self.quantize != "none"), format!(", with frozen weights in {}", self.quantize));
         let values = HumanCount(self.trainable_parameters as u64);
@@ -124,8 +124,9 @@ impl Summary<'_> {
         let devices =
             alike.map(|alike| format!("{}{}", any(alike.len() - 1, format!("{} replicas on ", alike.len())), alike[0]));
         let batch = format!(
-            "{} pictures in a step{}",
+            "{} picture{} in a step{}",
             self.effective_batch_size,
+            any(self.effective_batch_size - 1, "s".into()),
             any(self.replicas - 1, format!(", over {} replicas", self.replicas))
         );
         let tokens = String::from_iter(self.new_tokens.iter().map(|(word, names)| format!("; {word} is {names}")));

@@ -82,7 +82,7 @@ fn samples_come_at_the_start_by_steps_or_epochs_and_at_the_end() {
 #[test]
 fn prompts_may_be_lines_tables_or_a_presets_text() {
     let studio = Studio::new();
-    studio.write("a.txt", "\u{feff}a cat --n dog --W 40 --h 24 --s 2 --d 3 --l 2.5\r\n");
+    studio.write("a.txt", "\u{feff}a cat\u{a0}--n dog --W\t40 --h 24 --s 2 --d 3 --l 2.5\r\n");
     let table = json!({"prompt": "a cat", "negative_prompt": "dog", "width": 40, "height": 24, "sample_steps": 2, "seed": 3, "scale": 2.5});
     studio.write("a.json", json!([table]).to_string());
     studio.write(
