@@ -1,9 +1,11 @@
 //! Model families, and the networks that they share. The rest of the program sees only these traits.
 
+mod batch;
 mod clip;
 mod control;
 mod controlnet;
 mod decoder;
+mod descent;
 mod embedding;
 mod flow;
 mod flux;
@@ -28,6 +30,8 @@ mod vae;
 mod wording;
 mod z_image;
 
+pub use batch::{Batch, Example, Framing};
+pub use descent::{Descent, NoiseLevel, Stride};
 pub use guidance::Guidance;
 pub use image::{Image, Size};
 pub use wording::{KnownTexts, Wording};
@@ -40,7 +44,6 @@ use crate::nn::{Adapters, Loader, Site, Step};
 use crate::ops::Loss;
 use crate::precision::Policy;
 use crate::progress::Progress;
-use crate::random::Key;
 use crate::weights::Weights;
 use flux::Flux;
 use stable_diffusion::StableDiffusion;
@@ -132,105 +135,6 @@ pub trait ImageEncoder {
 
 pub trait ImageDecoder {
     fn decode(&self, latents: &Image) -> Result<Image>;
-}
-
-/// One picture of a batch.
-#[derive(Clone)]
-pub struct Example {
-    /// As `ImageEncoder::encode` gives it.
-    pub distribution: Image,
-    pub caption: String,
-    pub framing: Framing,
-    pub key: Key,
-    /// What its loss is multiplied by.
-    pub loss_weight: f32,
-    /// A weight from 0 to 1 for each latent, row by row.
-    pub loss_mask: Option<Vec<f32>>,
-    /// At the size in pixels of `framing.target`, as `ImageEncoder::encode` takes a picture. For a family
-    /// that `reads_references`, as that gives it.
-    pub control: Option<Image>,
-}
-
-impl Example {
-    /// For each of its latents, `ops::Loss`'s weight and knee.
-    fn loss_shapes(&self, [weight, knee]: [f32; 2]) -> impl Iterator<Item = [f32; 2]> {
-        let masked = |latent: usize| self.loss_mask.as_ref().map_or(1.0, |mask| mask[latent]);
-        (0..self.distribution.size.area()).map(move |latent| [weight * self.loss_weight * masked(latent), knee])
-    }
-}
-
-/// One replica's part of a batch.
-#[derive(Clone)]
-pub struct Batch {
-    pub examples: Vec<Example>,
-    /// That of the whole batch's first example.
-    pub key: Key,
-    /// The whole batch's examples that come before these.
-    pub before: usize,
-    /// Their share of all the examples of the step.
-    pub weight: f32,
-}
-
-impl Batch {
-    /// All of a step: `example`, `count` times.
-    pub fn of(example: Example, count: usize) -> Self {
-        Self { key: example.key, examples: vec![example; count], before: 0, weight: 1.0 }
-    }
-}
-
-/// How a picture came to have its training size.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Framing {
-    pub original: Size,
-    /// What was cut from the left and the top, after resizing.
-    pub crop: (usize, usize),
-    pub target: Size,
-}
-
-impl Framing {
-    pub fn whole(size: Size) -> Self {
-        Self { original: size, crop: (0, 0), target: size }
-    }
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct NoiseLevel {
-    pub sigma: f32,
-    pub timestep: f32,
-}
-
-/// One step of a sampler.
-#[derive(Clone, Copy, Debug)]
-pub struct Stride {
-    pub from: NoiseLevel,
-    /// The sigma at which it ends.
-    pub to: f32,
-    /// What the latents are then multiplied by, if the next stride does not start there.
-    pub carry: f32,
-}
-
-/// The way from noise to a picture.
-pub struct Descent {
-    /// What unit noise is multiplied by, to start.
-    pub start: f32,
-    pub strides: Vec<Stride>,
-    /// What the clean latents are multiplied by at a sigma.
-    pub signal: fn(f32) -> f32,
-    /// Makes latents of a size from noise, in the order in which the family's pipeline draws it.
-    pub arrange_noise: fn(Size, &[f32]) -> Image,
-}
-
-impl Descent {
-    /// Through `levels`, from the most noise to the least, and then to none.
-    fn through(start: f32, levels: &[NoiseLevel]) -> Self {
-        let ends = levels.iter().skip(1).map(|level| level.sigma).chain([0.0]);
-        Self {
-            start,
-            signal: |_| 1.0,
-            arrange_noise: Image::from_planes,
-            strides: levels.iter().zip(ends).map(|(&from, to)| Stride { from, to, carry: 1.0 }).collect(),
-        }
-    }
 }
 
 /// What a picture is drawn from.

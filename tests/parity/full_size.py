@@ -14,6 +14,7 @@ from pathlib import Path
 import torch
 from accelerate import init_empty_weights
 from diffusers import StableDiffusionXLPipeline, UNet2DConditionModel
+from safetensors.torch import load_file
 
 import sdxl
 
@@ -77,6 +78,9 @@ def load_adapter_or_exit(pipeline: StableDiffusionXLPipeline, adapter: Path) -> 
     with warnings.catch_warnings(record=True, action="always") as raised:
         pipeline.load_lora_weights(adapter.parent, weight_name=adapter.name, local_files_only=True)
     messages = [record.getMessage() for record in logged.buffer] + [str(w.message) for w in raised]
+    # diffusers says this of any adapter that leaves the text encoders alone.
+    if not any(name.startswith(("text_encoder", "lora_te")) for name in load_file(adapter)):
+        messages = [message for message in messages if "No LoRA keys associated to CLIP" not in message]
     if messages:
         sys.exit("\n".join([f"{adapter} loads with warnings:", *messages]))
 

@@ -32,7 +32,7 @@ def main() -> None:
         )
         base = later.call(pipeline, family, "cat", 3.5, num_inference_steps=2)
         # The layers of diffusers' script, and every Linear in the blocks.
-        for flags in ["--lora_layers default --learning_rate 0.05", ""]:
+        for flags in ["--lora_layers default --learning_rate 0.2", "--learning_rate 0.05"]:
             with tempfile.TemporaryDirectory() as scratch:
                 for line in [
                     f"{TRAIN} --pretrained_model_name_or_path {model} --output_dir {scratch} {flags}",
