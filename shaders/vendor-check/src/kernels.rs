@@ -49,8 +49,9 @@ pub fn list() -> List {
             list.add(loss::loss::Loss::new, UNITS, (smooth, element));
         }
         // An adapter's convolution, and a weight that an adapter built.
-        list.add(weight_gradient::weight_gradient::WeightGradient::new, UNITS, (false, [F32, element, F32]));
-        list.add(matmul::matmul::Matmul::new, UNITS, (true, element == F16, [element, F32, element]));
+        list.add(weight_gradient::weight_gradient::WeightGradient::new, UNITS, (Sums::Wide, [F32, element, F32]));
+        let summed = if element == F16 { Sums::Packed } else { Sums::Wide };
+        list.add(matmul::matmul::Matmul::new, UNITS, (true, summed, [element, F32, element]));
         list.add(scale_columns::scale_columns::ScaleColumns::new, UNITS, (element,));
         list.add(gather_rows::gather_rows::GatherRows::new, UNITS, (element,));
         for (normalises, backward) in [(false, false), (true, false), (true, true)] {
