@@ -116,9 +116,20 @@ pub fn gather_rows(tape: &Tape, x: &Var, picks: &[usize]) -> Var {
         GatherRows { x, picks: &x.device().upload(&table, 4, DType::F32), out: &out }.run();
         out
     };
-    let mut places = vec![usize::MAX; x.value.rows()];
-    picks.iter().enumerate().filter(|&(_, &row)| row < x.value.rows()).for_each(|(place, &row)| places[row] = place);
+    let places = places_in(picks, x.value.rows());
     tape.record_one(gather(&x.value, picks), x.gradient.clone(), move |gradient, to_x| {
         to_x.add(gather(&gradient, &places))
     })
+}
+
+/// Undoes `gather_rows`: each row of `x` goes to its pick among `rows` rows, and the others are zeros.
+pub fn scatter_rows(tape: &Tape, x: &Var, picks: &[usize], rows: usize) -> Var {
+    gather_rows(tape, x, &places_in(picks, rows))
+}
+
+/// For each of `rows` rows, its place in `picks`, or one that no tensor has.
+fn places_in(picks: &[usize], rows: usize) -> Vec<usize> {
+    let mut places = vec![usize::MAX; rows];
+    picks.iter().enumerate().filter(|&(_, &row)| row < rows).for_each(|(place, &row)| places[row] = place);
+    places
 }

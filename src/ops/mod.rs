@@ -23,7 +23,7 @@ pub use algebra::{add, contract, multiply, outer_product, parameter, stack_rows}
 pub use attention::{Heads, attention, biased_attention};
 pub use kernels::{Activation, Axis, Gate};
 pub use layout::{
-    cast, clear, convert, copy, gather_rows, join_columns, pick_rows, reshape, split_columns, split_rows,
+    cast, clear, convert, copy, gather_rows, join_columns, pick_rows, reshape, scatter_rows, split_columns, split_rows,
 };
 pub use loss::{Loss, SquareSum};
 pub use low_rank::{LowRank, Place, add_low_rank};

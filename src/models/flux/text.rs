@@ -10,6 +10,7 @@ use crate::adapters::{Encoder, Vocabulary};
 use crate::device::{DType, Device};
 use crate::error::{Error, Result};
 use crate::models::clip::{Clip, ClipConfig, Reading};
+use crate::models::layerwise::Tokens;
 use crate::models::t5::{self, T5};
 use crate::models::{KnownTexts, Wording, new_tokens, prompt};
 use crate::nn::{Adapters, Loader, Step};
@@ -24,9 +25,9 @@ pub struct Text {
 pub struct Reader {
     clip: Clip,
     clip_config: ClipConfig,
-    /// `None` once its outputs are `cached`, each with its number of rows.
+    /// `None` once its outputs are `cached`.
     t5: Option<T5>,
-    cached: BTreeMap<Wording, (usize, Vec<f32>)>,
+    cached: BTreeMap<Wording, Tokens>,
     t5_tokenizer: t5::Tokenizer,
     length: usize,
     /// No token attends to masked padding, so leaving it out gives the same picture with less work.
@@ -59,8 +60,7 @@ impl Reader {
         if let Some(texts) = only_texts {
             let encode = |text: &Wording| {
                 let adapters = Adapters::default();
-                let context = reader.context(&Step::plain(&Tape::off(), &adapters), text)?.value;
-                Ok((context.rows(), context.to_vec()?))
+                Tokens::download(&reader.context(&Step::plain(&Tape::off(), &adapters), text)?.value)
             };
             (reader.cached, reader.t5) = (texts.encoded(encode)?, None);
             loader.device.release_unused()?;
@@ -76,8 +76,8 @@ impl Reader {
 
     fn context<'m>(&'m self, step: &Step<'_, 'm>, text: &Wording) -> Result<Var> {
         let Some(t5) = &self.t5 else {
-            let (rows, values) = self.cached.get(text).ok_or_else(|| Error::Run("A text was not cached.".into()))?;
-            return Ok(self.upload(*rows, values));
+            let tokens = self.cached.get(text).ok_or_else(|| Error::Run("A text was not cached.".into()))?;
+            return Ok(tokens.upload(&self.device, self.wide));
         };
         let words = |part: &str| new_tokens::ids(step.adapters, Encoder::T5, part, |own| self.t5_tokenizer.words(own));
         let (words, weights) = weighted_ids(text, words)?;
@@ -90,11 +90,7 @@ impl Reader {
             (context.value.to_vec()?, t5.encode(step, &t5::frame(&[], ids.len(), true)).value.to_vec()?);
         let tokens = values.chunks_mut(t5.width()).zip(empty.chunks(t5.width())).take(self.length - 1);
         tokens.zip(weights).for_each(|((token, empty), weight)| prompt::weigh(token, empty, weight));
-        Ok(self.upload(ids.len(), &values))
-    }
-
-    fn upload(&self, rows: usize, values: &[f32]) -> Var {
-        self.device.filled(rows, self.widths[0], self.wide, |bytes| self.wide.encode(values, bytes)).into()
+        Ok(Tokens { rows: ids.len(), width: t5.width(), values }.upload(&self.device, self.wide))
     }
 }
 

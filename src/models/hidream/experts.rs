@@ -4,7 +4,7 @@ use crate::device::DType;
 use crate::error::Result;
 use crate::models::flow::feed::{Feed, Mlp};
 use crate::nn::{Builder, Linear, Step};
-use crate::ops::{Axis, Heads, Var, add, attention, contract, convert, gather_rows};
+use crate::ops::{Axis, Heads, Var, add, attention, contract, convert, gather_rows, scatter_rows};
 
 pub struct Experts {
     router: Linear,
@@ -43,9 +43,7 @@ impl Feed for Experts {
         for (index, tokens) in self.route(&shares).iter().enumerate().filter(|(_, tokens)| !tokens.is_empty()) {
             let own = convert(tape, &self.routed[index].forward(step, &gather_rows(tape, x, tokens), wide), DType::F32);
             let weighed = weigh(step, &own, &gather_rows(tape, &shares, tokens), index);
-            let mut places = vec![usize::MAX; x.value.rows()];
-            tokens.iter().enumerate().for_each(|(place, &token)| places[token] = place);
-            sum = add(tape, &sum, &gather_rows(tape, &weighed, &places), 1.0);
+            sum = add(tape, &sum, &scatter_rows(tape, &weighed, tokens, x.value.rows()), 1.0);
         }
         convert(tape, &sum, wide)
     }
