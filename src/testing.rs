@@ -7,7 +7,7 @@ use serde_json::Value;
 use crate::config::{Backend, DeviceChoice, Given, Options, StepPlan};
 use crate::device::{self, Device};
 use crate::error::Problems;
-use crate::ops::check::relative_error;
+use crate::ops::check::{offered, relative_error};
 use crate::weights::{Weights, read_json};
 
 /// Defines each test twice: `NAME::cpu`, and `NAME::gpu`, which `tests/run` includes where there is a GPU.
@@ -35,7 +35,7 @@ pub(crate) use on_each_device;
 
 pub fn gpu() -> Device {
     let device = device::open(DeviceChoice { backend: Backend::Wgpu, index: 0 }).unwrap();
-    device.fast_kernels().set(device.offered_kernels(device::DType::F16));
+    device.fast_kernels().set(offered(&device, device::DType::F16));
     device
 }
 

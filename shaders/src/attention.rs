@@ -1,8 +1,9 @@
-//! Attention in tiles, with a running softmax: the score matrix is never stored.
+//! Attention in tiles, with a running softmax, for devices without matrix cores. The scores are never stored.
 
 use cubecl::prelude::*;
 
 use crate::Sums;
+use crate::heads::{HIDDEN, Heads, Operand};
 use crate::matrix::{Matrix, Quad, Region, lane_max, lane_sum, splat, zeros};
 pub use crate::tile::Tiling;
 use crate::tile::{multiply, place_of_sum, stage, stage_right, stage_right_transposed};
@@ -11,64 +12,16 @@ use crate::tile::{multiply, place_of_sum, stage, stage_right, stage_right_transp
 pub const SIDE: usize = 64;
 pub(crate) const SIDE_QUADS: usize = SIDE / 4;
 const UNITS_ACROSS: usize = 8;
-/// Stands in for minus infinity, which fast math may not keep.
-const HIDDEN: f32 = -1e30;
 
 /// Tiles that fit 32 KiB of shared memory, for values of `value_bytes`.
 pub const fn tiling(value_bytes: usize, summed: Sums) -> Tiling {
     Tiling { units_across: UNITS_ACROSS, rows_per_unit: 8 / value_bytes, depth: SIDE, summed }
 }
 
-/// The sizes of one attention. Launch (row tiles, heads * slices of a head, samples) cubes.
-#[derive(CubeLaunch, CubeType)]
-pub struct Heads {
-    pub count: usize,
-    /// Quads in a head.
-    pub width: usize,
-    pub queries: usize,
-    pub keys: usize,
-    /// A query sees no later key.
-    #[cube(comptime)]
-    pub causal: bool,
-    /// For each head, what is added to a score by how far its key lies after its query.
-    pub biases: Box<[f32]>,
-    /// Values from one head's biases to the next's.
-    pub bias_pitch: usize,
-    #[cube(comptime)]
-    pub biased: bool,
-    pub scale: f32,
-    /// The row tile at which this band starts.
-    pub first_tile: usize,
-}
-
+/// This cube's head, of `count`, and the first quad of it that the cube writes.
 #[cube]
-impl Heads {
-    /// This cube's sample and head, in a matrix with `rows` rows a sample.
-    pub fn region(&self, rows: usize) -> Region {
-        let head = CUBE_POS_Y as usize % self.count;
-        Region { row: CUBE_POS_Z as usize * rows, quad: head * self.width, rows, width: self.width }
-    }
-
-    /// The first quad of the head that this cube writes.
-    pub fn slice(&self) -> usize {
-        CUBE_POS_Y as usize / self.count * SIDE_QUADS
-    }
-
-    /// Where this cube's sample and head keep a figure about `query`.
-    pub fn figure(&self, query: usize) -> usize {
-        let head = CUBE_POS_Z as usize * self.count + CUBE_POS_Y as usize % self.count;
-        head * self.queries + min(query, self.queries - 1)
-    }
-
-    /// What is added to a score, beside `otherwise`: its bias, or what hides a key that comes after its query.
-    pub fn mask(&self, query: usize, key: usize, otherwise: f32) -> f32 {
-        let mut added = otherwise;
-        if comptime![self.biased] {
-            let distance = min(key, self.keys - 1) + self.queries - 1 - min(query, self.queries - 1);
-            added += self.biases[CUBE_POS_Y as usize % self.count * self.bias_pitch + distance];
-        }
-        if comptime![self.causal] { select(key > query, HIDDEN, added) } else { added }
-    }
+pub(crate) fn head_and_slice(count: usize) -> (usize, usize) {
+    (CUBE_POS_Y as usize % count, CUBE_POS_Y as usize / count * SIDE_QUADS)
 }
 
 /// This unit's share of the dot products of one tile of `own` rows with one tile of `other` rows.
@@ -120,18 +73,22 @@ pub(crate) fn weigh_rows<E: Float>(
 }
 
 /// Writes `softmax(scale * q * k') * v`, and each query's log of the softmax's denominator.
+/// Launch (row tiles, heads * slices of a head, samples) cubes.
 #[cube(launch_unchecked)]
-pub fn attention<E: Float>(
+pub fn attention<E: Float, O: Float>(
     q: &Matrix<E>,
     k: &Matrix<E>,
     v: &Matrix<E>,
-    out: &mut Matrix<E>,
+    out: &mut Matrix<O>,
     log_sums: &mut [f32],
     heads: &Heads,
     #[comptime] tiling: Tiling,
-    #[define(E)] _type: ElemType,
+    #[define(E, O)] _types: [ElemType; 2],
 ) {
-    let (queries, keys) = (heads.region(heads.queries), heads.region(heads.keys));
+    let (head, slice) = head_and_slice(heads.count);
+    let queries = heads.of_queries(head);
+    let keys = heads.of_seen_keys(head);
+    let scale = heads.score_scale(head);
     let first_query = (heads.first_tile + CUBE_POS_X as usize) * comptime![tiling.rows()];
     let mut left = Shared::<[Quad<E>]>::new_slice(comptime![tiling.rows() * tiling.left_pitch()]);
     let mut right = Shared::<[Quad<E>]>::new_slice(SIDE * SIDE_QUADS);
@@ -148,19 +105,14 @@ pub fn attention<E: Float>(
         totals[i] = 0.0f32;
     }
 
-    for tile in 0..heads.keys.div_ceil(SIDE) {
+    for tile in 0..keys.rows.div_ceil(SIDE) {
         let first_key = tile * SIDE;
         let mut scores = dot_rows::<E>(q, &queries, first_query, k, &keys, first_key, &mut left, &mut right, tiling);
         #[unroll]
         for i in 0..comptime![tiling.sums()] {
             let (row, quad) = place_of_sum(i, tiling);
-            let mut masks = splat(0.0f32);
-            #[unroll]
-            for lane in 0..4usize {
-                let key = first_key + quad * 4 + lane;
-                masks.insert(lane, heads.mask(first_query + row, key, select(key < heads.keys, 0.0f32, HIDDEN)));
-            }
-            scores[i] = fma(scores[i], splat(heads.scale), masks);
+            let masks = heads.masks(head, first_query + row, first_key + quad * 4, keys.rows);
+            scores[i] = fma(scores[i], splat(scale), masks);
         }
         #[unroll]
         for i in 0..tiling.rows_per_unit {
@@ -185,7 +137,7 @@ pub fn attention<E: Float>(
             }
             totals[i] = totals[i] * fade + lane_sum(scores[i * 2] + scores[i * 2 + 1]);
         }
-        weigh_rows::<E>(&scores, v, &keys, first_key, heads.slice(), &mut left, &mut right, &mut sums, tiling);
+        weigh_rows::<E>(&scores, v, &keys, first_key, slice, &mut left, &mut right, &mut sums, tiling);
     }
 
     #[unroll]
@@ -203,12 +155,13 @@ pub fn attention<E: Float>(
             total += shares[row * UNITS_ACROSS + other];
         }
         let query = first_query + row;
+        let factor = splat(heads.scale_of(Operand::V, head) / total);
         #[unroll]
         for half in 0..2usize {
-            out.set_in(&queries, query, heads.slice() + quad + half, sums[i * 2 + half] / splat(total));
+            out.set_in(&queries, query, slice + quad + half, sums[i * 2 + half] * factor);
         }
-        if share == 0 && heads.slice() == 0 && query < heads.queries {
-            log_sums[heads.figure(query)] = peaks[i] + total.ln();
+        if share == 0 && slice == 0 && query < heads.queries {
+            log_sums[heads.of_query(head, query)] = peaks[i] + total.ln();
         }
     }
 }

@@ -1,10 +1,11 @@
-//! The tiled product behind every frozen Linear and convolution, forward and backward.
+//! The tiled product behind every Linear and convolution, forward and backward, without matrix cores.
 
 use cubecl::prelude::*;
 
 use crate::Sums;
 use crate::UNITS;
-use crate::matrix::{Matrix, Quad, Region, splat, zeros};
+use crate::epilogue::Epilogue;
+use crate::matrix::{Matrix, Quad, splat, zeros};
 use crate::tile::{Tiling, multiply, place_of_sum, stage_right, stage_right_transposed};
 use crate::window::Window;
 
@@ -19,7 +20,7 @@ pub(crate) const fn tiling(summed: Sums) -> Tiling {
 const DEPTH_QUADS: usize = 8;
 const LOADS: usize = TILE * DEPTH_QUADS / UNITS;
 
-/// `out = scale * windows(x) * weight + bias + addend[row / addend_repeat]`.
+/// `out = epilogue(windows(x) * weight)`.
 ///
 /// `weight` is `[outputs, taps * inputs]`. With `transposed` the product maps inputs to outputs;
 /// without, it maps outputs back to inputs and visits the taps in reverse.
@@ -28,12 +29,9 @@ const LOADS: usize = TILE * DEPTH_QUADS / UNITS;
 pub fn matmul<E: Float, W: Float, O: Float>(
     x: &Matrix<E>,
     weight: &Matrix<W>,
-    bias: &Matrix<f32>,
-    addend: &Matrix<O>,
+    epilogue: &Epilogue<O>,
     out: &mut Matrix<O>,
     window: &Window,
-    scale: f32,
-    addend_repeat: usize,
     first_row: usize,
     #[comptime] transposed: bool,
     #[comptime] summed: Sums,
@@ -60,9 +58,7 @@ pub fn matmul<E: Float, W: Float, O: Float>(
             widths[i] = select(inside && row < out.rows, x.width, 0usize);
             starts[i] = source * x.pitch;
         }
-        let width = weight.width / taps;
-        let quad = if transposed { tap * width } else { (taps - 1 - tap) * width };
-        let region = Region { row: 0usize, quad, rows: weight.rows, width };
+        let region = weight.of_tap(tap, taps, transposed);
 
         for step in 0..x.width.div_ceil(DEPTH_QUADS) {
             let term = step * DEPTH_QUADS;
@@ -86,9 +82,31 @@ pub fn matmul<E: Float, W: Float, O: Float>(
 
     #[unroll]
     for i in 0..comptime![tiling.sums()] {
-        let (row, quad) = place_of_sum(i, tiling);
-        let (row, quad) = (first_row + row, first_quad + quad);
-        let added = bias.get(0usize, quad) + addend.get(row / addend_repeat, quad);
-        out.set(row, quad, fma(sums[i], splat(scale), added));
+        let (row, _) = place_of_sum(i, tiling);
+        sums[i] *= splat(epilogue.row_scale(first_row + row));
+    }
+    for components in 0..epilogue.hidden.width {
+        #[unroll]
+        for half in 0..2usize {
+            let (_, quad) = place_of_sum(half, tiling);
+            let factors = epilogue.factors.block(components, first_quad + quad);
+            #[unroll]
+            for down in 0..tiling.rows_per_unit {
+                let i = comptime![down * 2 + half];
+                let (row, _) = place_of_sum(i, tiling);
+                let hidden = epilogue.hidden.get(first_row + row, components);
+                #[unroll]
+                for lane in 0..4usize {
+                    sums[i] = fma(splat(hidden.extract(lane)), factors[lane], sums[i]);
+                }
+            }
+        }
+    }
+    #[unroll]
+    for i in 0..comptime![tiling.sums()] {
+        let (down, across) = place_of_sum(i, tiling);
+        let row = first_row + down;
+        let quad = first_quad + across;
+        out.set(row, quad, sums[i] + epilogue.added(row, quad));
     }
 }

@@ -33,16 +33,42 @@ pub struct Region {
 #[cube]
 impl<E: Float> Matrix<E> {
     /// The quad `offset` after the first, or zero, for a matrix that has rows. It has no branch, so
-    /// that a unit's loads overlap, and multiplies, which masks two fp16 values at once.
+    /// that a unit's loads overlap.
     pub fn read_if(&self, inside: bool, offset: usize) -> Quad<E> {
-        let value = self.data[self.start + select(inside, offset, 0usize)];
-        value * Quad::<E>::new(select(inside, E::new(1.0f32), E::new(0.0f32)))
+        masked::<E>(self.data[self.start + select(inside, offset, 0usize)], inside)
     }
 
     pub fn get(&self, row: usize, quad: usize) -> Quad<f32> {
         let inside = row < self.rows && quad < self.width;
         let value = self.data[select(inside, self.start + row * self.pitch + quad, 0usize)];
         select(inside, Quad::<f32>::cast_from(value), splat(0.0f32))
+    }
+
+    /// The first value of a row of scales, or 1 where there is none.
+    pub fn scale(&self, row: usize) -> f32 {
+        select(row < self.rows, self.get(row, 0usize).extract(0usize), 1.0f32)
+    }
+
+    /// A quad of a row of gains, or ones where there is none.
+    pub fn gain(&self, quad: usize) -> Quad<f32> {
+        select(self.rows == 0, splat(1.0f32), self.get(0usize, quad))
+    }
+
+    pub fn whole(&self) -> Region {
+        Region { row: 0usize, quad: 0usize, rows: self.rows, width: self.width }
+    }
+
+    /// A weight's columns for one of its `taps`. Unless it is `transposed`, they are visited in reverse.
+    pub fn of_tap(&self, tap: usize, taps: usize, #[comptime] transposed: bool) -> Region {
+        let width = self.width / taps;
+        let quad = if transposed { tap * width } else { (taps - 1 - tap) * width };
+        Region { row: 0usize, quad, rows: self.rows, width }
+    }
+
+    /// The offset of `row` and `quad` of `region`, and how many rows of the region are left from there.
+    pub fn corner(&self, region: &Region, row: usize, quad: usize) -> (usize, usize) {
+        let rows = select(quad < region.width, max(region.rows, row) - row, 0usize);
+        ((region.row + row) * self.pitch + region.quad + quad, rows)
     }
 
     pub fn set(&mut self, row: usize, quad: usize, value: Quad<f32>) {
@@ -63,6 +89,12 @@ impl<E: Float> Matrix<E> {
 pub(crate) fn own_place(width: usize) -> (usize, usize) {
     let index = CUBE_POS * UNITS + UNIT_POS as usize;
     (index / width, index % width)
+}
+
+/// Zeros unless it is `kept`. Multiplying masks two fp16 values at once.
+#[cube]
+pub(crate) fn masked<E: Float>(quad: Quad<E>, kept: bool) -> Quad<E> {
+    quad * Quad::<E>::new(select(kept, E::new(1.0f32), E::new(0.0f32)))
 }
 
 #[cube]

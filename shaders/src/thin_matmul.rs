@@ -30,6 +30,35 @@ fn block<E: Float>(source: &Matrix<E>, down: usize, across: usize, #[comptime] t
     result
 }
 
+/// `sums += left * right`, for 4 x 4 blocks.
+#[cube]
+pub(crate) fn add_block_product(left: &Array<Quad<f32>>, right: &Array<Quad<f32>>, sums: &mut Array<Quad<f32>>) {
+    #[unroll]
+    for row in 0..4usize {
+        #[unroll]
+        for lane in 0..4usize {
+            sums[row] = fma(splat(left[row].extract(lane)), right[lane], sums[row]);
+        }
+    }
+}
+
+/// Adds up the blocks of the `SPLIT` units that share `slot`. Each of its first four parts gets that row of the sum.
+#[cube]
+pub(crate) fn sum_of_parts(sums: &Array<Quad<f32>>, parts: &mut [Quad<f32>], slot: usize, part: usize) -> Quad<f32> {
+    #[unroll]
+    for i in 0..4usize {
+        parts[(part * 4 + i) * (UNITS / SPLIT) + slot] = sums[i];
+    }
+    sync_cube();
+    let mut total = splat(0.0f32);
+    if part < 4 {
+        for other in 0..SPLIT {
+            total += parts[(other * 4 + part) * (UNITS / SPLIT) + slot];
+        }
+    }
+    total
+}
+
 /// `out = scale * a * b + addend`, over `depth` quads of terms.
 ///
 /// `split` units (1 or `SPLIT`) work on each 4 x 4 block of the result.
@@ -59,13 +88,7 @@ pub fn thin_matmul<A: Float, B: Float, O: Float>(
         let term = step * split + part;
         let left = block::<A>(a, down, term, a_transposed);
         let right = block::<B>(b, term, across, b_transposed);
-        #[unroll]
-        for row in 0..4usize {
-            #[unroll]
-            for lane in 0..4usize {
-                sums[row] = fma(splat(left[row].extract(lane)), right[lane], sums[row]);
-            }
-        }
+        add_block_product(&left, &right, &mut sums);
     }
 
     if comptime![split == 1] {
@@ -76,16 +99,8 @@ pub fn thin_matmul<A: Float, B: Float, O: Float>(
         }
     } else {
         let mut parts = Shared::<[Quad<f32>]>::new_slice(UNITS * 4);
-        #[unroll]
-        for i in 0..4usize {
-            parts[(part * 4 + i) * blocks + slot] = sums[i];
-        }
-        sync_cube();
+        let total = sum_of_parts(&sums, &mut parts, slot, part);
         if part < 4 {
-            let mut total = splat(0.0f32);
-            for other in 0..split {
-                total += parts[(other * 4 + part) * blocks + slot];
-            }
             let row = down * 4 + part;
             out.set(row, across, fma(total, splat(scale), addend.get(row, across)));
         }

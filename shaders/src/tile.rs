@@ -62,13 +62,6 @@ pub fn place_of_sum(#[comptime] index: usize, #[comptime] tiling: Tiling) -> (us
     (row, unit % tiling.units_across * 2 + comptime![index % 2])
 }
 
-/// Where a unit's loads start in `source`, and how many rows of `region` are left from there.
-#[cube]
-fn corner<E: Float>(source: &Matrix<E>, region: &Region, row: usize, quad: usize) -> (usize, usize) {
-    let rows = select(quad < region.width, max(region.rows, row) - row, 0usize);
-    ((region.row + row) * source.pitch + region.quad + quad, rows)
-}
-
 /// Copies `rows` x `width` quads of `region`, from `row` and `quad` on, into a tile.
 #[cube]
 pub fn stage<E: Float, T: Float>(
@@ -86,7 +79,7 @@ pub fn stage<E: Float, T: Float>(
     let stride = comptime![units / width];
     let loads = comptime![rows / stride];
     let mut loaded = Array::<Quad<E>>::new(loads);
-    let (first, rows_left) = corner::<E>(source, region, row + down, quad + across);
+    let (first, rows_left) = source.corner(region, row + down, quad + across);
     #[unroll]
     for i in 0..loads {
         loaded[i] = source.read_if(i * stride < rows_left, first + i * stride * source.pitch);
@@ -129,7 +122,7 @@ pub fn stage_right_transposed<E: Float, T: Float>(
     let mut loaded = Array::<Quad<E>>::new(comptime![blocks * 4]);
     #[unroll]
     for block in 0..blocks {
-        let (first, rows_left) = corner::<E>(source, region, row + across * 4, quad + term + block * stride);
+        let (first, rows_left) = source.corner(region, row + across * 4, quad + term + block * stride);
         #[unroll]
         for i in 0..4usize {
             loaded[block * 4 + i] = source.read_if(i < rows_left, first + i * source.pitch);

@@ -1,5 +1,6 @@
 //! One layer's adapter on a device, with its dropout.
 
+use std::ops::Range;
 use std::rc::Rc;
 
 use rand::Rng;
@@ -7,9 +8,9 @@ use rand::Rng;
 use super::design::Design;
 use super::factor::Start;
 use crate::config::Dropout;
-use crate::device::{DType, Device, Tensor};
+use crate::device::{DType, Device};
 use crate::nn::{Adapter, Changes, Choices, Dropping};
-use crate::ops::{self, Axis, LowRank, Place, Tape, Var};
+use crate::ops::{self, Axis, LowRank, Tape, Var};
 use crate::precision::{Parameter, Parameters};
 use crate::random::{Key, Purpose};
 
@@ -89,8 +90,8 @@ impl Module {
     }
 
     /// For each row and component: neuron dropout draws for each, and rank dropout for each sample.
-    fn mask(&self, choices: Choices, near: &Tensor, components: usize) -> Option<Tensor> {
-        let (rows, width, samples) = (near.rows(), components.next_multiple_of(4), choices.dropout?.samples);
+    fn mask(&self, choices: Choices, rows: usize, components: usize) -> Option<Vec<f32>> {
+        let (width, samples) = (components.next_multiple_of(4), choices.dropout?.samples);
         let by_neuron = self.draw_kept(choices, Purpose::NeuronDropout, self.dropout.neuron, rows * width);
         let by_rank = self.draw_kept(choices, Purpose::RankDropout, self.dropout.rank, samples * width);
         let mut mask = by_neuron.or_else(|| by_rank.as_ref().map(|_| vec![1.0; rows * width]))?;
@@ -99,7 +100,7 @@ impl Module {
         {
             sample.iter_mut().zip(kept.iter().cycle()).for_each(|(value, kept)| *value *= kept);
         }
-        Some(near.device().upload(&mask, width, DType::F32))
+        Some(mask)
     }
 }
 
@@ -140,19 +141,14 @@ impl Adapter for Module {
         }
     }
 
-    fn add_to_output(&self, tape: &Tape, choices: Choices, x: &Var, y: Var, place: Place) -> Var {
+    fn low_rank(&self, choices: Choices, rows: usize, columns: Range<usize>) -> Option<LowRank> {
         if self.is_dropped(choices) {
-            return y;
+            return None;
         }
         // DyLoRA (Valipour et al., arXiv 2210.07558): the first components stand alone, at their own scale.
         let rank = components(self.factors[0].values().rows(), choices.rank.unwrap_or((1, 1)));
         let [down, up] = [0, 1].map(|index| self.factors[index].first_rows(rank));
-        let factors = LowRank {
-            down,
-            up,
-            scale: self.design.alpha * self.strength / rank as f32,
-            mask: self.mask(choices, &y.value, rank),
-        };
-        ops::add_low_rank(tape, x, y, place, factors)
+        let scale = self.design.alpha * self.strength / rank as f32;
+        Some(LowRank { down, up, scale, mask: self.mask(choices, rows, rank), columns })
     }
 }

@@ -2,45 +2,57 @@
 
 use std::path::PathBuf;
 
+use clap::builder::PossibleValuesParser;
 use clap::{ArgMatches, Args, Command, value_parser};
 use indicatif::BinaryBytes;
 
 use super::{Console, compare, flags};
-use crate::config::Options;
-use crate::error::{Problems, Result};
+use crate::config::{Backend, Options};
+use crate::error::{Error, Problems, Result};
 use crate::models::{Checkpoint, Size};
 use crate::progress::Progress;
 use crate::replicas::{Replicas, launch};
 use crate::train::{Bench, Timing, open_device};
 
-const REFERENCE_RUN: &str = include_str!("../../configs/sdxl-dylora-12gb.toml");
-const FLUX_RUN: &str = include_str!("../../configs/flux-lora-12gb.toml");
+/// What `--family` calls each size, what its family calls itself, and the config whose step is timed.
+const RUNS: [(&str, &str, &str); 9] = [
+    ("sdxl", "SDXL", include_str!("../../configs/sdxl-dylora-12gb.toml")),
+    ("sd15", "SD 1.5", include_str!("../../configs/sd15-lora-4gb.toml")),
+    ("flux1", "Flux", include_str!("../../configs/flux-lora-12gb.toml")),
+    ("flux2", "Flux.2", include_str!("../../configs/flux2-lora-12gb.toml")),
+    ("klein-4b", "Flux.2 Klein", include_str!("../../configs/klein-4b-lora-12gb.toml")),
+    ("klein-9b", "Flux.2 Klein", include_str!("../../configs/klein-9b-lora-12gb.toml")),
+    ("z-image", "Z-Image", include_str!("../../configs/z-image-lora-12gb.toml")),
+    ("qwen-image", "Qwen-Image", include_str!("../../configs/qwen-image-lora-12gb.toml")),
+    ("hidream", "HiDream", include_str!("../../configs/hidream-lora-12gb.toml")),
+];
 const CONTROL_RUN: &str = "resolution = 1024\nmixed_precision = 'fp16'\nlearning_rate = 1e-5";
+const STEPS: u16 = 3;
 
-/// Time the reference run's step: SDXL at full size, with random weights
-#[derive(Args)]
+/// Time a training step of a model at full size, with random weights
+#[derive(Args, Default)]
 struct Arguments {
+    /// The model, as its preset in configs/ trains it [default: sdxl]
+    #[arg(long, value_parser = PossibleValuesParser::new(RUNS.map(|(name, ..)| name)))]
+    family: Option<String>,
+    /// Time this model instead, with its family's preset
+    #[arg(long, conflicts_with = "family")]
+    model: Option<PathBuf>,
+    /// How many double and single blocks flux1 has [default: 19 38]
+    #[arg(long, num_args = 2, value_names = ["DOUBLE", "SINGLE"], requires = "family", conflicts_with = "model", value_parser = value_parser!(u8).range(1..=38))]
+    blocks: Vec<u8>,
     /// Steps to time, after one that warms up
-    #[arg(long, default_value_t = 3, value_parser = value_parser!(u16).range(1..))]
+    #[arg(long, default_value_t = STEPS, value_parser = value_parser!(u16).range(1..))]
     steps: u16,
     /// Also give the time and rate of each kind of op
     #[arg(long)]
     ops: bool,
-    /// Time a plain LoRA instead of the DyLoRA
+    /// Time a plain LoRA instead of SDXL's DyLoRA
     #[arg(long)]
     lora: bool,
-    /// Time a control network instead of the DyLoRA, with AdamW
+    /// Time a control network instead, with AdamW
     #[arg(long, value_parser = ["controlnet", "lllite"], conflicts_with = "lora")]
     control: Option<String>,
-    /// Time Flux.1 instead, as configs/flux-lora-12gb.toml trains it
-    #[arg(long, conflicts_with_all = ["lora", "control"])]
-    flux: bool,
-    /// How many double and single blocks that has [default: 19 38]
-    #[arg(long, num_args = 2, value_names = ["DOUBLE", "SINGLE"], requires = "flux", conflicts_with = "model", value_parser = value_parser!(u8).range(1..=38))]
-    blocks: Vec<u8>,
-    /// Time this model instead
-    #[arg(long)]
-    model: Option<PathBuf>,
     /// Time nothing, and set files written by `bench --json` side by side
     #[arg(long, num_args = 1.., value_name = "FILE")]
     compare: Vec<PathBuf>,
@@ -53,7 +65,7 @@ pub fn command() -> Command {
     );
     command
         .mut_arg("mixed_precision", |flag| flag.help("One of: no, fp16, bf16. Default: fp16."))
-        .mut_arg("resolution", |flag| flag.help("Default: 1024; 768 for Flux."))
+        .mut_arg("resolution", |flag| flag.help("Default: the preset's, such as 1024 for sdxl and 768 for flux1."))
 }
 
 pub fn run(matches: &ArgMatches, console: &Console) -> Result<()> {
@@ -61,45 +73,82 @@ pub fn run(matches: &ArgMatches, console: &Console) -> Result<()> {
     if !arguments.compare.is_empty() {
         return compare::run(&arguments.compare, console);
     }
-    let as_lora = if arguments.lora { "[plain]\nnetwork_module = 'networks.lora'\nnetwork_args = []" } else { "" };
-    let run = match &arguments.control {
-        Some(module) => format!("network_module = '{module}'\n{CONTROL_RUN}"),
-        None if arguments.flux => FLUX_RUN.to_owned(),
-        None => format!("{REFERENCE_RUN}\n{as_lora}"),
-    };
-    let options = flags::options(&run, matches)?;
-    let lead = |replicas: &Replicas| time(&arguments, &options, replicas, console);
-    launch(options.devices().listed.len(), lead, |replicas| time(&arguments, &options, replicas, &Console::mute()))
+    if let Some(timing) = measure(&arguments, "", matches, console)? {
+        console.result(&timing, &describe(&timing));
+    }
+    Ok(())
 }
 
-fn time(arguments: &Arguments, options: &Options, replicas: &Replicas, console: &Console) -> Result<()> {
+/// `bench --family NAME --ops` at 1024 px, with the option flags in `matches`.
+pub fn of_family(name: &str, matches: &ArgMatches, console: &Console) -> Result<Timing> {
+    let arguments = Arguments { family: Some(name.to_owned()), steps: STEPS, ops: true, ..Arguments::default() };
+    let timing = measure(&arguments, "[full]\nresolution = 1024", matches, console)?;
+    timing.ok_or_else(|| Error::Run("Only the first replica has a timing.".into()))
+}
+
+impl Arguments {
+    fn checkpoint(&self, console: &Console) -> Result<Checkpoint> {
+        match (&self.model, self.family.as_deref(), &self.blocks[..]) {
+            (Some(model), ..) => Checkpoint::open(&model.into(), console),
+            (None, Some("flux1"), &[double, single]) => Checkpoint::random_flux([double, single].map(usize::from)),
+            (None, family, []) => Checkpoint::random(family.unwrap_or("sdxl")),
+            _ => Err(Error::input("--blocks shortens only --family flux1. Remove it.")),
+        }
+    }
+
+    /// In TOML.
+    fn config(&self, checkpoint: &Checkpoint) -> String {
+        if let Some(module) = &self.control {
+            return format!("network_module = '{module}'\n{CONTROL_RUN}");
+        }
+        let own = checkpoint.family.facts().name;
+        let is_asked =
+            |&(name, family, _): &(&str, &str, &str)| self.family.as_ref().map_or(own == family, |asked| asked == name);
+        let (.., preset) = RUNS.into_iter().find(is_asked).unwrap_or(RUNS[0]);
+        let as_lora = if self.lora { "[plain]\nnetwork_module = 'networks.lora'\nnetwork_args = []" } else { "" };
+        format!("{preset}\n{as_lora}")
+    }
+}
+
+/// `more` is TOML that overrides the preset.
+fn measure(arguments: &Arguments, more: &str, matches: &ArgMatches, console: &Console) -> Result<Option<Timing>> {
+    // A wrong flag is refused before a model is downloaded.
+    flags::options("", matches)?;
+    let checkpoint = arguments.checkpoint(console)?;
+    let options = flags::options(&format!("{}\n{more}", arguments.config(&checkpoint)), matches)?;
+    let mut timing = None;
+    let lead = |replicas: &Replicas| time(arguments, &options, &checkpoint, replicas, console).map(|own| timing = own);
+    let follow = |replicas: &Replicas| {
+        let console = Console::mute();
+        time(arguments, &options, &arguments.checkpoint(&console)?, replicas, &console).map(drop)
+    };
+    launch(options.devices().listed.len(), lead, follow)?;
+    Ok(timing)
+}
+
+fn time(
+    arguments: &Arguments,
+    options: &Options,
+    checkpoint: &Checkpoint,
+    replicas: &Replicas,
+    console: &Console,
+) -> Result<Option<Timing>> {
     let mut problems = Problems::default();
-    let ((width, height), plan) = (options.resolution(&mut problems), options.step(&mut problems));
-    let checkpoint = match (&arguments.model, &arguments.blocks[..]) {
-        (Some(model), _) => Checkpoint::open(&model.into(), console),
-        (None, &[double, single]) => Checkpoint::random_flux([double, single].map(usize::from)),
-        (None, _) if arguments.flux => Checkpoint::random_flux([19, 38]),
-        (None, _) => Checkpoint::random_sdxl(),
-    }?;
+    let (width, height) = options.resolution(&mut problems);
+    let mut plan = options.step(&mut problems);
+    checkpoint.fit(&mut plan.network, &mut problems);
+    plan.caches_text |= checkpoint.family.facts().text_values.is_none();
     problems.keep(checkpoint.family.facts().check_sides("--resolution", &[width, height]));
     problems.finish()?;
     let device = open_device(&options.devices(), replicas)??;
     console.note(&format!("Device: {}", device.description()));
 
-    let bench = Bench {
-        checkpoint: &checkpoint,
-        device: &device,
-        replicas,
-        plan,
-        memory: options.memory(),
-        size: Size { width, height },
-    };
-    let timing = bench.run(arguments.steps.into(), arguments.ops, console)?;
-    timing.iter().for_each(|timing| console.result(timing, &describe(timing)));
-    Ok(())
+    let bench =
+        Bench { checkpoint, device: &device, replicas, plan, memory: options.memory(), size: Size { width, height } };
+    bench.run(arguments.steps.into(), arguments.ops, console)
 }
 
-fn describe(timing: &Timing) -> String {
+pub fn describe(timing: &Timing) -> String {
     let Timing {
         resolution,
         compute_dtype,
@@ -120,6 +169,14 @@ fn describe(timing: &Timing) -> String {
             BinaryBytes(timing.peak_bytes)
         ),
     ];
+    if timing.backend != Backend::Cpu {
+        lines.push(format!(
+            "{:.3} s of it on the host, {:.1}% of the work on matrix cores, {} allocated",
+            timing.host_seconds,
+            100.0 * timing.matrix_core_share,
+            BinaryBytes(timing.allocated_bytes)
+        ));
+    }
     if timing.quantize != "none" || timing.offloaded_bytes > 0 {
         lines.insert(1, format!("quantize {}, {} offloaded", timing.quantize, BinaryBytes(timing.offloaded_bytes)));
     }

@@ -105,9 +105,11 @@ impl Progress for Console {
         bar.set_message(detail.to_owned());
         if !io::stderr().is_terminal() && self.last_logged.get().elapsed() >= LOG_INTERVAL {
             let (done, total) = (bar.position(), bar.length().unwrap_or_default());
-            let left = (done > 0).then(|| bar.elapsed().mul_f64(total.saturating_sub(done) as f64 / done as f64));
+            let left =
+                (done > 0 && total > 0).then(|| bar.elapsed().mul_f64(total.saturating_sub(done) as f64 / done as f64));
             let left = left.map(|left| format!(", {} left", HumanDuration(left))).unwrap_or_default();
-            self.note(&format!("{}{left}", format!("{} {done}/{total} {detail}", bar.prefix()).trim_end()));
+            let count = if bar.length().is_some() { format!(" {done}/{total}") } else { String::new() };
+            self.note(&format!("{}{left}", format!("{}{count} {detail}", bar.prefix()).trim_end()));
             self.last_logged.set(Instant::now());
         }
     }

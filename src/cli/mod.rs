@@ -9,11 +9,13 @@ mod devices;
 mod doctor;
 mod extract;
 mod flags;
+mod full_report;
 mod init;
 mod inspect;
 mod manual;
 mod sample;
 mod train;
+mod watchdog;
 
 use std::ffi::OsString;
 use std::process::ExitCode;

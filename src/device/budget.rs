@@ -1,13 +1,22 @@
 //! How much memory a piece of work needs, and whether a device has it.
 
+use std::cell::RefCell;
+
 use indicatif::BinaryBytes;
 
 use super::{Device, Engine, host};
 use crate::error::{Error, Result};
 
+/// A GPU gets this part more than its rehearsal took: for its kernels' scratch space, and for steps of other sizes,
+/// which leave other gaps.
+const MARGIN: u64 = 128;
+
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Footprint {
+    /// Of the tensors alone.
     pub peak_bytes: u64,
+    /// With the gaps between them, and `MARGIN`.
+    pub needed_bytes: u64,
     largest_tensor_bytes: u64,
     /// What is offloaded to the host's memory.
     host_bytes: u64,
@@ -25,9 +34,11 @@ impl Device {
         let stand_in = self.rehearsal();
         let result = work(&stand_in)?;
         let meter = stand_in.meter();
+        let extent = stand_in.0.arena.as_ref().map(|arena| arena.borrow().extent_bytes);
         Ok((
             Footprint {
                 peak_bytes: meter.peak_bytes.get(),
+                needed_bytes: extent.map_or(meter.peak_bytes.get(), |bytes| bytes + bytes / MARGIN),
                 largest_tensor_bytes: meter.largest_tensor_bytes.get(),
                 host_bytes: meter.peak_host_bytes.get(),
             },
@@ -39,7 +50,7 @@ impl Device {
         self.0.sharers.set(replicas as u64);
     }
 
-    /// Without a `limit`, this replica's share of what is free, less a twentieth for what the allocator wastes.
+    /// Without a `limit`, this replica's share of what is free, less a twentieth for the driver's own use.
     pub fn budget(&self, limit: Option<u64>) -> Budget<'_> {
         Budget {
             device: self,
@@ -58,7 +69,7 @@ pub struct Fit {
 
 impl Budget<'_> {
     pub fn holds(&self, footprint: Footprint) -> bool {
-        footprint.peak_bytes <= self.bytes
+        footprint.needed_bytes <= self.bytes
             && footprint.largest_tensor_bytes <= self.device.description().max_buffer_bytes
     }
 
@@ -99,11 +110,11 @@ impl Budget<'_> {
         }
     }
 
-    /// Refuses `work` that does not fit. `advice` says what would make it smaller.
+    /// Refuses `work` that does not fit, or else has the device make room for it. `advice` says what would make it smaller.
     pub fn admit(&self, work: &str, footprint: Footprint, advice: impl FnOnce() -> String) -> Result<()> {
         let (name, most) = (&self.device.description().name, self.device.description().max_buffer_bytes);
-        let (needed, budget) = (BinaryBytes(footprint.peak_bytes), BinaryBytes(self.bytes));
-        let shortfall = if footprint.peak_bytes > self.bytes {
+        let (needed, budget) = (BinaryBytes(footprint.needed_bytes), BinaryBytes(self.bytes));
+        let shortfall = if footprint.needed_bytes > self.bytes {
             let limit = if self.is_given {
                 format!("--max_memory is {budget}")
             } else {
@@ -117,6 +128,9 @@ impl Budget<'_> {
                 BinaryBytes(most)
             )
         } else {
+            if let Some(mut arena) = self.device.0.arena.as_ref().map(RefCell::borrow_mut) {
+                arena.planned_bytes = arena.planned_bytes.max(footprint.needed_bytes);
+            }
             return self.admit_to_host(work, footprint);
         };
         Err(Error::input(format!("{work} {shortfall}. {}", advice())))
@@ -127,13 +141,13 @@ impl Budget<'_> {
         let spare = match self.device.engine() {
             _ if self.is_given || footprint.host_bytes == 0 => return Ok(()),
             Engine::Gpu(_) => host::describe().free_bytes,
-            Engine::Cpu | Engine::Rehearsal => self.bytes - footprint.peak_bytes,
+            Engine::Cpu | Engine::Rehearsal => self.bytes - footprint.needed_bytes,
         };
         if footprint.host_bytes <= spare {
             return Ok(());
         }
         Err(Error::input(format!(
-            "{work} offloads {} of quantised weights, and the host has {} to spare. Free some memory, or set quantize = \"none\", which streams them from the model's file.",
+            "{work} offloads {} of weights to the host, which has {} to spare. Free some memory, or set quantize = \"none\", which streams them from the model's file.",
             BinaryBytes(footprint.host_bytes),
             BinaryBytes(spare)
         )))

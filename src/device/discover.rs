@@ -1,12 +1,13 @@
 //! Lists the machine's devices, and opens the one that the user chose.
 
-use super::gpu::Found;
+use super::gpu::{Found, configure_runtime};
 use super::{Device, cuda, rocm, wgpu};
 use crate::config::{Backend, DeviceChoice};
 use crate::error::{Error, Result};
 
 /// Every device, opened, or the reason why it cannot be used. The CPU comes last.
 pub fn list() -> Vec<Result<Device>> {
+    configure_runtime();
     let mut devices = open_each(Ok(wgpu::adapters()), wgpu::Adapter::open);
     if cfg!(feature = "cuda") {
         devices.extend(open_each(cuda::cards(), cuda::Card::open));
@@ -27,6 +28,7 @@ fn open_each<Card>(cards: Result<Vec<Card>>, open: fn(Card, usize) -> Result<Dev
 
 pub fn open(choice: DeviceChoice) -> Result<Device> {
     let DeviceChoice { backend, index } = choice;
+    configure_runtime();
     match backend {
         Backend::Cpu if index == 0 => Ok(Device::cpu()),
         Backend::Cpu => Err(Error::input(format!(

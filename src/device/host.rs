@@ -55,11 +55,6 @@ impl HostBuffer {
         (bytes < HEADROOM / 64 || has_room()).then_some(buffer)
     }
 
-    pub fn bytes_mut(&mut self) -> &mut [u8] {
-        // SAFETY: the bytes are ours and initialised, and no view outlives a borrow of `self`.
-        unsafe { std::slice::from_raw_parts_mut(self.start.as_ptr(), self.layout.size()) }
-    }
-
     /// `start`, `pitch` and `columns` count values.
     pub fn view(&self, dtype: DType, start: usize, pitch: usize, rows: usize, columns: usize) -> HostView<'_> {
         assert!(rows == 0 || (start + (rows - 1) * pitch + columns) * dtype.size() <= self.layout.size());
@@ -122,6 +117,16 @@ impl<'a> HostView<'a> {
     pub unsafe fn bytes_mut(&self, row: usize, column: usize, count: usize) -> &'a mut [u8] {
         // SAFETY: the span is inside the buffer, and the caller has it alone.
         unsafe { &mut *self.span(row, column, count) }
+    }
+
+    /// Those of a view with no gaps.
+    ///
+    /// # Safety
+    /// As for `bytes_mut`.
+    pub unsafe fn all_bytes_mut(&self) -> &'a mut [u8] {
+        assert!(self.pitch == self.columns);
+        // SAFETY: the view is inside the buffer, and the caller has it alone.
+        unsafe { std::slice::from_raw_parts_mut(self.start, self.rows * self.columns * self.dtype.size()) }
     }
 
     #[inline(always)]

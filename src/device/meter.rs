@@ -24,6 +24,10 @@ pub struct Meter {
     pub(super) host_bytes: Cell<u64>,
     pub(super) peak_host_bytes: Cell<u64>,
     pub flops: Cell<u64>,
+    /// Those of them that matrix cores did.
+    pub matrix_core_flops: Cell<u64>,
+    /// In which the host had handed all its work over, and waited for the device.
+    pub waiting_seconds: Cell<f64>,
     pub launches: Cell<u64>,
     pub read_backs: Cell<u64>,
     /// When present, each op is waited for and timed.

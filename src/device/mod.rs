@@ -1,9 +1,11 @@
 //! Devices: finding and opening them, and the tensors that live on them.
 
+mod arena;
 mod budget;
 mod cuda;
 mod discover;
 mod dtype;
+mod fast_kernels;
 mod gpu;
 mod host;
 mod meter;
@@ -12,19 +14,22 @@ mod rocm;
 mod tensor;
 mod wgpu;
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::fmt;
 use std::rc::Rc;
 
-use serde::{Deserialize, Serialize};
+use arena::Arena;
+use cubecl::server::Handle;
+use serde::Serialize;
 
 pub use budget::{Fit, Footprint};
 pub use discover::{list, open};
 pub use dtype::DType;
+pub use fast_kernels::{Choice, Class, FastKernels};
 pub use gpu::Gpu;
 pub use host::{HostView, has_bf16_dot_products};
 pub use meter::{Meter, OpTotals};
-pub use offload::Offloaded;
+pub use offload::{Block, Landing, Offloaded};
 pub use tensor::Tensor;
 
 use crate::config::Backend;
@@ -62,22 +67,12 @@ pub enum Engine {
     Rehearsal,
 }
 
-/// Kernels that are faster than the plain ones, and that a device may lack or get wrong.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct FastKernels {
-    /// Two 16-bit products an instruction: short fp16 sums on a GPU, bf16 dot products on the CPU.
-    pub packed: bool,
-    pub matrix_cores: bool,
-}
-
-impl FastKernels {
-    pub const NONE: Self = Self { packed: false, matrix_cores: false };
-}
-
 struct Shared {
     engine: Engine,
     description: Description,
     meter: Meter,
+    /// A GPU's, or that of its rehearsal, which has no buffers.
+    arena: Option<RefCell<Arena<Option<Handle>>>>,
     fast_kernels: Cell<FastKernels>,
     /// The replicas that work on it.
     sharers: Cell<u64>,
@@ -89,7 +84,10 @@ pub struct Device(Rc<Shared>);
 
 impl Device {
     fn new(engine: Engine, description: Description) -> Self {
+        let planned_bytes = if matches!(engine, Engine::Rehearsal) { u64::MAX } else { 0 };
+        let is_gpu = description.backend != Backend::Cpu;
         Self(Rc::new(Shared {
+            arena: is_gpu.then(|| Arena::new(description.max_buffer_bytes, planned_bytes).into()),
             engine,
             description,
             meter: Meter::default(),
@@ -130,16 +128,27 @@ impl Device {
     /// Waits for the work given so far, and reports what went wrong in it.
     pub fn finish(&self) -> Result<()> {
         match self.engine() {
-            Engine::Gpu(gpu) => gpu.finish().and(self.meter().check_allocations()),
+            Engine::Gpu(gpu) => gpu.finish(self.meter()).and(self.meter().check_allocations()),
             Engine::Cpu | Engine::Rehearsal => self.meter().check_allocations(),
         }
     }
 
     /// Returns pooled memory to the driver, between the phases of a run.
     pub fn release_unused(&self) -> Result<()> {
+        if let Some(arena) = &self.0.arena {
+            arena.borrow_mut().release_unused();
+        }
         match self.engine() {
-            Engine::Gpu(gpu) => gpu.release_unused(),
+            Engine::Gpu(gpu) => gpu.release_unused(self.meter()),
             Engine::Cpu | Engine::Rehearsal => Ok(()),
+        }
+    }
+
+    /// What the driver has been asked for and not given back, slack included. The CPU asks for each tensor alone.
+    pub fn allocated_bytes(&self) -> u64 {
+        match self.engine() {
+            Engine::Gpu(gpu) => gpu.allocated_bytes(),
+            Engine::Cpu | Engine::Rehearsal => self.meter().peak_bytes.get(),
         }
     }
 
@@ -156,19 +165,22 @@ impl Device {
         &self.0.fast_kernels
     }
 
-    /// Those that the device says it has for `dtype`.
-    pub fn offered_kernels(&self, dtype: DType) -> FastKernels {
+    pub fn has_matrix_cores(&self, dtype: DType) -> bool {
+        matches!(self.engine(), Engine::Gpu(gpu) if gpu.matrix_shape(dtype).is_some())
+    }
+
+    pub fn has_packed_products(&self, dtype: DType) -> bool {
         match self.engine() {
-            Engine::Gpu(gpu) => FastKernels { packed: dtype == DType::F16, matrix_cores: gpu.has_matrix_cores(dtype) },
-            Engine::Cpu => FastKernels { packed: dtype == DType::BF16 && has_bf16_dot_products(), matrix_cores: false },
-            Engine::Rehearsal => FastKernels::NONE,
+            Engine::Gpu(_) => dtype == DType::F16,
+            Engine::Cpu => dtype == DType::BF16 && has_bf16_dot_products(),
+            Engine::Rehearsal => false,
         }
     }
 
     /// Makes every later product sum in fp32. False if they all did already.
     pub fn widen_sums(&self) -> bool {
         let before = self.fast_kernels().get();
-        self.fast_kernels().set(FastKernels { packed: false, ..before });
+        self.fast_kernels().set(before.unpacked());
         before.packed
     }
 }

@@ -3,15 +3,25 @@
 //! A picture is a row for each pixel and a text a row for each token, sample after sample. Widths
 //! are multiples of four, so that kernels can always move four values at once.
 
+use std::cell::RefCell;
 use std::ops::Range;
 use std::rc::Rc;
 
-use cubecl::bytes::Bytes;
+use cubecl::bytes::{AllocationProperty, Bytes};
 use cubecl::server::Handle;
 
+use super::arena::{ALIGNMENT, Slot};
 use super::host::{HostBuffer, HostView};
 use super::{DType, Device, Engine, gpu};
 use crate::error::Result;
+
+/// Of fp32. A kernel may read this much of any buffer that it is given.
+const QUAD_BYTES: usize = 16;
+
+fn part_of(handle: &Handle, start: usize, bytes: usize) -> Handle {
+    let after = handle.size_in_used() - (start + bytes) as u64;
+    handle.clone().offset_start(start as u64).offset_end(after)
+}
 
 enum Memory {
     Host(HostBuffer),
@@ -22,12 +32,16 @@ enum Memory {
 struct Storage {
     memory: Memory,
     bytes: usize,
+    slot: Option<Slot>,
     device: Device,
 }
 
 impl Drop for Storage {
     fn drop(&mut self) {
         self.device.meter().freed(self.bytes);
+        if let Some((arena, slot)) = self.device.0.arena.as_ref().zip(self.slot) {
+            arena.borrow_mut().free(slot);
+        }
     }
 }
 
@@ -45,31 +59,40 @@ pub struct Tensor {
 impl Device {
     /// A tensor for a kernel to fill.
     pub fn empty(&self, rows: usize, columns: usize, dtype: DType) -> Tensor {
+        assert!(columns.is_multiple_of(4), "a tensor {columns} wide");
         let bytes = rows * columns * dtype.size();
-        let memory = match self.engine() {
-            Engine::Cpu => self.host_buffer(bytes).map_or(Memory::None, Memory::Host),
-            Engine::Gpu(gpu) => Memory::Gpu(gpu.client.empty(bytes)),
-            Engine::Rehearsal => Memory::None,
+        let (memory, slot) = self.allocate(bytes);
+        self.meter().allocated(bytes);
+        let storage = Rc::new(Storage { memory, bytes, slot, device: self.clone() });
+        Tensor { storage, dtype, start: 0, pitch: columns, rows, columns }
+    }
+
+    fn allocate(&self, bytes: usize) -> (Memory, Option<Slot>) {
+        let gpu = match self.engine() {
+            Engine::Cpu => return (self.host_buffer(bytes).map_or(Memory::None, Memory::Host), None),
+            Engine::Gpu(gpu) => Some(gpu),
+            Engine::Rehearsal => None,
         };
-        self.wrap(memory, rows, columns, dtype)
+        let Some(mut arena) = self.0.arena.as_ref().map(RefCell::borrow_mut) else { return (Memory::None, None) };
+        let (slot, page) = arena.allocate(bytes as u64, |bytes| gpu.map(|gpu| gpu.buffer(bytes)));
+        let own = page.as_ref().map(|page| part_of(page, slot.start as usize, bytes.max(QUAD_BYTES)));
+        (own.map_or(Memory::None, Memory::Gpu), Some(slot))
     }
 
     /// A tensor whose bytes start as zeros and are then written by `fill`, which a rehearsal skips.
     pub fn filled(&self, rows: usize, columns: usize, dtype: DType, fill: impl FnOnce(&mut [u8])) -> Tensor {
-        let bytes = rows * columns * dtype.size();
-        let memory = match self.engine() {
-            Engine::Cpu => self.host_buffer(bytes).map_or(Memory::None, |mut buffer| {
-                fill(&mut buffer.bytes_mut()[..bytes]);
-                Memory::Host(buffer)
-            }),
-            Engine::Gpu(gpu) => {
-                let mut words = vec![0_u32; bytes / 4];
+        let tensor = self.empty(rows, columns, dtype);
+        match (&tensor.storage.memory, self.engine()) {
+            // SAFETY: nothing else has seen the tensor.
+            (Memory::Host(_), _) => fill(unsafe { tensor.host().all_bytes_mut() }),
+            (Memory::Gpu(_), Engine::Gpu(gpu)) if tensor.bytes() > 0 => {
+                let mut words = vec![0_u32; tensor.bytes() / 4];
                 fill(bytemuck::cast_slice_mut(&mut words));
-                Memory::Gpu(gpu.client.create(Bytes::from_elems(words)))
+                gpu.client.write(&tensor.binding().0, Bytes::from_elems(words));
             }
-            Engine::Rehearsal => Memory::None,
-        };
-        self.wrap(memory, rows, columns, dtype)
+            _ => {}
+        }
+        tensor
     }
 
     pub fn zeros(&self, rows: usize, columns: usize, dtype: DType) -> Tensor {
@@ -93,9 +116,10 @@ impl Device {
                     .collect())
             }
             Engine::Gpu(gpu) => {
-                let handles = tensors.iter().map(|tensor| tensor.handle().clone()).collect();
-                let buffers = gpu.client.read(handles).map_err(gpu::failure)?;
-                Ok(tensors.iter().zip(&buffers).map(|(tensor, bytes)| tensor.decode(bytes)).collect())
+                let (handles, starts): (_, Vec<_>) = tensors.iter().map(|tensor| tensor.binding()).unzip();
+                let buffers = gpu.wait_for(self.meter(), || gpu.client.read(handles)).map_err(gpu::failure)?;
+                let each = tensors.iter().zip(&buffers).zip(starts);
+                Ok(each.map(|((tensor, bytes), start)| tensor.decode(bytes, start)).collect())
             }
             Engine::Rehearsal => Ok(vec![Vec::new(); tensors.len()]),
         }
@@ -107,14 +131,6 @@ impl Device {
             self.meter().refused(bytes);
         }
         buffer
-    }
-
-    fn wrap(&self, memory: Memory, rows: usize, columns: usize, dtype: DType) -> Tensor {
-        assert!(columns.is_multiple_of(4), "a tensor {columns} wide");
-        let bytes = rows * columns * dtype.size();
-        self.meter().allocated(bytes);
-        let storage = Rc::new(Storage { memory, bytes, device: self.clone() });
-        Tensor { storage, dtype, start: 0, pitch: columns, rows, columns }
     }
 }
 
@@ -135,9 +151,49 @@ impl Tensor {
         &self.storage.device
     }
 
-    /// The index of the first value in the storage, and the values from one row to the next.
-    pub fn start_and_pitch(&self) -> (usize, usize) {
-        (self.start, self.pitch)
+    /// The values from one row to the next.
+    pub fn pitch(&self) -> usize {
+        self.pitch
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.rows * self.columns * self.dtype.size()
+    }
+
+    /// Whether it starts its storage, and has no gaps between its rows.
+    pub fn is_whole(&self) -> bool {
+        self.start == 0 && self.pitch == self.columns
+    }
+
+    /// How many values after its own start `later` starts, if that is in the same storage.
+    pub fn distance_to(&self, later: &Self) -> Option<usize> {
+        later.start.checked_sub(self.start).filter(|_| Rc::ptr_eq(&self.storage, &later.storage))
+    }
+
+    pub fn is_same_view(&self, other: &Self) -> bool {
+        let outline = |own: &Self| (own.pitch, own.rows, own.columns, own.dtype);
+        self.distance_to(other) == Some(0) && outline(self) == outline(other)
+    }
+
+    /// The values from its first to its last.
+    fn span(&self) -> usize {
+        if self.rows == 0 { 0 } else { (self.rows - 1) * self.pitch + self.columns }
+    }
+
+    fn checked(self) -> Self {
+        assert!((self.start + self.span()) * self.dtype.size() <= self.storage.bytes && self.columns.is_multiple_of(4));
+        self
+    }
+
+    /// Its first row and those that lie `spacing` values after each other in its storage, `rows` in all.
+    pub fn spaced(&self, rows: usize, spacing: usize) -> Self {
+        Self { rows, pitch: spacing, ..self.clone() }.checked()
+    }
+
+    /// Another tensor in its storage, from byte `start` on.
+    pub(super) fn reinterpreted(&self, start: usize, rows: usize, columns: usize, dtype: DType) -> Self {
+        Self { storage: self.storage.clone(), dtype, start: start / dtype.size(), pitch: columns, rows, columns }
+            .checked()
     }
 
     /// Whether a kernel may overwrite it without another view noticing.
@@ -184,8 +240,29 @@ impl Tensor {
         match (&self.storage.memory, self.device().engine()) {
             // SAFETY: no kernel is running, and tensors stay on this thread.
             (Memory::Host(_), _) => unsafe { self.flattened().host().write(0, 0, &values()) },
-            (Memory::Gpu(handle), Engine::Gpu(gpu)) => gpu.client.write(handle, Bytes::from_elems(values())),
+            (Memory::Gpu(_), Engine::Gpu(gpu)) => gpu.client.write(&self.binding().0, Bytes::from_elems(values())),
             _ => {}
+        }
+    }
+
+    /// Replaces the bytes of a tensor with no gaps by `pieces`. A rehearsal does not ask for them.
+    pub(super) fn write(&self, pieces: impl FnOnce() -> Vec<bytes::Bytes>) {
+        if matches!(self.storage.memory, Memory::None) || self.device().meter().is_exhausted() {
+            return;
+        }
+        let mut end = 0;
+        for piece in pieces() {
+            let place = end..end + piece.len();
+            end = place.end;
+            if let (Memory::Gpu(handle), Engine::Gpu(gpu)) = (&self.storage.memory, self.device().engine()) {
+                gpu.make_room_to_upload(self.device().meter(), piece.len());
+                let target = part_of(handle, self.start * self.dtype.size() + place.start, place.len());
+                gpu.client.write(&target, Bytes::from_shared(piece, AllocationProperty::Other));
+            } else {
+                // SAFETY: no kernel is running, and tensors stay on this thread.
+                let own = unsafe { self.host().all_bytes_mut() };
+                own[place].copy_from_slice(&piece);
+            }
         }
     }
 
@@ -219,18 +296,23 @@ impl Tensor {
         }
     }
 
-    /// The whole storage, on a GPU.
-    pub fn handle(&self) -> &Handle {
-        match &self.storage.memory {
-            Memory::Gpu(handle) => handle,
-            _ => unreachable!("a GPU kernel was given another device's tensor"),
+    /// On a GPU: the least of its storage that can be bound and holds it, and the value of that at which it starts.
+    pub fn binding(&self) -> (Handle, usize) {
+        let Memory::Gpu(handle) = &self.storage.memory else {
+            unreachable!("a GPU kernel was given another device's tensor")
+        };
+        if self.span() == 0 {
+            return (part_of(handle, 0, QUAD_BYTES.min(handle.size_in_used() as usize)), 0);
         }
+        let size = self.dtype.size();
+        let within = self.start % (ALIGNMENT as usize / size);
+        (part_of(handle, (self.start - within) * size, (within + self.span()) * size), within)
     }
 
-    fn decode(&self, storage: &[u8]) -> Vec<f32> {
+    fn decode(&self, bound: &[u8], start: usize) -> Vec<f32> {
         let size = self.dtype.size();
         self.gather(|row, values| {
-            self.dtype.decode(&storage[(self.start + row * self.pitch) * size..][..values.len() * size], values);
+            self.dtype.decode(&bound[(start + row * self.pitch) * size..][..values.len() * size], values);
         })
     }
 

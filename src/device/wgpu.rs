@@ -20,6 +20,12 @@ const API: (wgpu::Backends, WgpuBackend) = if cfg!(target_vendor = "apple") {
     (wgpu::Backends::VULKAN, WgpuBackend::Vulkan)
 };
 
+const NOT_OPENED: &str = if cfg!(target_vendor = "apple") {
+    "they are written in Metal 3.2, which needs macOS 15 or later"
+} else {
+    "the driver did not open it"
+};
+
 pub struct Adapter {
     pub found: Found,
     address: WgpuDevice,
@@ -79,8 +85,8 @@ impl Adapter {
         if !started.contains(&self.address) {
             let id = self.address.to_id();
             // The runtime reports a driver that it cannot use by panicking.
-            let mut server = catch_unwind(|| WgpuServer::<AutoCompiler>::init(id))
-                .map_err(|_| self.found.refusal("the driver did not open it"))?;
+            let mut server =
+                catch_unwind(|| WgpuServer::<AutoCompiler>::init(id)).map_err(|_| self.found.refusal(NOT_OPENED))?;
             // Without this extension the SPIR-V compiler emits invalid code for shared memory, and
             // the driver crashes on it. The WGSL compiler works there.
             let options = &mut server.compilation_options;

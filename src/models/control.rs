@@ -4,12 +4,19 @@ use std::path::Path;
 
 use super::Checkpoint;
 use crate::adapters::{Control, Lllite, Network};
-use crate::config::{ControlPlan, LlliteSizes, NetworkPlan};
-use crate::error::{Error, Result};
+use crate::config::{ControlPlan, Layer, LlliteSizes, NetworkPlan};
+use crate::error::{Error, Problems, Result};
 use crate::nn::Loader;
 use crate::weights::{Weights, config_of};
 
 impl Checkpoint {
+    /// Resolves the layers that `plan` names in this model, and refuses those that it lacks.
+    pub fn fit(&self, plan: &mut NetworkPlan, problems: &mut Problems) {
+        let blocks: Vec<_> = self.targets.iter().filter_map(|target| target.block).collect();
+        let has_t5 = self.targets.iter().any(|target| target.layer == Some(Layer::T5));
+        plan.fit(self.family.facts().usual_layers, &blocks, has_t5, problems);
+    }
+
     /// What `plan` trains, on the device.
     pub fn network(&self, loader: &Loader, plan: &NetworkPlan, seed: u64) -> Result<Network> {
         match self.control(plan, seed)? {

@@ -2,10 +2,10 @@
 
 use serde::Deserialize;
 
-use super::flow::{Pipeline, Source};
+use super::flow::{Pipeline, Source, published};
 use super::flux::{self, Flux};
 use super::stable_diffusion::StableDiffusion;
-use super::{Family, flux2, hidream, qwen_image, z_image};
+use super::{Family, flux2, hidream, qwen_image, sd15, sdxl, z_image};
 use crate::config::ModelPlan;
 use crate::error::{Error, Result};
 use crate::progress::Progress;
@@ -59,6 +59,25 @@ fn refuse_lone_part(file: &Weights) -> Result<()> {
         ))),
         None => Ok(()),
     }
+}
+
+/// The family and size that `bench --family` calls `name`, with random weights.
+pub(super) fn random(name: &str) -> Result<Box<dyn Family>> {
+    let single_file = |weights| -> Result<Box<dyn Family>> {
+        Ok(Box::new(StableDiffusion::of_single_file(weights, &ModelPlan::default())?))
+    };
+    let open: Open = match name {
+        "sd15" => return single_file(sd15::random_weights()),
+        "sdxl" => return single_file(sdxl::random_weights()),
+        "flux1" => return Ok(Box::new(Flux::random([19, 38])?)),
+        "flux2" => flux2::open,
+        "klein-4b" | "klein-9b" => flux2::open_klein,
+        "z-image" => z_image::open,
+        "qwen-image" => qwen_image::open,
+        "hidream" => hidream::open,
+        _ => return Err(Error::input(format!("There is no family {name}."))),
+    };
+    Ok(Box::new(published::random(name, open)?))
 }
 
 /// Opens a model by its path or Hub id.

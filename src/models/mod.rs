@@ -46,7 +46,6 @@ use crate::precision::Policy;
 use crate::progress::Progress;
 use crate::weights::Weights;
 use flux::Flux;
-use stable_diffusion::StableDiffusion;
 
 /// A checkpoint whose header has been read. Each part is loaded only for the phase that needs it.
 pub trait Family {
@@ -178,9 +177,9 @@ impl Checkpoint {
         Self::check(Box::new(Flux::random(blocks)?))
     }
 
-    /// SDXL at its real size, with random weights.
-    pub fn random_sdxl() -> Result<Self> {
-        Self::check(Box::new(StableDiffusion::of_single_file(sdxl::random_weights(), &ModelPlan::default())?))
+    /// A family at one of its published sizes, with random weights.
+    pub fn random(name: &str) -> Result<Self> {
+        Self::check(known::random(name)?)
     }
 
     fn check(family: Box<dyn Family>) -> Result<Self> {

@@ -3,6 +3,7 @@
 use super::clip::Tokenizer;
 use super::flow::parity::compare_later;
 use super::resnet::{Resnet, ResnetStyle};
+use super::stable_diffusion::StableDiffusion;
 use super::stable_diffusion::model::Denoiser;
 use super::unet::transformer::Block;
 use super::*;
@@ -302,7 +303,7 @@ fn weighted_prompts_are_comfyuis() {
 
 #[test]
 fn a_full_size_sd15_file_is_renamed_as_diffusers_renames_it() {
-    let table = crate::weights::unpack(&std::fs::read(fixture_path("sd15-keys.tsv.gz")).unwrap());
+    let table = crate::weights::unpack(include_bytes!("sd15.tsv.gz"));
     let (layout, names): (Vec<_>, Vec<_>) = table.lines().map(|line| line.rsplit_once('\t').unwrap()).unzip();
     // Each random tensor has values of its own.
     let (file, mark) = (Weights::random("SD 1.5", &layout.join("\n")), |stored: &crate::weights::Stored| {

@@ -6,6 +6,7 @@ use super::unet::{HeadSize, Text};
 use crate::config::Block;
 use crate::nn::Step;
 use crate::ops::Activation;
+use crate::weights::{Weights, unpack};
 
 pub const SPEC: Spec = Spec {
     name: "SD 1.5",
@@ -27,6 +28,10 @@ pub const SPEC: Spec = Spec {
     read_text,
     block,
 };
+
+pub fn random_weights() -> Weights {
+    Weights::random("the random SD 1.5", &unpack(include_bytes!("sd15.tsv.gz")))
+}
 
 fn read_text(step: &Step, encoders: &[Clip], texts: &[Vec<u32>], reading: Reading) -> Text {
     let encoded = encoders[0].encode(step, texts, reading);

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::collections::HashSet;
 use std::fmt::Display;
 
-use super::shelf::Shelf;
+use super::shelf::{Request, Shelf};
 use super::{Site, Trained};
 use crate::config::Quantize;
 use crate::device::{DType, Device};
@@ -47,7 +47,7 @@ impl Loader {
     }
 
     pub fn builder<'a>(&'a self, weights: &'a Weights, path: &str, role: Role) -> Builder<'a> {
-        Builder { loader: self, weights, path: path.to_owned(), role, is_delicate: false, trained: None }
+        Builder { loader: self, weights, path: path.to_owned(), block: None, role, is_delicate: false, trained: None }
     }
 
     /// The layers built so far that an adapter can change.
@@ -61,6 +61,8 @@ pub struct Builder<'a> {
     pub(super) loader: &'a Loader,
     weights: &'a Weights,
     pub(super) path: String,
+    /// The path of the innermost member of a list that it lies in. Those are offloaded as one.
+    block: Option<String>,
     role: Role,
     is_delicate: bool,
     trained: Option<&'a Trained>,
@@ -93,12 +95,12 @@ impl<'a> Builder<'a> {
         self.loader.bands
     }
 
-    /// The dtype of this part's activations.
+    /// The dtype of this part's products, and of its activations.
     pub fn dtype(&self) -> DType {
         self.loader.policy.activations(self.role)
     }
 
-    /// The dtype of those that could overflow it. Kernels widen a weight as they read it.
+    /// The dtype of those that could overflow it.
     pub fn wide_dtype(&self) -> DType {
         self.loader.policy.activations(Role::Wide)
     }
@@ -109,7 +111,8 @@ impl<'a> Builder<'a> {
 
     /// The children `name.0`, `name.1` and so on.
     pub fn list(&self, name: &str) -> Vec<Self> {
-        (0..).map_while(|index| self.optional(&format!("{name}.{index}"))).collect()
+        let children = (0..).map_while(|index| self.optional(&format!("{name}.{index}")));
+        children.map(|child| Self { block: Some(child.path.clone()), ..child }).collect()
     }
 
     pub fn has_tensor(&self, name: &str) -> bool {
@@ -174,11 +177,13 @@ impl<'a> Builder<'a> {
     }
 
     fn frozen(&self, parts: &[Named], dtype: DType) -> Weight {
-        Weight::Frozen(self.loader.shelf.place(
-            parts.iter().map(|&(_, part)| part.clone()).collect(),
+        Weight::Frozen(self.loader.shelf.place(&Request {
+            parts: parts.iter().map(|&(_, part)| part.clone()).collect(),
             dtype,
-            self.is_delicate,
-        ))
+            compute: self.dtype(),
+            is_delicate: self.is_delicate,
+            block: self.block.as_ref().unwrap_or(&self.path),
+        }))
     }
 
     /// `tensor`, with its whole name.

@@ -56,19 +56,20 @@ impl Rotary {
         Self { turns: self.turns.slice_rows(tokens), ..*self }
     }
 
-    /// Each stream holds q, k and v side by side. Together they are the tokens, in order.
-    pub fn place(&self, step: &Step, streams: Vec<(Var, &HeadNorms)>) -> (Var, Heads) {
-        let epsilon = streams[0].1.epsilon;
+    /// Each stream holds q, k and v side by side, with `group` heads of q for each of k. Together they are the
+    /// tokens, in order.
+    pub fn place(&self, step: &Step, streams: Vec<(Var, &HeadNorms)>, group: usize) -> (Var, Heads) {
+        let HeadNorms { epsilon, dtype, .. } = *streams[0].1;
+        let query_width = streams[0].0.value.columns() / (group + 2) * group;
         let streams: Vec<_> = streams.into_iter().map(|(stream, norms)| (stream, norms.gains.clone())).collect();
-        let placed = place_heads(step.tape, &streams, &self.turns, epsilon);
-        let count = placed.value.columns() / 3 / self.head_width;
-        (placed, Heads { samples: 1, count, causal: false })
+        let placed = place_heads(step.tape, &streams, query_width, &self.turns, epsilon);
+        (placed, Heads { group, ..Heads::new(1, query_width / self.head_width, dtype) })
     }
 
     /// Every token of those streams sees every other.
     pub fn attend(&self, step: &Step, streams: Vec<(Var, &HeadNorms)>) -> Vec<Var> {
         let lengths: Vec<_> = streams.iter().map(|(stream, _)| stream.value.rows()).collect();
-        let (placed, heads) = self.place(step, streams);
+        let (placed, heads) = self.place(step, streams, 1);
         split_rows(step.tape, &attention(step.tape, &placed, None, heads), &lengths)
     }
 }
@@ -77,17 +78,19 @@ impl Rotary {
 pub struct HeadNorms {
     gains: Weight,
     epsilon: Option<f32>,
+    /// That of the attention's products.
+    dtype: DType,
 }
 
 impl HeadNorms {
     pub fn new(builder: &Builder, names: [&str; 2], width: usize, epsilon: f32) -> Result<Self> {
         let [q, k] = names.map(|name| builder.at(name).named("weight", &[Some(width)]));
-        Ok(Self { gains: builder.vectors(&[q?, k?]), epsilon: Some(epsilon) })
+        Ok(Self { gains: builder.vectors(&[q?, k?]), epsilon: Some(epsilon), dtype: builder.dtype() })
     }
 
     /// For a model that has none.
-    pub fn absent(device: &Device, head_width: usize) -> Self {
-        let ones = device.upload(&vec![1.0; 2 * head_width], head_width, DType::F32);
-        Self { gains: Weight::Frozen(Frozen::new(ones)), epsilon: None }
+    pub fn absent(builder: &Builder, head_width: usize) -> Self {
+        let ones = builder.device().upload(&vec![1.0; 2 * head_width], head_width, DType::F32);
+        Self { gains: Weight::Frozen(Frozen::new(ones)), epsilon: None, dtype: builder.dtype() }
     }
 }

@@ -3,7 +3,7 @@
 use rayon::prelude::*;
 
 use crate::device::DType;
-use crate::weights::Stored;
+use crate::weights::{Stored, peak};
 
 /// A file holds `[rows, inputs, taps...]`, and the device `[rows, taps * inputs]` with the inputs
 /// padded to a multiple of four. A vector is one row.
@@ -32,6 +32,10 @@ impl Layout {
         self.taps * self.inputs.next_multiple_of(4)
     }
 
+    pub fn is_as_in_file(self) -> bool {
+        self.taps == 1 && self.rows == self.padded_rows() && self.inputs == self.columns()
+    }
+
     /// A vector, or a layer such as a model's first or last, whose few values all that follows depends on.
     pub fn is_narrow(self) -> bool {
         let (short, long) = (self.rows.min(self.inputs), self.rows.max(self.inputs));
@@ -43,18 +47,18 @@ impl Layout {
         self.load_rows(stored, bytes, self.columns() * dtype.size(), |values, row| dtype.encode(values, row));
     }
 
-    /// The same, where `encode` writes each row.
+    /// The same, where `encode` writes each row. It returns the largest magnitude.
     pub fn load_rows(
         self,
         stored: &Stored,
         bytes: &mut [u8],
         row_bytes: usize,
-        encode: impl Fn(&[f32], &mut [u8]) + Sync,
-    ) {
+        encode: impl Fn(&mut [f32], &mut [u8]) + Sync,
+    ) -> f32 {
         let (Self { rows, inputs, taps, .. }, padded) = (self, self.columns() / self.taps);
         let buffers = || (vec![0.0; taps * inputs], vec![0.0; taps * padded]);
         let lines = bytes.par_chunks_mut(row_bytes).take(rows).enumerate();
-        lines.for_each_init(buffers, |(read, by_taps), (row, bytes)| {
+        let peaks = lines.map_init(buffers, |(read, by_taps), (row, bytes)| {
             if taps == 1 {
                 stored.read(row * inputs, &mut by_taps[..inputs]);
             } else {
@@ -63,9 +67,13 @@ impl Layout {
                     values.iter().enumerate().for_each(|(tap, &value)| by_taps[tap * padded + input] = value);
                 }
             }
+            let own = pulp::Arch::new().dispatch(|| peak(by_taps));
             encode(by_taps, bytes);
+            own
         });
+        let largest = peaks.reduce(|| 0.0, f32::max);
         stored.release();
+        largest
     }
 
     /// The values in a file's order.

@@ -2,7 +2,7 @@
 
 use super::{Builder, Pictures, Step};
 use crate::error::Result;
-use crate::ops::{self, Activation, Var, Weight, activate, layer_norm, rms_norm};
+use crate::ops::{self, Activation, ModulatedNorm, Var, Weight, activate, layer_norm, modulate};
 
 fn gain_and_bias(builder: &Builder, width: usize) -> Result<Weight> {
     let shape = [Some(builder.check_width(width)?)];
@@ -40,7 +40,13 @@ impl RmsNorm {
     }
 
     pub fn forward(&self, step: &Step, x: &Var) -> Var {
-        rms_norm(step.tape, x, &self.gain, self.epsilon)
+        self.scaled(step, x, None)
+    }
+
+    /// The result times `1 + scale`.
+    pub fn scaled(&self, step: &Step, x: &Var, scale: Option<&Var>) -> Var {
+        let norm = ModulatedNorm { centred: false, epsilon: self.epsilon, gain: Some(&self.gain), scale, shift: None };
+        modulate(step.tape, x, norm)
     }
 }
 

@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use super::builder::Named;
 use super::{Builder, Changes, Step};
-use crate::device::{DType, Tensor};
-use crate::ops::{Place, Tape, Var, Weight, Window, cast, join_columns, product, stack_rows};
+use crate::device::DType;
+use crate::ops::{Change, Layer, Var, Weight, Window, join_columns, product, stack_rows};
 use crate::weights::Stored;
 
 /// A layer that an adapter can change.
@@ -36,6 +36,7 @@ pub(super) struct Product {
     layers: Vec<(String, Range<usize>)>,
     /// The same for all of them as one layer, if that has a name.
     whole: Option<(String, Range<usize>)>,
+    dtype: DType,
     pub inputs: usize,
     pub outputs: usize,
 }
@@ -63,7 +64,15 @@ impl Product {
         let layers = list(builders.iter().zip(weights.iter().map(|&(_, weight)| weight)), None);
         let outputs = layers.last().map_or(0, |(_, columns)| columns.end);
         let bias = (!biases.is_empty()).then(|| builders[0].vectors(biases));
-        Self { weight: builders[0].matrix(weights), bias, layers, whole: None, inputs: weights[0].1.shape[1], outputs }
+        Self {
+            weight: builders[0].matrix(weights),
+            bias,
+            layers,
+            whole: None,
+            dtype: builders[0].dtype(),
+            inputs: weights[0].1.shape[1],
+            outputs,
+        }
     }
 
     /// The same one layer, whose outputs are those of `parts`.
@@ -96,32 +105,37 @@ impl Product {
     fn layer(&self, index: usize) -> Self {
         let ((path, columns), part) = (&self.layers[index], |weight: &Weight| weight.part(index, self.layers.len()));
         let (weight, bias, outputs) = (part(&self.weight), self.bias.as_ref().map(part), columns.len());
-        Self { weight, bias, layers: vec![(path.clone(), 0..outputs)], whole: None, inputs: self.inputs, outputs }
+        Self { weight, bias, layers: vec![(path.clone(), 0..outputs)], whole: None, outputs, ..*self }
     }
 
     fn multiply(&self, step: &Step, x: &Var, window: Option<Window>, addend: Option<&Var>) -> Var {
+        let rows = window.map_or(x.value.rows(), |window| window.out.rows());
+        let low_ranks = self.layers.iter().chain(&self.whole).flat_map(|(path, columns)| {
+            let adapters = step.adapters.changing(Changes::Output, path);
+            adapters.filter_map(|adapter| adapter.low_rank(step.choices, rows, columns.clone()))
+        });
+        let frozen = Layer::new(self.weight.clone(), self.bias.clone(), window, self.dtype);
+        product(step.tape, x, Layer { change: self.change(step), low_ranks: low_ranks.collect(), ..frozen }, addend)
+    }
+
+    /// What the adapters that build a weight make of this one, if there are any.
+    fn change<'m>(&self, step: &Step<'_, 'm>) -> Option<Change<'m>> {
         let changing = |(path, rows): &(String, Range<usize>)| {
             (step.adapters.changing(Changes::Weight, path).collect::<Vec<_>>(), rows.clone())
         };
-        let (layers, choices) = (self.layers.iter().map(changing).collect::<Vec<_>>(), step.choices);
-        let of_whole: Vec<_> = self.whole.iter().flat_map(|whole| changing(whole).0).collect();
-        let change = move |tape: &Tape<'_>, weight: Tensor| {
-            if of_whole.is_empty() && layers.iter().all(|(adapters, _)| adapters.is_empty()) {
-                return weight.into();
-            }
+        let layers = Vec::from_iter(self.layers.iter().map(changing));
+        let of_whole = Vec::from_iter(self.whole.iter().flat_map(|whole| changing(whole).0));
+        if of_whole.is_empty() && layers.iter().all(|(adapters, _)| adapters.is_empty()) {
+            return None;
+        }
+        let choices = step.choices;
+        Some(Box::new(move |tape, weight| {
             let parts = layers.iter().map(|(adapters, rows)| {
-                let wide = cast(&weight.slice_rows(rows.clone()), 1.0, DType::F32).into();
-                adapters.iter().fold(wide, |weight, adapter| adapter.change_weight(tape, choices, weight))
+                let own = weight.slice_rows(rows.clone()).into();
+                adapters.iter().fold(own, |weight, adapter| adapter.change_weight(tape, choices, weight))
             });
             let stacked = stack_rows(tape, parts.collect());
             of_whole.iter().fold(stacked, |weight, adapter| adapter.change_weight(tape, choices, weight))
-        };
-        let mut y = product(step.tape, x, &self.weight, change, self.bias.as_ref(), window, addend);
-        for (path, columns) in self.layers.iter().chain(&self.whole) {
-            for adapter in step.adapters.changing(Changes::Output, path) {
-                y = adapter.add_to_output(step.tape, choices, x, y, Place { columns: columns.clone(), window });
-            }
-        }
-        y
+        }))
     }
 }

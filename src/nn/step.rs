@@ -2,10 +2,11 @@
 
 use std::any::Any;
 use std::collections::HashMap;
+use std::ops::Range;
 use std::rc::Rc;
 
 use super::Guide;
-use crate::ops::{Place, Tape, Var};
+use crate::ops::{LowRank, Tape, Var};
 use crate::random::Key;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -28,9 +29,9 @@ pub trait Adapter {
         weight
     }
 
-    /// Adds its result for `x` to its place in the layer's output `y`.
-    fn add_to_output(&self, _tape: &Tape, _choices: Choices, _x: &Var, y: Var, _place: Place) -> Var {
-        y
+    /// What it adds to these `columns` of the layer's output, which has `rows` rows.
+    fn low_rank(&self, _choices: Choices, _rows: usize, _columns: Range<usize>) -> Option<LowRank> {
+        None
     }
 }
 

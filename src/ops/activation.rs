@@ -17,7 +17,7 @@ pub fn activate_half(tape: &Tape, x: &Var, kind: Activation, gated: Gate) -> Var
     let out = x.device().empty(x.rows(), x.columns() >> usize::from(gated != Gate::None), x.dtype());
     Activate { x: &x, kind, gated, gradient: None, out: &out }.run();
     tape.record_one(out, to_x, move |gradient, to_x| {
-        let out = x.empty_like();
+        let out = to_x.room(&x);
         Activate { x: &x, kind, gated, gradient: Some(&gradient), out: &out }.run();
         to_x.add(out);
     })

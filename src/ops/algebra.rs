@@ -85,15 +85,19 @@ pub fn stack_rows(tape: &Tape, mut parts: Vec<Var>) -> Var {
     if parts.len() == 1 {
         return parts.remove(0);
     }
-    let (first, mut end) = (&parts[0].value, 0);
-    let out = first.device().empty(parts.iter().map(|part| part.value.rows()).sum(), first.columns(), first.dtype());
-    let place = |part: &Var| {
-        let rows: Range<usize> = end..end + part.value.rows();
-        end = rows.end;
-        copy(&part.value, &out.slice_rows(rows.clone()));
-        part.gradient.clone().map(|sum| (sum, rows))
+    let mut end = 0;
+    let mut place = |part: &Var| {
+        end += part.value.rows();
+        end - part.value.rows()..end
     };
-    let places: Vec<_> = parts.iter().filter_map(place).collect();
+    let runs: Vec<Range<usize>> = parts.iter().map(&mut place).collect();
+    let out = tape.once(|| {
+        let first = &parts[0].value;
+        let out = first.device().empty(end, first.columns(), first.dtype());
+        parts.iter().zip(&runs).for_each(|(part, rows)| copy(&part.value, &out.slice_rows(rows.clone())));
+        out
+    });
+    let places = Vec::from_iter(parts.iter().zip(runs).filter_map(|(part, rows)| Some((part.gradient.clone()?, rows))));
     tape.record(out, !places.is_empty(), move |gradient| {
         places.into_iter().for_each(|(sum, rows)| sum.add(gradient.slice_rows(rows)))
     })

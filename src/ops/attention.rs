@@ -1,62 +1,78 @@
 //! Attention that never stores its scores.
 
-use super::kernels::{Attention, AttentionGradients, Kernel};
+use super::kernels::{Attention, AttentionGradients, Heads, Kernel, ScaleHeads};
 use super::{Tape, Var};
 use crate::device::{DType, Tensor};
+use crate::precision::needs_scaling;
 
-#[derive(Clone, Copy)]
-pub struct Heads {
-    pub samples: usize,
-    pub count: usize,
-    /// A query sees no later key.
-    pub causal: bool,
-}
-
-/// `own` holds q, k and v side by side or, when `context` holds k and v, only q.
+/// `own` holds q, k and v side by side or, when `context` holds k and v, only q. The result has their dtype.
 pub fn attention(tape: &Tape, own: &Var, context: Option<&Var>, heads: Heads) -> Var {
-    attend(tape, own, context, heads, None)
-}
-
-/// T5's attention, over one text. See `Attention::biases`.
-pub fn biased_attention(tape: &Tape, own: &Var, context: Option<&Var>, biases: &Tensor) -> Var {
-    attend(tape, own, context, Heads { samples: 1, count: biases.rows(), causal: false }, Some(biases.clone()))
-}
-
-fn attend(tape: &Tape, own: &Var, context: Option<&Var>, heads: Heads, biases: Option<Tensor>) -> Var {
-    let [q, ..] = split(&own.value, context.map(|context| &context.value));
-    let out = q.empty_like();
-    let log_sums = q.device().empty(1, (q.rows() * heads.count).next_multiple_of(4), DType::F32);
-    let (own, context, result) = (own.clone(), context.cloned(), out.clone());
-    let inputs = (own.value.clone(), context.as_ref().map(|context| context.value.clone()));
-    let run = move |gradients: Option<AttentionGradients>| {
-        let [q, k, v] = &split(&inputs.0, inputs.1.as_ref());
-        let (Heads { samples, count, causal }, biases) = (heads, biases.as_ref());
-        Attention { q, k, v, out: &result, log_sums: &log_sums, samples, heads: count, causal, biases, gradients }
-            .run();
+    let device = own.value.device();
+    let scales = needs_scaling(own.value.dtype(), heads.dtype).then(|| device.empty(4 * heads.groups(), 4, DType::F32));
+    let given = [Some(own), context].map(|input| input.map(|input| &input.value));
+    let [q, k, v] = match &scales {
+        Some(scales) => scaled_inputs(&own.value, given[1], scales, &heads),
+        None => split(&own.value, given[1], &heads),
     };
-    run(None);
+    let out = device.empty(q.rows(), q.columns(), own.value.dtype());
+    let log_sums = device.empty(1, (q.rows() * heads.count).next_multiple_of(4), DType::F32);
+    let forward = Attention {
+        q: &q,
+        k: &k,
+        v: &v,
+        scales: scales.as_ref(),
+        heads: &heads,
+        out: &out,
+        log_sums: &log_sums,
+        gradients: None,
+    };
+    forward.run();
 
-    let tracked = own.is_tracked() || context.as_ref().is_some_and(Var::is_tracked);
-    tape.record(out, tracked, move |gradient| {
-        let to_own = own.value.empty_like();
-        let to_context = context.as_ref().map(|context| context.value.empty_like());
-        {
-            let [q, k, v] = &split(&to_own, to_context.as_ref());
-            run(Some(AttentionGradients { out: &gradient, q, k, v }));
+    let tracked = own.is_tracked() || context.is_some_and(Var::is_tracked);
+    let to_own = own.gradient_or_spare();
+    let to_context = context.map(Var::gradient_or_spare);
+    tape.record(out.clone(), tracked, move |mut gradient| {
+        if let Some(scales) = &scales {
+            gradient = scaled(&gradient, &scales.slice_rows(3 * heads.groups()..scales.rows()), heads.dtype);
         }
-        for (input, term) in std::iter::once((own, to_own)).chain(context.zip(to_context)) {
-            if let Some(sum) = input.gradient {
-                sum.add(term);
-            }
+        let of_own = to_own.room(&out);
+        let of_context = to_context.as_ref().map(|sum| sum.room(&out));
+        {
+            let [to_q, to_k, to_v] = &split(&of_own, of_context.as_ref(), &heads);
+            let gradients = Some(AttentionGradients { out: &gradient, q: to_q, k: to_k, v: to_v });
+            let scales = scales.as_ref();
+            Attention { q: &q, k: &k, v: &v, scales, heads: &heads, out: &out, log_sums: &log_sums, gradients }.run();
+        }
+        for (sum, term) in std::iter::once((to_own, of_own)).chain(to_context.zip(of_context)) {
+            sum.add(term);
         }
     })
 }
 
-fn split(own: &Tensor, context: Option<&Tensor>) -> [Tensor; 3] {
-    let width = if context.is_some() { own.columns() } else { own.columns() / 3 };
-    let part = |tensor: &Tensor, index: usize| tensor.slice_columns(index * width..(index + 1) * width);
-    match context {
-        Some(context) => [own.clone(), part(context, 0), part(context, 1)],
-        None => [0, 1, 2].map(|index| part(own, index)),
+fn scaled(x: &Tensor, scales: &Tensor, dtype: DType) -> Tensor {
+    let out = x.device().empty(x.rows(), x.columns(), dtype);
+    ScaleHeads { x, out: &out, scales }.run();
+    out
+}
+
+fn scaled_inputs(own: &Tensor, context: Option<&Tensor>, scales: &Tensor, heads: &Heads) -> [Tensor; 3] {
+    let groups = heads.groups();
+    // Heads of one width take one launch.
+    if context.is_none() && heads.group == 1 {
+        return split(&scaled(own, &scales.slice_rows(0..3 * groups), heads.dtype), None, heads);
     }
+    let inputs = split(own, context, heads);
+    [0, 1, 2].map(|index| scaled(&inputs[index], &scales.slice_rows(index * groups..(index + 1) * groups), heads.dtype))
+}
+
+fn split(own: &Tensor, context: Option<&Tensor>, heads: &Heads) -> [Tensor; 3] {
+    let (q, shared) = match context {
+        Some(context) => (own.clone(), context.clone()),
+        None => {
+            let width = own.columns() / (heads.group + 2) * heads.group;
+            (own.slice_columns(0..width), own.slice_columns(width..own.columns()))
+        }
+    };
+    let width = shared.columns() / 2;
+    [q, shared.slice_columns(0..width), shared.slice_columns(width..2 * width)]
 }

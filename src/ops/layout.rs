@@ -1,6 +1,8 @@
 //! Ops that only move values.
 
+use std::cell::RefCell;
 use std::ops::Range;
+use std::rc::Rc;
 
 use super::kernels::{Combine, GatherRows, Kernel};
 use super::tape::Gradient;
@@ -47,25 +49,40 @@ fn split(tape: &Tape, x: &Var, sizes: &[usize], slice: fn(&Tensor, Range<usize>)
     }
     let runs: Vec<_> =
         (0..sizes.len()).map(|index| sizes[..index].iter().sum()..sizes[..=index].iter().sum()).collect();
-    let to_x = x.gradient.clone().filter(|_| tape.is_recording());
-    let part = |value: Tensor| Var { gradient: to_x.as_ref().map(|_| Gradient::of(&value)), value };
-    let parts: Vec<_> = runs.iter().map(|run| part(slice(&x.value, run.clone()))).collect();
-    let sums: Vec<_> = parts.iter().filter_map(|part| part.gradient.clone()).collect();
+    let mut parts = Vec::from_iter(runs.iter().map(|run| Var::from(slice(&x.value, run.clone()))));
+    let Some(to_x) = x.gradient.clone().filter(|_| tape.is_recording()) else { return parts };
+
+    // The gradient of the whole is made when the first part's is.
+    let whole = Rc::new(RefCell::new(None));
     let (device, rows, columns, dtype) = (x.value.device().clone(), x.value.rows(), x.value.columns(), x.value.dtype());
+    let place = {
+        let whole = whole.clone();
+        move |run| slice(whole.borrow_mut().get_or_insert_with(|| device.empty(rows, columns, dtype)), run)
+    };
+    for (part, run) in parts.iter_mut().zip(runs.clone()) {
+        let place = place.clone();
+        part.gradient = Some(Gradient::of(&part.value).at(move || place(run.clone())));
+    }
+    let sums = Vec::from_iter(parts.iter().filter_map(|part| part.gradient.clone()));
     tape.push(move || {
-        let Some(to_x) = to_x.filter(|_| sums.iter().any(|sum| sum.peek().is_some())) else { return };
-        let whole = device.empty(rows, columns, dtype);
-        for (sum, run) in sums.iter().zip(runs) {
-            Combine { x: sum.take().as_ref(), scale: 1.0, addend: None, out: &slice(&whole, run) }.run();
+        if !sums.iter().any(Gradient::has_terms) {
+            return;
         }
-        to_x.add(whole);
+        for (sum, run) in sums.iter().zip(runs) {
+            let out = place(run);
+            let own = sum.take();
+            if !own.as_ref().is_some_and(|own| own.is_same_view(&out)) {
+                Combine { x: own.as_ref(), scale: 1.0, addend: None, out: &out }.run();
+            }
+        }
+        whole.take().into_iter().for_each(|whole| to_x.add(whole));
     });
     parts
 }
 
 /// `x`, or a copy of it if it is some of the columns of another.
 pub(super) fn without_gaps(x: Tensor) -> Tensor {
-    if x.start_and_pitch().1 == x.columns() { x } else { cast(&x, 1.0, x.dtype()) }
+    if x.pitch() == x.columns() { x } else { cast(&x, 1.0, x.dtype()) }
 }
 
 /// The same values in rows of another width.

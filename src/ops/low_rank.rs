@@ -1,64 +1,168 @@
-//! The product of a low-rank adapter, added in place to a frozen layer's output.
+//! Low-rank adapters. Those of a fused layer share each launch, and the layer's own product adds their term.
 
+use std::cell::Cell;
 use std::ops::Range;
 
-use super::kernels::{Kernel, Matmul, Transposed};
-use super::product::carry_back;
-use super::tape::Gradient;
-use super::{Tape, Var, Window, multiply};
+use super::kernels::{
+    FactorGradient, Factors, Kernel, LowRankProducts, LowRankTerm, Matmul, Projection, Scaled, Transposed,
+};
+use super::{Tape, Window, multiply};
 use crate::device::{DType, Tensor};
 use crate::precision::Parameter;
 
-/// The change `scale * up' * down` to a weight. Both factors have a row for each component.
+/// The change `scale * up' * down` to some rows of a weight. Both factors have a row for each component.
 pub struct LowRank {
     pub down: Parameter,
     pub up: Parameter,
     pub scale: f32,
-    /// For dropout: what each component of each row is multiplied by.
-    pub mask: Option<Tensor>,
-}
-
-/// The part of a layer's output that an adapter changes.
-#[derive(Clone)]
-pub struct Place {
+    /// For dropout: what each component of each row is multiplied by. Rows are padded to a multiple of four.
+    pub mask: Option<Vec<f32>>,
+    /// Of the layer's output.
     pub columns: Range<usize>,
-    /// If the layer is a convolution.
-    pub window: Option<Window>,
 }
 
-/// Adds the adapter's result for `x` to its place in `y`, which nothing else may have read yet.
-/// The factors' gradients are added straight to their flat chunks.
-pub fn add_low_rank(tape: &Tape, x: &Var, mut y: Var, Place { columns, window }: Place, factors: LowRank) -> Var {
-    let LowRank { down, up, scale, mask } = factors;
-    let rows = y.value.rows();
-    // `scale * x * factor'` in fp32, less what is dropped.
-    let project = move |x: &Tensor, factor: &Tensor, window: Option<Window>| {
-        let out = x.device().empty(rows, factor.rows().next_multiple_of(4), DType::F32);
-        Matmul { scale, window, ..Matmul::new(x, factor, Transposed::B, &out) }.run();
-        mask.iter().fold(out, |out, mask| multiply(&Tape::off(), &out.into(), &mask.clone().into()).value)
-    };
-    let accumulate = |a: &Tensor, b: &Tensor, transposed: Transposed, window: Option<Window>, out: &Tensor| {
-        Matmul { addend: Some(out), window, ..Matmul::new(a, b, transposed, out) }.run();
-    };
-    let hidden = project(&x.value, down.values(), window);
-    accumulate(&hidden, up.values(), Transposed::Neither, None, &y.value.slice_columns(columns.clone()));
-    if !tape.is_recording() {
-        return y;
+impl LowRank {
+    /// How far the factors of `next` lie after its own, if the two can be stacked.
+    fn distance_to(&self, next: &Self) -> Option<usize> {
+        let outline = |own: &Self| (own.down.values().rows(), own.columns.len(), own.scale, own.mask.is_some());
+        let distance = self.down.values().distance_to(next.down.values())?;
+        let fits = outline(self) == outline(next)
+            && self.columns.end == next.columns.start
+            && self.up.values().distance_to(next.up.values()) == Some(distance);
+        fits.then_some(distance)
+    }
+}
+
+/// Adapters of one shape, whose columns follow each other and whose factors are evenly spaced in one chunk.
+pub(super) struct Stack {
+    down: Factors,
+    up: Factors,
+    /// Those of `down` and `up`, if they train.
+    gradients: Option<[Factors; 2]>,
+    scale: f32,
+    mask: Option<Tensor>,
+    rows: usize,
+    window: Option<Window>,
+}
+
+/// A larger input would raise the peak memory by waiting, and its product fills the device alone.
+const LARGEST_DEFERRED_BYTES: usize = 128 << 20;
+
+/// A gradient that nothing waits for, and so waits for the next layer's launch.
+#[derive(Default)]
+pub(super) struct Deferred(Cell<Option<FactorGradient>>);
+
+impl Deferred {
+    pub fn finish(&self) {
+        if let Some(last) = self.0.take() {
+            LowRankProducts { projection: None, gradients: [Some(&last), None] }.run();
+        }
     }
 
-    // The frozen layer's step runs after this one, and takes the same gradient.
-    let from_y = y.gradient.get_or_insert_with(|| Gradient::of(&y.value)).clone();
-    let x = x.clone();
-    tape.push(move || {
-        let Some(gradient) = from_y.peek().map(|whole| whole.slice_columns(columns)) else { return };
-        let hidden_gradient = project(&gradient, up.values(), None);
-        if let Some((to_up, to_down)) = up.gradients().zip(down.gradients()) {
-            accumulate(&hidden, &gradient, Transposed::A, None, to_up);
-            accumulate(&hidden_gradient, &x.value, Transposed::A, window, to_down);
+    /// The one that waits, if it can share a launch with products that read `dtype`.
+    fn take_for(&self, dtype: DType) -> Option<FactorGradient> {
+        let waiting = self.0.take()?;
+        if waiting.x.values.dtype() == dtype {
+            return Some(waiting);
         }
-        if let Some(to_x) = x.gradient {
-            carry_back(&hidden_gradient, down.values(), false, window, &to_x);
+        self.0.set(Some(waiting));
+        self.finish();
+        None
+    }
+}
+
+impl Stack {
+    /// For a layer whose output has `rows` rows.
+    pub fn all(adapters: Vec<LowRank>, rows: usize, window: Option<Window>) -> Vec<Self> {
+        let mut stacks = Vec::new();
+        let mut rest = &adapters[..];
+        while !rest.is_empty() {
+            let mut distances = rest.windows(2).map(|pair| pair[0].distance_to(&pair[1])).peekable();
+            let spacing = distances.peek().copied().flatten().filter(|_| window.is_none());
+            let count = 1 + distances.take_while(|&distance| distance.is_some() && distance == spacing).count();
+            let (own, later) = rest.split_at(count);
+            stacks.push(Self::new(own, spacing.unwrap_or(0), rows, window));
+            rest = later;
         }
-    });
-    y
+        stacks
+    }
+
+    fn new(adapters: &[LowRank], spacing: usize, rows: usize, window: Option<Window>) -> Self {
+        let LowRank { down, up, scale, mask, columns } = &adapters[0];
+        let rank = down.values().rows();
+        let both = |down: &Tensor, up: &Tensor| {
+            [(down, 0, false), (up, columns.start, true)].map(|(factor, first, side_by_side)| Factors {
+                all: factor.flattened().spaced(adapters.len(), spacing),
+                rank,
+                first,
+                side_by_side,
+            })
+        };
+        let mask = mask.as_ref().map(|_| {
+            let width = rank.next_multiple_of(4);
+            let of_row = |row: usize| {
+                adapters.iter().flat_map(|own| &own.mask).flat_map(move |mask| &mask[row * width..][..width])
+            };
+            let values = Vec::from_iter((0..rows).flat_map(of_row).copied());
+            down.values().device().upload(&values, adapters.len() * width, DType::F32)
+        });
+        let gradients = down.gradients().zip(up.gradients()).map(|(down, up)| both(down, up));
+        let [down, up] = both(down.values(), up.values());
+        Self { down, up, gradients, scale: *scale, mask, rows, window }
+    }
+
+    /// A convolution's, whose stack has one adapter.
+    pub fn only_down(&self) -> Tensor {
+        self.down.all.reshape(self.down.width())
+    }
+
+    fn new_hidden(&self) -> Tensor {
+        self.down.all.device().empty(self.rows, self.down.components(), DType::F32)
+    }
+
+    fn projection<'a>(&'a self, x: &'a Scaled, factors: &'a Factors, out: &'a Tensor) -> Option<Projection<'a>> {
+        Some(Projection { x, factors, scale: self.scale, mask: self.mask.as_ref(), out })
+    }
+
+    /// The hidden values: `scale * x * down'` in fp32, less what is dropped.
+    pub fn project(&self, x: &Scaled) -> Tensor {
+        let out = self.new_hidden();
+        if self.window.is_none() {
+            LowRankProducts { projection: self.projection(x, &self.down, &out), gradients: [None; 2] }.run();
+            return out;
+        }
+        let down = self.only_down();
+        Matmul { scale: self.scale, window: self.window, ..Matmul::new(&x.values, &down, Transposed::B, &out) }.run();
+        self.mask.iter().fold(out, |out, mask| multiply(&Tape::off(), &out.into(), &mask.clone().into()).value)
+    }
+
+    pub fn output_term<'a>(&'a self, hidden: &'a Tensor) -> LowRankTerm<'a> {
+        LowRankTerm { hidden, factors: &self.up }
+    }
+
+    pub fn input_term<'a>(&'a self, to_hidden: &'a Tensor) -> LowRankTerm<'a> {
+        LowRankTerm { hidden: to_hidden, factors: &self.down }
+    }
+
+    /// Adds the factors' gradients straight to their flat chunks, and returns that of `x * down'`.
+    pub fn backward(&self, x: &Scaled, hidden: Tensor, gradient: &Scaled, deferred: &Deferred) -> Tensor {
+        let to_hidden = self.new_hidden();
+        let of_up = self.gradients.clone().map(|[_, factors]| FactorGradient { hidden, x: gradient.clone(), factors });
+        let waiting = deferred.take_for(gradient.values.dtype());
+        let projection = self.projection(gradient, &self.up, &to_hidden);
+        LowRankProducts { projection, gradients: [of_up.as_ref(), waiting.as_ref()] }.run();
+
+        let Some([to_down, _]) = self.gradients.clone() else { return to_hidden };
+        if self.window.is_none() {
+            deferred.0.set(Some(FactorGradient { hidden: to_hidden.clone(), x: x.clone(), factors: to_down }));
+            if x.values.bytes() > LARGEST_DEFERRED_BYTES {
+                deferred.finish();
+            }
+        } else {
+            let out = to_down.all.reshape(to_down.width());
+            let product = Matmul::new(&to_hidden, &x.values, Transposed::A, &out);
+            Matmul { window: self.window, addend: Some(&out), ..product }.run();
+        }
+        to_hidden
+    }
 }

@@ -1,72 +1,78 @@
-//! How one sample's conditions steer a transformer's block. Each of the figures is one row of fp32.
+//! How one sample's conditions modulate a transformer's block. A shift, a scale or a gate is one row of fp32.
 
-use lorakiln_shaders::affine_gradients::RUN;
-
-use super::kernels::{Activation, AffineGradients, Combine, Kernel, LayerNorm, ScaleColumns};
-use super::weight::add_rows;
-use super::{Tape, Var};
+use super::kernels::{ColumnSums, Kernel, LayerNorm, ScaleColumns};
+use super::tape::Gradient;
+use super::{Tape, Var, Weight};
 use crate::device::{DType, Tensor};
 
-/// Normalises each row of `x`, multiplies it by `1 + scale`, and adds `shift`.
-pub fn modulate(tape: &Tape, x: &Var, shift: &Var, scale: &Var, epsilon: f32) -> Var {
-    let (Var { value: x, gradient: to_x }, width) = (x.clone(), x.value.columns());
-    let plain = x.device().upload(&[vec![1.0; width], vec![0.0; width]].concat(), width, DType::F32);
-    let (affine, out) = (plain.empty_like(), x.empty_like());
-    for (row, term) in [(0..1, scale), (1..2, shift)] {
-        let (addend, out) = (&plain.slice_rows(row.clone()), &affine.slice_rows(row));
-        Combine { x: Some(&term.value), scale: 1.0, addend: Some(addend), out }.run();
-    }
-    let run = move |affine: &Tensor, gradient: Option<&Tensor>, addend: Option<&Tensor>, out: &Tensor| {
-        LayerNorm { x: &x, affine, epsilon, gradient, addend, out }.run();
-    };
-    run(&affine, None, None, &out);
-    let to_figures = [scale, shift].map(|figure| figure.gradient.clone());
-    let is_steered = to_figures.iter().any(Option::is_some);
-    tape.record(out, is_steered || to_x.is_some(), move |gradient| {
-        if is_steered {
-            let normal = gradient.empty_like();
-            run(&plain, None, None, &normal);
-            for (sum, term) in to_figures.into_iter().zip(column_sums(&normal, &gradient)) {
-                sum.into_iter().for_each(|sum| sum.add(term.clone()));
-            }
+/// A norm of each row, whose result is `normal * gain * (1 + scale) + shift`. Any of the three may be missing.
+#[derive(Clone, Copy)]
+pub struct ModulatedNorm<'a> {
+    /// The mean is taken off. An RMS norm leaves it.
+    pub centred: bool,
+    pub epsilon: f32,
+    /// Frozen.
+    pub gain: Option<&'a Weight>,
+    pub scale: Option<&'a Var>,
+    pub shift: Option<&'a Var>,
+}
+
+/// The norm and its modulation, in one kernel.
+pub fn modulate(tape: &Tape, x: &Var, norm: ModulatedNorm) -> Var {
+    let ModulatedNorm { centred, epsilon, .. } = norm;
+    let Var { value: x, gradient: to_x } = x.clone();
+    let gain = norm.gain.map(Weight::fetch);
+    let [scale, shift] = [norm.scale, norm.shift].map(|row| row.map(|row| row.value.clone()));
+    let to_rows = [norm.scale, norm.shift].map(|row| row.and_then(|row| row.gradient.clone()));
+    let trains = to_rows.iter().any(Option::is_some);
+    let moments = trains.then(|| x.device().empty(x.rows(), 4, DType::F32));
+    let out = x.empty_like();
+    let plain = LayerNorm { centred, gain: gain.as_ref(), scale: scale.as_ref(), ..LayerNorm::of(&x, epsilon, &out) };
+    LayerNorm { shift: shift.as_ref(), moments: moments.as_ref(), ..plain }.run();
+
+    tape.record(out, trains || to_x.is_some(), move |gradient| {
+        if let Some(moments) = &moments {
+            let [weighted, plain] = to_rows.each_ref().map(|sum| sum.as_ref().map(|sum| sum.room(moments)));
+            let sums = ColumnSums { moments: Some(moments), gain: gain.as_ref(), ..ColumnSums::of(&x, &gradient) };
+            ColumnSums { weighted: weighted.as_ref(), plain: plain.as_ref(), ..sums }.run();
+            to_rows.iter().zip([weighted, plain]).for_each(|(sum, term)| add_if_tracked(sum.as_ref(), term));
         }
-        to_x.iter().for_each(|sum| sum.add_with(&gradient, |addend, out| run(&affine, Some(&gradient), addend, out)));
+        let Some(to_x) = to_x else { return };
+        to_x.add_with(&gradient, |addend, out| {
+            let norm = LayerNorm { centred, gain: gain.as_ref(), ..LayerNorm::of(&x, epsilon, out) };
+            LayerNorm { scale: scale.as_ref(), gradient: Some(&gradient), addend, ..norm }.run();
+        });
     })
+}
+
+fn add_if_tracked(sum: Option<&Gradient>, term: Option<Tensor>) {
+    if let Some((sum, term)) = sum.zip(term) {
+        sum.add(term);
+    }
 }
 
 /// `x + gate * branch`.
 pub fn add_gated(tape: &Tape, x: &Var, branch: &Var, gate: &Var) -> Var {
-    let (out, factors) = (x.value.empty_like(), gate.value.clone());
-    ScaleColumns { x: &branch.value, factors: &factors, addend: Some(&x.value), out: &out }.run();
-    let (to_x, to_branch) = (x.gradient.clone(), branch.gradient.clone());
+    let factors = gate.value.clone();
+    let out = tape.once(|| {
+        let out = x.value.empty_like();
+        ScaleColumns { x: &branch.value, factors: &factors, addend: Some(&x.value), out: &out }.run();
+        out
+    });
+    let to_x = x.gradient.clone();
+    let to_branch = branch.gradient.clone();
     let to_gate = gate.gradient.clone().map(|sum| (sum, branch.value.clone()));
     tape.record(out, to_x.is_some() || to_branch.is_some() || to_gate.is_some(), move |gradient| {
+        let gated = to_branch.as_ref().map(|sum| sum.room(&gradient));
         if let Some((sum, branch)) = to_gate {
-            let [weighted, _] = column_sums(&branch, &gradient);
+            let weighted = sum.room(&factors);
+            let gated = gated.as_ref().map(|out| (&factors, out));
+            ColumnSums { weighted: Some(&weighted), gated, ..ColumnSums::of(&branch, &gradient) }.run();
             sum.add(weighted);
+        } else if let Some(out) = &gated {
+            ScaleColumns { x: &gradient, factors: &factors, addend: None, out }.run();
         }
-        if let Some(sum) = to_branch {
-            sum.add_with(&gradient, |addend, out| ScaleColumns { x: &gradient, factors: &factors, addend, out }.run());
-        }
-        if let Some(sum) = to_x {
-            sum.add(gradient);
-        }
+        add_if_tracked(to_branch.as_ref(), gated);
+        add_if_tracked(to_x.as_ref(), Some(gradient));
     })
-}
-
-/// The sums over all rows of `x * gradient`, and of `gradient`.
-fn column_sums(x: &Tensor, gradient: &Tensor) -> [Tensor; 2] {
-    let (device, width) = (x.device(), x.columns());
-    let (runs, sums) =
-        (device.empty(x.rows().div_ceil(RUN), 2 * width, DType::F32), device.zeros(1, 2 * width, DType::F32));
-    AffineGradients {
-        normal: x,
-        affine: &sums.reshape(width),
-        activation: Activation::Identity,
-        gradient,
-        sums: &runs,
-    }
-    .run();
-    add_rows(&runs, &sums);
-    [0, width].map(|start| sums.slice_columns(start..start + width))
 }

@@ -13,7 +13,8 @@ pub fn layer_norm(tape: &Tape, x: &Var, affine: &Weight, epsilon: f32) -> Var {
     let (Var { value: x, gradient: to_x }, affine) = (x.clone(), affine.clone());
     let out = x.empty_like();
     let run = move |affine: &Tensor, gradient: Option<&Tensor>, addend: Option<&Tensor>, out: &Tensor| {
-        LayerNorm { x: &x, affine, epsilon, gradient, addend, out }.run();
+        let [gain, bias] = [0, 1].map(|row| affine.slice_rows(row..row + 1));
+        LayerNorm { gain: Some(&gain), shift: Some(&bias), gradient, addend, ..LayerNorm::of(&x, epsilon, out) }.run();
     };
     run(&affine.fetch(), None, None, &out);
     tape.record(out, to_x.is_some() || affine.trains(), move |gradient| {

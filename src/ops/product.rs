@@ -1,70 +1,178 @@
 //! A Linear or a convolution.
 
-use super::kernels::{Kernel, Matmul, SumWindows, Transposed};
+use std::rc::Rc;
+
+use super::kernels::{ColumnSums, Kernel, LowRankTerm, Matmul, Scaled, SumWindows, Transposed, dense};
+use super::low_rank::{LowRank, Stack};
 use super::tape::Gradient;
-use super::weight::{add_rows, ones_beside};
-use super::{Tape, Var, Weight, Window};
+use super::weight::add_rows;
+use super::{Tape, Var, Weight, Window, cast};
 use crate::device::{DType, Tensor};
+use crate::precision::{Coding, Fetched, needs_scaling};
 
-/// `x * change(weight)' + bias + addend`, over `window` if it is a convolution. `addend` has a row
-/// for each row of the result, or one for each sample.
-///
-/// `weight` is `[outputs, taps * inputs]`. It is fetched and changed again in the backward pass, so
-/// that no copy of it is kept. A frozen weight's backward keeps no input either.
-pub fn product<'m>(
-    tape: &Tape<'m>,
-    x: &Var,
-    weight: &Weight,
-    change: impl Fn(&Tape<'_>, Tensor) -> Var + 'm,
-    bias: Option<&Weight>,
-    window: Option<Window>,
-    addend: Option<&Var>,
-) -> Var {
-    let built = change(&if tape.is_recording() { Tape::recording(0) } else { Tape::off() }, weight.fetch());
-    let rows = window.map_or(x.value.rows(), |window| window.out.rows());
-    let (out, shift) =
-        (x.value.device().empty(rows, built.value.rows(), x.value.dtype()), bias.map(|bias| bias.fetch().flattened()));
-    let product = Matmul::new(&x.value, &built.value, Transposed::B, &out);
-    Matmul { window, frozen: true, bias: shift.as_ref(), addend: addend.map(|addend| &addend.value), ..product }.run();
+/// Builds the weight that is used from the layer's own, which it is given in fp32.
+pub type Change<'m> = Box<dyn Fn(&Tape<'_>, Tensor) -> Var + 'm>;
 
-    let (kept, to_x) = ((built.is_tracked() || weight.trains()).then(|| x.value.clone()), x.gradient.clone());
+/// A layer, with what its adapters do to it.
+pub struct Layer<'m> {
+    /// `[outputs, taps * inputs]`. It is fetched and changed again in the backward pass, so that no copy is kept.
+    pub weight: Weight,
+    pub change: Option<Change<'m>>,
+    pub low_ranks: Vec<LowRank>,
+    pub bias: Option<Weight>,
+    /// If it is a convolution.
+    pub window: Option<Window>,
+    /// In which its products are taken. Its output has the dtype of its input.
+    pub dtype: DType,
+}
+
+/// A weight as a product takes it.
+struct Built {
+    stored: Tensor,
+    coding: Option<Rc<Coding>>,
+    scale: f32,
+    /// What a change made, in its true size.
+    changed: Option<Var>,
+}
+
+impl Layer<'_> {
+    pub fn new(weight: Weight, bias: Option<Weight>, window: Option<Window>, dtype: DType) -> Self {
+        Self { weight, change: None, low_ranks: Vec::new(), bias, window, dtype }
+    }
+
+    fn build(&self, tape: &Tape) -> Built {
+        let Fetched { stored, coding, scale } = self.weight.fetch_matrix();
+        let Some(change) = &self.change else { return Built { stored, coding, scale, changed: None } };
+        let wide = cast(&dense(&stored, coding.as_deref()), scale, DType::F32);
+        let changed = change(tape, wide);
+        let stored = if scale == 1.0 { changed.value.clone() } else { cast(&changed.value, scale.recip(), self.dtype) };
+        Built { stored, coding: None, scale, changed: Some(changed) }
+    }
+
+    /// A convolution's rows meet in its sums, so they cannot have scales of their own.
+    fn operand(&self, x: &Tensor) -> Scaled {
+        if self.window.is_some() { x.clone().into() } else { Scaled::of(x, self.dtype) }
+    }
+
+    fn has_weight_gradient(&self) -> bool {
+        self.weight.trains() || self.change.is_some()
+    }
+
+    fn add_weight_gradients(&self, x: &Scaled, gradient: &Scaled, changed: Option<Var>, tape: Tape) {
+        let Scaled { values, scales } = gradient.against(x);
+        let multiply = |gradient: &Tensor, addend: Option<&Tensor>, out: &Tensor| {
+            let row_scales = scales.as_ref().map(|scale| scale.repeat_row(out.rows()));
+            let product = Matmul::new(gradient, &x.values, Transposed::A, out);
+            Matmul { window: self.window, frozen: true, row_scales: row_scales.as_ref(), addend, ..product }.run();
+        };
+        self.weight.add_gradients(&values, |own, sum| multiply(own, Some(sum), sum));
+        if let Some(changed) = changed.filter(Var::is_tracked) {
+            let to_changed = changed.value.empty_like();
+            multiply(&values, None, &to_changed);
+            tape.backward(changed, to_changed);
+        }
+    }
+}
+
+impl Built {
+    /// `x * self`, to which the caller adds its window and its other terms.
+    fn times<'a>(&'a self, x: &'a Scaled, transposed: Transposed, out: &'a Tensor) -> Matmul<'a> {
+        Matmul {
+            coding: self.coding.as_deref(),
+            frozen: true,
+            scale: self.scale,
+            row_scales: x.scales.as_ref(),
+            ..Matmul::new(&x.values, &self.stored, transposed, out)
+        }
+    }
+}
+
+/// Runs `product` with the first of `terms` in its epilogue, and then adds the others.
+fn run_with(product: Matmul, terms: &[LowRankTerm]) {
+    Matmul { low_rank: terms.first().copied(), ..product }.run();
+    terms.iter().skip(1).for_each(|term| term.add_to(product.out, |thin| thin.run()));
+}
+
+/// `x * weight' + low ranks + bias + addend`. `addend` has a row for each row of the result, or one for each sample.
+/// The backward pass of a layer in which nothing trains keeps no input.
+pub fn product<'m>(tape: &Tape<'m>, x: &Var, mut layer: Layer<'m>, addend: Option<&Var>) -> Var {
+    layer.window = layer.window.filter(|window| !window.is_identity());
+    let input = if layer.window.is_none() && needs_scaling(x.value.dtype(), layer.dtype) {
+        tape.scaled_once(&x.value, layer.dtype)
+    } else {
+        x.value.clone().into()
+    };
+    let rows = layer.window.map_or(x.value.rows(), |window| window.out.rows());
+    let stacks = Stack::all(std::mem::take(&mut layer.low_ranks), rows, layer.window);
+    let hiddens = Vec::from_iter(stacks.iter().map(|stack| tape.once(|| stack.project(&input))));
+    let out = tape.once(|| {
+        let built = layer.build(&Tape::off());
+        let out = x.value.device().empty(rows, built.stored.rows(), x.value.dtype());
+        let bias = layer.bias.as_ref().map(|bias| bias.fetch().flattened());
+        let terms = Vec::from_iter(stacks.iter().zip(&hiddens).map(|(stack, hidden)| stack.output_term(hidden)));
+        let addend = addend.map(|addend| &addend.value);
+        let product = built.times(&input, Transposed::B, &out);
+        run_with(Matmul { window: layer.window, bias: bias.as_ref(), addend, ..product }, &terms);
+        out
+    });
+
+    let kept = (layer.has_weight_gradient() || !stacks.is_empty()).then_some(input);
+    let to_x = x.gradient.clone();
     let to_addend = addend.and_then(|addend| Some((addend.gradient.clone()?, addend.value.rows())));
-    let (weight, bias) = (weight.clone(), bias.cloned());
+    let deferred = tape.deferred();
     tape.record(out, kept.is_some() || to_x.is_some() || to_addend.is_some(), move |gradient| {
+        if let Some(bias) = &layer.bias {
+            bias.add_gradients(&gradient, add_rows);
+        }
+        let scaled = layer.operand(&gradient);
+        let for_addend = to_addend.map(|(sum, rows)| (sum, sum_runs_of_rows(gradient, rows)));
+        let mut to_hiddens = Vec::new();
+        if let Some(x) = &kept {
+            let each = stacks.iter().zip(hiddens);
+            to_hiddens.extend(each.map(|(stack, hidden)| stack.backward(x, hidden, &scaled, &deferred)));
+        }
+
         let inner = Tape::recording(0);
-        let built = change(&inner, weight.fetch());
-        if let Some(to_x) = to_x {
-            carry_back(&gradient, &built.value, true, window, &to_x);
+        let built = (to_x.is_some() || layer.change.is_some()).then(|| layer.build(&inner));
+        if let Some((to_x, built)) = to_x.zip(built.as_ref()) {
+            carry_back(&scaled, built, stacks.iter().zip(&to_hiddens), layer.window, &to_x);
         }
-        if let Some(x) = kept {
-            let to_weight = |gradient: &Tensor, addend: Option<&Tensor>, out: &Tensor| {
-                Matmul { window, frozen: true, addend, ..Matmul::new(gradient, &x, Transposed::A, out) }.run();
-            };
-            weight.add_gradients(&gradient, |own, sum| to_weight(own, Some(sum), sum));
-            bias.iter().for_each(|bias| bias.add_gradients(&gradient, add_rows));
-            if built.is_tracked() {
-                let to_built = built.value.empty_like();
-                to_weight(&gradient, None, &to_built);
-                inner.backward(built, to_built);
-            }
+        if let Some(x) = kept.filter(|_| layer.has_weight_gradient()) {
+            layer.add_weight_gradients(&x, &scaled, built.and_then(|built| built.changed), inner);
         }
-        if let Some((to_addend, rows)) = to_addend {
-            to_addend.add(sum_runs_of_rows(gradient, rows));
+        drop(scaled);
+        if let Some((sum, term)) = for_addend {
+            sum.add(term);
         }
     })
 }
 
-pub(super) fn carry_back(gradient: &Tensor, weight: &Tensor, frozen: bool, window: Option<Window>, to_x: &Gradient) {
+/// Adds to the gradient of a layer's input. Each of its `stacks` comes with the gradient of its hidden values.
+fn carry_back<'a>(
+    gradient: &Scaled,
+    weight: &Built,
+    stacks: impl Iterator<Item = (&'a Stack, &'a Tensor)> + Clone,
+    window: Option<Window>,
+    to_x: &Gradient,
+) {
+    let Some(window) = window else {
+        let terms = Vec::from_iter(stacks.map(|(stack, to_hidden)| stack.input_term(to_hidden)));
+        return to_x.add_with(&gradient.values, |addend, out| {
+            run_with(Matmul { addend, ..weight.times(gradient, Transposed::Neither, out) }, &terms);
+        });
+    };
+    let reversed = Some(window.reversed());
     let multiply = |addend: Option<&Tensor>, out: &Tensor| {
-        let product = Matmul::new(gradient, weight, Transposed::Neither, out);
-        Matmul { window: window.map(Window::reversed), frozen, addend, ..product }.run();
+        Matmul { window: reversed, addend, ..weight.times(gradient, Transposed::Neither, out) }.run();
+        for (stack, to_hidden) in stacks.clone() {
+            let down = stack.only_down();
+            Matmul { window: reversed, addend: Some(out), ..Matmul::new(to_hidden, &down, Transposed::Neither, out) }
+                .run();
+        }
     };
-    let Some((window, copies)) = window.zip(window.and_then(Window::copies)) else {
-        return to_x.add_with(gradient, multiply);
-    };
-    let inputs = weight.columns() / (window.size * window.size);
-    let [stretched, source] =
-        [window.stretched, window.source].map(|grid| gradient.device().empty(grid.rows(), inputs, gradient.dtype()));
+    let Some(copies) = window.copies() else { return to_x.add_with(&gradient.values, multiply) };
+    let [stretched, source] = [window.stretched, window.source]
+        .map(|grid| gradient.values.device().empty(grid.rows(), to_x.columns(), gradient.values.dtype()));
     multiply(None, &stretched);
     SumWindows { x: &stretched, window: copies, out: &source }.run();
     to_x.add(source);
@@ -76,11 +184,10 @@ fn sum_runs_of_rows(x: Tensor, rows: usize) -> Tensor {
     if run == 1 {
         return x;
     }
-    let ones = ones_beside(&x.slice_rows(0..run));
     let sums = x.device().empty(rows, x.columns(), DType::F32);
     for row in 0..rows {
         let terms = x.slice_rows(row * run..(row + 1) * run);
-        Matmul::new(&ones, &terms, Transposed::A, &sums.slice_rows(row..row + 1)).run();
+        ColumnSums { plain: Some(&sums.slice_rows(row..row + 1)), ..ColumnSums::of(&terms, &terms) }.run();
     }
     sums
 }

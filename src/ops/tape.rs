@@ -3,7 +3,9 @@
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
-use super::kernels::{Combine, Kernel};
+use super::kernels::{Combine, Kernel, Scaled};
+use super::low_rank::Deferred;
+use super::replay::{LastRow, Replay};
 use crate::device::{DType, Tensor};
 
 /// Where the gradient of one value gathers.
@@ -13,15 +15,37 @@ pub struct Gradient {
     rows: usize,
     columns: usize,
     dtype: DType,
+    /// For a part of a value: its place in the gradient of the whole, so that it need not be copied there.
+    home: Option<Rc<dyn Fn() -> Tensor>>,
 }
 
 impl Gradient {
     pub fn of(value: &Tensor) -> Self {
-        Self { sum: Rc::default(), rows: value.rows(), columns: value.columns(), dtype: value.dtype() }
+        Self { sum: Rc::default(), rows: value.rows(), columns: value.columns(), dtype: value.dtype(), home: None }
     }
 
-    pub fn peek(&self) -> Option<Tensor> {
-        self.sum.borrow().clone()
+    pub fn at(self, home: impl Fn() -> Tensor + 'static) -> Self {
+        Self { home: Some(Rc::new(home)), ..self }
+    }
+
+    pub fn columns(&self) -> usize {
+        self.columns
+    }
+
+    pub fn has_terms(&self) -> bool {
+        self.sum.borrow().is_some()
+    }
+
+    /// Where a kernel should write a term in the dtype of `like`, before it is given to `add`.
+    pub fn room(&self, like: &Tensor) -> Tensor {
+        self.room_in(like, like.dtype())
+    }
+
+    fn room_in(&self, near: &Tensor, dtype: DType) -> Tensor {
+        match &self.home {
+            Some(home) if dtype == self.dtype && !self.has_terms() => home(),
+            _ => near.device().empty(self.rows, self.columns, dtype),
+        }
     }
 
     pub fn take(&self) -> Option<Tensor> {
@@ -31,17 +55,16 @@ impl Gradient {
     /// Adds a term through `write(addend, out)`, so that the kernel which makes it also sums it.
     /// `near` is any tensor on the same device.
     pub fn add_with(&self, near: &Tensor, write: impl FnOnce(Option<&Tensor>, &Tensor)) {
+        let is_free = self.sum.borrow().as_ref().is_some_and(Tensor::is_unshared);
+        let fresh = (!is_free).then(|| self.room_in(near, self.dtype));
         let earlier = self.take();
-        let out = match &earlier {
-            Some(earlier) if earlier.is_unshared() => earlier.clone(),
-            _ => near.device().empty(self.rows, self.columns, self.dtype),
-        };
+        let Some(out) = fresh.or_else(|| earlier.clone()) else { return };
         write(earlier.as_ref(), &out);
         self.sum.replace(Some(out));
     }
 
     pub fn add(&self, term: Tensor) {
-        if self.sum.borrow().is_none() && term.dtype() == self.dtype {
+        if !self.has_terms() && term.dtype() == self.dtype {
             self.sum.replace(Some(term));
         } else {
             self.add_with(&term, |addend, out| Combine { x: Some(&term), scale: 1.0, addend, out }.run());
@@ -75,6 +98,11 @@ impl Var {
     pub fn is_tracked(&self) -> bool {
         self.gradient.is_some()
     }
+
+    /// For a kernel that writes this gradient whether or not it is wanted.
+    pub(super) fn gradient_or_spare(&self) -> Gradient {
+        self.gradient.clone().unwrap_or_else(|| Gradient::of(&self.value))
+    }
 }
 
 type Step<'m> = Box<dyn FnOnce() + 'm>;
@@ -86,16 +114,27 @@ pub struct Tape<'m> {
     /// since the backward pass frees them first.
     recomputed: usize,
     segments: Cell<usize>,
+    replay: RefCell<Replay>,
+    /// The tapes of its segments share these two.
+    deferred: Rc<Deferred>,
+    last_row: Rc<LastRow>,
 }
 
 impl<'m> Tape<'m> {
     pub fn recording(recomputed: usize) -> Self {
-        Self { steps: Some(RefCell::default()), recomputed, segments: Cell::new(0) }
+        Self { steps: Some(RefCell::default()), recomputed, ..Self::off() }
     }
 
     /// A tape for a pass that has no backward.
     pub fn off() -> Self {
-        Self { steps: None, recomputed: 0, segments: Cell::new(0) }
+        Self {
+            steps: None,
+            recomputed: 0,
+            segments: Cell::new(0),
+            replay: RefCell::default(),
+            deferred: Rc::default(),
+            last_row: Rc::default(),
+        }
     }
 
     pub fn is_recording(&self) -> bool {
@@ -105,6 +144,22 @@ impl<'m> Tape<'m> {
     /// The segments passed so far.
     pub fn segments(&self) -> usize {
         self.segments.get()
+    }
+
+    /// What `make` gives. The second pass through a segment may have it from the first.
+    pub(super) fn once(&self, make: impl FnOnce() -> Tensor) -> Tensor {
+        self.replay.borrow_mut().once(|| vec![make()]).remove(0)
+    }
+
+    /// `x` as a product in `dtype` takes it.
+    pub(super) fn scaled_once(&self, x: &Tensor, dtype: DType) -> Scaled {
+        let listed = |Scaled { values, scales }| std::iter::once(values).chain(scales).collect();
+        let mut tensors = self.replay.borrow_mut().once(|| listed(self.last_row.scaled(x, dtype)));
+        Scaled { values: tensors.remove(0), scales: tensors.pop() }
+    }
+
+    pub(super) fn deferred(&self) -> Rc<Deferred> {
+        self.deferred.clone()
     }
 
     pub(super) fn push(&self, step: impl FnOnce() + 'm) {
@@ -153,17 +208,27 @@ impl<'m> Tape<'m> {
             return forward(self);
         }
         // Recording and dropping the steps tells whether anything here trains.
-        let Var { value, gradient } = forward(&Self::recording(0));
+        let first = Self { replay: Replay::first().into(), last_row: self.last_row.clone(), ..Self::recording(0) };
+        let Var { value, gradient } = forward(&first);
+        let replay = first.replay.take().second(&value);
+        drop(first);
+        let deferred = self.deferred();
         self.record(value, gradient.is_some(), move |gradient| {
-            let tape = Self::recording(0);
-            let result = forward(&tape);
+            let second = Self { replay: replay.into(), deferred, ..Self::recording(0) };
+            let result = forward(&second);
             drop(forward);
-            tape.backward(result, gradient);
+            second.unwind(result, gradient);
         })
     }
 
     /// Carries `gradient`, the gradient of `result`, back to everything that trains.
     pub fn backward(self, result: Var, gradient: Tensor) {
+        let deferred = self.deferred();
+        self.unwind(result, gradient);
+        deferred.finish();
+    }
+
+    fn unwind(self, result: Var, gradient: Tensor) {
         let Var { value, gradient: Some(own) } = result else { return };
         drop(value);
         own.add(gradient);

@@ -1,9 +1,9 @@
 //! A layer's own tensors, which are frozen or train.
 
 use super::copy;
-use super::kernels::{Dequantise, Kernel, Matmul, Transposed};
+use super::kernels::{Kernel, Matmul, Transposed};
 use crate::device::{DType, Tensor};
-use crate::precision::{Coding, Frozen, Parameter};
+use crate::precision::{Fetched, Frozen, Parameter};
 
 /// Matrices of one shape, one under the other: those of fused layers, or a gain and a bias.
 #[derive(Clone)]
@@ -17,10 +17,18 @@ pub enum Weight {
 }
 
 impl Weight {
-    /// A dense tensor on the device. It may be made for this use, so an op drops it and fetches again.
+    /// A matrix as it is stored. It may be made for this use, so an op drops it and fetches again.
+    pub(super) fn fetch_matrix(&self) -> Fetched {
+        match self {
+            Self::Frozen(frozen) => frozen.fetch(),
+            Self::Trained { .. } => Fetched { stored: self.fetch(), coding: None, scale: 1.0 },
+        }
+    }
+
+    /// The same for vectors, which are stored as they are.
     pub fn fetch(&self) -> Tensor {
         let (parts, dtype) = match self {
-            Self::Frozen(frozen) => return dense(frozen),
+            Self::Frozen(frozen) => return frozen.fetch().stored,
             Self::Trained { parts, dtype: DType::F32 } if parts.len() == 1 => return parts[0].values().clone(),
             Self::Trained { parts, dtype } => (parts, *dtype),
         };
@@ -52,14 +60,6 @@ impl Weight {
             part.gradients().iter().for_each(|sum| add(&terms.slice_columns(index * width..(index + 1) * width), sum));
         }
     }
-}
-
-fn dense(frozen: &Frozen) -> Tensor {
-    let (held, coding) = frozen.fetch();
-    let Some(&Coding { code, ref levels, columns, dtype }) = coding else { return held };
-    let out = held.device().empty(held.rows(), columns, dtype);
-    Dequantise { words: &held, code, levels, out: &out }.run();
-    out
 }
 
 /// A row of ones for each row of `x`. Its transpose times `x` is the sum of those rows.

@@ -18,7 +18,7 @@ impl Grid {
 ///
 /// Tap `t` of output `o` looks at position `o * stride + t - pad` of `stretched`, which is pixel
 /// `position >> shift` of `source`. With `gaps`, odd positions hold zeros.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Window {
     pub source: Grid,
     pub stretched: Grid,
@@ -76,6 +76,11 @@ impl Window {
             shift,
             gaps: shift > 0,
         }
+    }
+
+    /// Whether each output reads just the pixel in its own place.
+    pub fn is_identity(&self) -> bool {
+        self.size == 1 && self.stride == 1 && self.shift == 0 && self.skip == 0 && self.out == self.source
     }
 
     /// If it upsamples, the window over the copies of each source pixel.

@@ -1,7 +1,7 @@
 //! Quantised rows. Each block of a row has an fp32 scale, and each value the code of a level that the scale multiplies.
 
 use crate::config::Quantize;
-use crate::weights::E4M3;
+use crate::weights::{E4M3, peak};
 
 /// The levels of NF4 (Dettmers et al., arXiv 2305.14314), which are quantiles of a normal distribution.
 const NF4: [f32; 16] = [
@@ -97,9 +97,8 @@ impl Code {
     /// Returns the scale. Its loops have no branches, since billions of values pass through them.
     #[inline(always)]
     fn encode_block(self, values: &[f32], codes: &mut [u8]) -> f32 {
-        // As bits, so that a NaN wins and stays in the weight.
-        let peak = f32::from_bits(values.iter().fold(0, |peak, value| peak.max(value.abs().to_bits())));
-        let mut scale = peak / self.top();
+        // A NaN stays in the weight.
+        let mut scale = peak(values) / self.top();
         if self == Self::Fp8 && scale.is_finite() {
             scale = f32::from_bits((scale.to_bits() + 0x7f_ffff) & 0x7f80_0000);
         }

@@ -7,7 +7,7 @@ mod policy;
 mod trainable;
 
 pub use code::Code;
-pub use frozen::{Coding, Frozen, Holding};
+pub use frozen::{Coding, Fetched, Format, Frozen, Holding};
 pub use loss_scale::LossScale;
-pub use policy::{Policy, Role};
+pub use policy::{Policy, Role, needs_scaling, weight_scale};
 pub use trainable::{Chunk, Cohort, Parameter, Parameters, Span, Trainable};

@@ -2,14 +2,19 @@
 //!
 //! Trainable values, their gradients, the loss, biases, gains and every long sum are fp32 whatever
 //! the policy says. It chooses for activations and frozen matrices.
+//!
+//! Under fp16, values that could overflow it are held in fp32. A product still takes them in fp16: each row, or each
+//! head, is first divided by a power of two that is chosen from its own values, and the fp32 result multiplied back.
 
-use crate::config::Precision;
+use lorakiln_shaders::scaled::WEIGHT_LIMIT;
+
+use crate::config::{Backend, Precision};
 use crate::device::{DType, Device};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Role {
     Ordinary,
-    /// A part whose activations can overflow fp16, such as SDXL's VAE.
+    /// Activations that can overflow fp16. A part that is built in this role, as a VAE is, multiplies in their dtype too.
     Wide,
 }
 
@@ -28,14 +33,29 @@ impl From<Precision> for DType {
     }
 }
 
+/// Whether `held` values are scaled on their way into a product in `compute`.
+pub fn needs_scaling(held: DType, compute: DType) -> bool {
+    held == DType::F32 && compute == DType::F16
+}
+
+/// The power of two that a matrix with this `peak` is divided by, for products in `compute`. It is 1 for nearly all.
+pub fn weight_scale(peak: f32, compute: DType) -> f32 {
+    let is_large = compute == DType::F16 && peak > WEIGHT_LIMIT && peak.is_finite();
+    if is_large { (peak / WEIGHT_LIMIT).log2().ceil().exp2() } else { 1.0 }
+}
+
 impl Policy {
     pub const FULL: Self = Self { compute: DType::F32 };
 
-    /// The policy nearest to `asked` that `device` can run, and a note if it differs.
+    /// The policy nearest to `asked` that `device` runs well, and a note if it differs.
     pub fn choose(asked: Precision, device: &Device) -> (Self, Option<String>) {
         let asked = DType::from(asked);
-        let compute = [asked, DType::F16].into_iter().find(|&dtype| device.supports(dtype)).unwrap_or(DType::F32);
-        let note = format!("{} has no {asked} arithmetic, so this runs in {compute}.", device.description().name);
+        // A GPU's only fast kernels for bf16 are those on matrix cores.
+        let is_slow = device.description().backend != Backend::Cpu && !device.has_matrix_cores(DType::BF16);
+        let runs_well = |dtype: DType| device.supports(dtype) && !(dtype == DType::BF16 && is_slow);
+        let compute = [asked, DType::F16].into_iter().find(|&dtype| runs_well(dtype)).unwrap_or(DType::F32);
+        let fast = if device.supports(asked) { "fast " } else { "" };
+        let note = format!("{} has no {fast}{asked} arithmetic, so this runs in {compute}.", device.description().name);
         (Self { compute }, (compute != asked).then_some(note))
     }
 

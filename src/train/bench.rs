@@ -44,8 +44,15 @@ pub struct Timing {
     /// The median of the timed steps.
     pub seconds_per_step: f64,
     pub seconds: Vec<f64>,
+    /// The median of the part of a step in which the host was not waiting for a result.
+    pub host_seconds: f64,
     /// Products that were really computed, recomputed ones included.
     pub tflops: f64,
+    /// Of the step's multiply-adds.
+    pub matrix_core_share: f64,
+    /// What the driver was asked for, slack included.
+    pub allocated_bytes: u64,
+    /// Of the tensors alone.
     pub peak_bytes: u64,
     pub estimated_peak_bytes: u64,
     pub launches_per_step: u64,
@@ -140,21 +147,27 @@ impl Bench<'_> {
     ) -> Result<Timing> {
         let Self { checkpoint, device, size, .. } = *self;
         progress.begin("Timing", Some(1 + steps + usize::from(by_op)));
-        let (meter, mut peak_bytes, mut skipped_steps) = (device.meter(), 0, 0);
+        let meter = device.meter();
+        let [mut peak_bytes, mut allocated_bytes] = [0; 2];
+        let mut skipped_steps = 0;
+        // The seconds of a step, and the host's part of them.
         let mut step = |number: usize| {
+            meter.waiting_seconds.set(0.0);
             let start = Instant::now();
             let metrics = trainer.step(number, 1.0, &batches(checkpoint, &self.plan, size, number), progress)?;
             device.finish()?;
-            (peak_bytes, skipped_steps) =
-                (metrics.peak_bytes.max(peak_bytes), skipped_steps + usize::from(metrics.skipped));
+            let seconds = start.elapsed().as_secs_f64();
+            peak_bytes = metrics.peak_bytes.max(peak_bytes);
+            allocated_bytes = device.allocated_bytes().max(allocated_bytes);
+            skipped_steps += usize::from(metrics.skipped);
             progress.advance(&format!("{:.2} s/step", metrics.seconds));
-            Ok(start.elapsed().as_secs_f64())
+            Ok((seconds, seconds - meter.waiting_seconds.get()))
         };
         step(1)?;
-        let counters = [&meter.flops, &meter.launches, &meter.read_backs];
+        let counters = [&meter.flops, &meter.matrix_core_flops, &meter.launches, &meter.read_backs];
         counters.iter().for_each(|counter| counter.set(0));
-        let seconds = (2..steps + 2).map(&mut step).collect::<Result<Vec<_>>>()?;
-        let [flops, launches_per_step, read_backs_per_step] =
+        let (seconds, of_host): (Vec<_>, Vec<_>) = (2..steps + 2).map(&mut step).collect::<Result<_>>()?;
+        let [flops, matrix_core_flops, launches_per_step, read_backs_per_step] =
             counters.map(|counter| counter.get().div_ceil(steps as u64));
         if by_op {
             meter.ops.replace(Some(BTreeMap::new()));
@@ -178,6 +191,9 @@ impl Bench<'_> {
             seconds_per_step,
             seconds,
             tflops: flops as f64 / seconds_per_step / 1e12,
+            host_seconds: median(&of_host),
+            matrix_core_share: matrix_core_flops as f64 / flops.max(1) as f64,
+            allocated_bytes,
             peak_bytes,
             estimated_peak_bytes: choice.footprint.peak_bytes,
             launches_per_step,

@@ -8,7 +8,7 @@ use super::state::{self, Identity, State};
 use super::team::{self, Team};
 use super::{pivotal, previews, saver};
 use crate::adapters::{Target, TokenNames, Tokens, check_layout};
-use crate::config::{Backend, ControlPlan, DatasetPlan, Layer, NetworkPlan, Part, Plan, names_layer};
+use crate::config::{Backend, ControlPlan, DatasetPlan, NetworkPlan, Part, Plan, names_layer};
 use crate::data::{Dataset, Order};
 use crate::device::Device;
 use crate::error::{Problems, Result};
@@ -72,9 +72,7 @@ impl Run {
         let mut previews = Vec::new();
         if let Some(checkpoint) = &checkpoint {
             previews = previews::requests(&plan, checkpoint.family.facts(), &mut problems);
-            let blocks: Vec<_> = checkpoint.targets.iter().filter_map(|target| target.block).collect();
-            let has_t5 = checkpoint.targets.iter().any(|target| target.layer == Some(Layer::T5));
-            plan.step.network.fit(checkpoint.family.facts().usual_layers, &blocks, has_t5, &mut problems);
+            checkpoint.fit(&mut plan.step.network, &mut problems);
             check_layer_names(&plan.step.network.layer_names, &checkpoint.targets, &mut problems);
             problems.keep(plan.data.datasets.iter().try_for_each(|dataset| check_sides(dataset, &*checkpoint.family)));
             found_start.and_then(|()| problems.keep(checkpoint.control(&plan.step.network, 0)));
@@ -149,7 +147,7 @@ impl Run {
         identity.insert("the dtype that mixed_precision gives".into(), policy.activations(Role::Ordinary).to_string());
         team::agree(&identity, replicas)?;
         let (bands, encoding) = heaviest(|(size, _)| size.area()).encoding(plan.memory)?;
-        let peak_bytes = encoding.peak_bytes.max(memory.footprint.peak_bytes).max(drawing.peak_bytes);
+        let peak_bytes = encoding.needed_bytes.max(memory.footprint.needed_bytes).max(drawing.needed_bytes);
         let run = Self {
             plan,
             checkpoint,

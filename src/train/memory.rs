@@ -132,16 +132,17 @@ impl Workload<'_> {
         let budget = self.device.budget(plan.limit);
         let mut best = self.offloading(plan, if plan.recompute == Recompute::None { 0 } else { usize::MAX })?;
         let work = format!("Training at {} in batches of {}", self.size, self.batch_size);
-        budget.admit(&work, best.footprint, || self.advice(plan) + &self.lighter_network().unwrap_or_default())?;
+        let has_room = plan.recompute == Recompute::Auto && best.offloaded_bytes == 0 && budget.holds(best.footprint);
         let mut too_few = 0;
-        while plan.recompute == Recompute::Auto && best.offloaded_bytes == 0 && too_few < best.recomputed {
+        while has_room && too_few < best.recomputed {
             let tried = self.rehearse(too_few.midpoint(best.recomputed), best.holding.resident_bytes)?;
-            if tried.footprint.peak_bytes <= budget.bytes {
+            if budget.holds(tried.footprint) {
                 best = tried;
             } else {
                 too_few = tried.recomputed + 1;
             }
         }
+        budget.admit(&work, best.footprint, || self.advice(plan) + &self.lighter_network().unwrap_or_default())?;
         Ok(best)
     }
 
@@ -223,7 +224,7 @@ impl Workload<'_> {
             (plan.recompute == Recompute::None).then(|| "recompute = \"auto\"".into()).into_iter().collect();
         let mut savings = savings.into_iter();
         while let Ok(step) = smaller.offloading(plan, usize::MAX) {
-            let needed = BinaryBytes(step.footprint.peak_bytes);
+            let needed = BinaryBytes(step.footprint.needed_bytes);
             if budget.holds(step.footprint) {
                 let hint = smaller.instead_of_offload(plan, &step).map_or(String::new(), |hint| format!(" {hint}"));
                 return format!("It fits, in {needed}, with {}.{hint}", changes.join(", and "));
@@ -245,7 +246,7 @@ impl Workload<'_> {
         let network = &mut lighter.plan.network;
         network.control.filter(|&control| control == ControlPlan::ControlNet)?;
         (network.control, network.start) = (Some(ControlPlan::Lllite(Default::default())), None);
-        let needed = BinaryBytes(lighter.rehearse(usize::MAX, u64::MAX).ok()?.footprint.peak_bytes);
+        let needed = BinaryBytes(lighter.rehearse(usize::MAX, u64::MAX).ok()?.footprint.needed_bytes);
         Some(format!(" ControlNet-LLLite needs only {needed}: set network_module = \"lllite\"."))
     }
 

@@ -7,6 +7,8 @@ mod launch;
 mod memory;
 mod metadata;
 mod outcome;
+#[cfg(test)]
+mod overflow;
 mod pivotal;
 mod previews;
 mod saver;

@@ -49,7 +49,7 @@ pub fn suggest(given: Vec<(&'static str, String)>, progress: &dyn Progress) -> R
         progress.warn("No picture has a caption. Put each one's in a .txt file of its name, or set instance_prompt to one for all.");
     }
     draft.pictures = dataset.pictures.len();
-    if gpu.as_ref().is_some_and(|device| device.supports(DType::BF16)) {
+    if gpu.as_ref().is_some_and(|device| device.has_matrix_cores(DType::BF16)) {
         draft.precision = Precision::Bf16;
     }
     draft.advice = Draft::ADVICE.into_iter().filter(|line| is_read(line, &draft, &checkpoint)).collect();

@@ -1,5 +1,6 @@
 //! A diffusers folder: a subfolder for each component, with its config and its weights.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -16,6 +17,13 @@ pub const NETWORK_FILE: &str = "diffusion_pytorch_model.safetensors";
 
 pub struct Folder {
     pub path: PathBuf,
+    /// Those of a stand-in, which is on no disk and has no tokenizers.
+    networks: Option<BTreeMap<String, Network>>,
+}
+
+pub struct Network {
+    pub config: serde_json::Value,
+    pub weights: Weights,
 }
 
 pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
@@ -57,7 +65,7 @@ fn split_shard(name: &str) -> (String, usize) {
 impl Folder {
     pub(super) fn open(path: PathBuf) -> Result<Self> {
         if path.join(INDEX).is_file() {
-            return Ok(Self { path });
+            return Ok(Self { path, networks: None });
         }
         Err(Error::input(format!(
             "{} is not a diffusers folder: it has no {INDEX}. Give that file's folder, or a .safetensors file.",
@@ -65,8 +73,27 @@ impl Folder {
         )))
     }
 
+    pub fn in_memory(name: &str, networks: BTreeMap<String, Network>) -> Self {
+        Self { path: name.into(), networks: Some(networks) }
+    }
+
+    pub fn is_in_memory(&self) -> bool {
+        self.networks.is_some()
+    }
+
+    /// Of a folder in memory.
+    pub fn network(&self, component: &str) -> Option<&Network> {
+        self.networks.as_ref()?.get(component)
+    }
+
+    /// In memory, every file but a network's config holds the defaults.
     pub fn json<T: DeserializeOwned>(&self, file: &str) -> Result<T> {
-        read_json(&self.path.join(file))
+        if !self.is_in_memory() {
+            return read_json(&self.path.join(file));
+        }
+        let network = file.split_once('/').and_then(|(component, _)| self.network(component));
+        let value = network.map_or_else(|| serde_json::json!({}), |network| network.config.clone());
+        T::deserialize(value).map_err(|cause| Error::Run(format!("{} lacks {file}: {cause}.", self.path.display())))
     }
 
     pub fn index<T: DeserializeOwned>(&self) -> Result<T> {
@@ -77,11 +104,11 @@ impl Folder {
     pub fn weights(&self, components: &[&str]) -> Result<Weights> {
         let mut all = Weights { origin: self.path.display().to_string(), ..Weights::default() };
         for component in components {
-            all.tensors.extend(
-                component_weights(&self.path.join(component))?
-                    .renamed(|name| Some(format!("{component}.{name}")))
-                    .tensors,
-            );
+            let own = match self.network(component) {
+                Some(network) => network.weights.clone(),
+                None => component_weights(&self.path.join(component))?,
+            };
+            all.tensors.extend(own.renamed(|name| Some(format!("{component}.{name}"))).tensors);
         }
         Ok(all)
     }
@@ -100,8 +127,9 @@ pub(super) fn all_weights(path: &Path) -> Result<Weights> {
     let refusal = |what: &str| Err(Error::input(format!("{} {what}.", path.display())));
     match names.iter().filter(|name| name.ends_with(".safetensors")).collect::<Vec<_>>()[..] {
         _ if has(INDEX) => {
-            let (folder, is_network) =
-                (Folder { path: path.to_owned() }, |name: &&String| path.join(name).join(CONFIG).is_file());
+            let (folder, is_network) = (Folder { path: path.to_owned(), networks: None }, |name: &&String| {
+                path.join(name).join(CONFIG).is_file()
+            });
             folder.weights(&names.iter().filter(is_network).map(String::as_str).collect::<Vec<_>>())
         }
         _ if has(CONFIG) => component_weights(path),

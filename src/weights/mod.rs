@@ -20,12 +20,12 @@ use memmap2::Mmap;
 use safetensors::{SafeTensorError, SafeTensors};
 use sha2::{Digest, Sha256};
 
-pub use folder::{CONFIG, Folder, NETWORK_FILE, config_of, read_json};
+pub use folder::{CONFIG, Folder, NETWORK_FILE, Network, config_of, read_json};
 pub use fp8::E4M3;
 pub use hub::HubDataset;
 pub use key_map::KeyMap;
 pub use lineage::family_of_layers;
-pub use stored::Stored;
+pub use stored::{FileType, Stored, peak};
 pub use write::{Export, HASH_KEY, Outline, Saved, write_atomically};
 
 use crate::error::{Error, Result};
@@ -97,12 +97,20 @@ impl Weights {
         if path.is_dir() { folder::all_weights(path) } else { Self::open(path) }
     }
 
-    /// Random fp16 weights for a layout of lines such as `name<TAB>320x4x3x3`.
+    /// Random fp16 weights for a layout of lines such as `name<TAB>320x4x3x3`. Further fields do not count.
     pub fn random(origin: &str, layout: &str) -> Self {
-        let tensors = layout.lines().enumerate().map(|(index, line)| {
-            let (name, shape) = line.split_once('\t').unwrap_or((line, ""));
-            let shape = shape.split('x').filter_map(|side| side.parse().ok()).collect();
-            (name.to_owned(), Stored::random(index, shape, name.ends_with("weight") || name.ends_with("scale")))
+        let shapes = layout.lines().map(|line| {
+            let mut fields = line.split('\t');
+            let name = fields.next().unwrap_or_default().to_owned();
+            (name, fields.next().unwrap_or_default().split('x').filter_map(|side| side.parse().ok()).collect())
+        });
+        Self::random_of_shapes(origin, shapes)
+    }
+
+    pub fn random_of_shapes(origin: &str, shapes: impl IntoIterator<Item = (String, Vec<usize>)>) -> Self {
+        let tensors = shapes.into_iter().enumerate().map(|(index, (name, shape))| {
+            let is_gain = ["weight", "scale", "gamma", "running_var"].iter().any(|ending| name.ends_with(ending));
+            (name, Stored::random(index, shape, is_gain))
         });
         Self { origin: origin.to_owned(), tensors: tensors.collect(), metadata: HashMap::new() }
     }

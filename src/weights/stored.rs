@@ -3,7 +3,9 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use bytes::Bytes;
 use memmap2::Mmap;
+use rayon::prelude::*;
 use safetensors::Dtype;
 
 use super::fp8::{E4M3, E5M2};
@@ -40,6 +42,65 @@ pub struct Stored {
     by_columns: bool,
     /// What its fp8 values are multiplied by. `None` if its file gives that in a form that cannot be read.
     pub(super) scale: Option<f32>,
+}
+
+/// How a file holds a tensor's values.
+#[derive(Clone, Copy)]
+pub enum FileType {
+    Float(DType),
+    /// Each byte is its level times `scale`.
+    Fp8 {
+        levels: &'static [f32; 256],
+        scale: f32,
+    },
+}
+
+impl FileType {
+    pub fn bits(self) -> usize {
+        match self {
+            Self::Float(dtype) => 8 * dtype.size(),
+            Self::Fp8 { .. } => 8,
+        }
+    }
+}
+
+impl PartialEq for FileType {
+    fn eq(&self, other: &Self) -> bool {
+        match (*self, *other) {
+            (Self::Float(own), Self::Float(other)) => own == other,
+            // Some levels are NaN.
+            (Self::Fp8 { levels, scale }, Self::Fp8 { levels: others, scale: other }) => {
+                std::ptr::eq(levels, others) && scale == other
+            }
+            _ => false,
+        }
+    }
+}
+
+/// A tensor's bytes in its file, whose pages may be given up once they have been read.
+struct Lent {
+    stored: Stored,
+    releases: bool,
+}
+
+impl AsRef<[u8]> for Lent {
+    fn as_ref(&self) -> &[u8] {
+        self.stored.bytes()
+    }
+}
+
+impl Drop for Lent {
+    fn drop(&mut self) {
+        if self.releases {
+            self.stored.release();
+        }
+    }
+}
+
+/// The largest magnitude, or NaN if there is one.
+#[inline(always)]
+pub fn peak(values: &[f32]) -> f32 {
+    f32::from_bits(values.iter().fold(0, |peak, value| peak.max(value.abs().to_bits())))
 }
 
 impl Stored {
@@ -178,7 +239,7 @@ impl Stored {
     fn read_as_stored(&self, first: usize, values: &mut [f32]) {
         match self.source {
             Source::Mapped { ref map, start } if self.is_fp8() => {
-                let levels = if self.dtype == Dtype::F8_E4M3 { &*E4M3 } else { &*E5M2 };
+                let levels = self.levels();
                 let (bytes, scale) = (&map[start + first..][..values.len()], self.scale.unwrap_or(f32::NAN));
                 values.iter_mut().zip(bytes).for_each(|(value, &byte)| *value = levels[usize::from(byte)] * scale);
             }
@@ -235,6 +296,45 @@ impl Stored {
             Source::Stacked(parts) => parts[0].bytes(),
             Source::Picked { whole, .. } => whole.bytes(),
         }
+    }
+
+    /// `None` unless `file_bytes` are its values in their order.
+    pub fn file_type(&self) -> Option<FileType> {
+        match &self.source {
+            _ if self.by_columns => None,
+            Source::Mapped { .. } if self.is_fp8() => Some(FileType::Fp8 { levels: self.levels(), scale: self.scale? }),
+            Source::Mapped { .. } => Some(FileType::Float(self.dtype())),
+            Source::Stacked(parts) => {
+                parts[0].file_type().filter(|&first| parts.iter().all(|part| part.file_type() == Some(first)))
+            }
+            Source::Random { .. } | Source::Picked { .. } => None,
+        }
+    }
+
+    /// In pieces, without a copy. If it `releases`, each gives up its pages when it is dropped.
+    pub fn file_bytes(&self, releases: bool) -> Vec<Bytes> {
+        match &self.source {
+            Source::Stacked(parts) => parts.iter().flat_map(|part| part.file_bytes(releases)).collect(),
+            _ => vec![Bytes::from_owner(Lent { stored: self.clone(), releases })],
+        }
+    }
+
+    /// Reads all its values for their largest magnitude, and gives up their pages.
+    pub fn peak(&self) -> f32 {
+        const RUN: usize = 1 << 14;
+        let of_run = |values: &mut Vec<f32>, first: usize| {
+            values.resize(RUN.min(self.count() - first), 0.0);
+            self.read(first, values);
+            peak(values)
+        };
+        let runs = (0..self.count()).into_par_iter().step_by(RUN);
+        let largest = runs.map_init(Vec::new, of_run).reduce(|| 0.0, f32::max);
+        self.release();
+        largest
+    }
+
+    fn levels(&self) -> &'static [f32; 256] {
+        if self.dtype == Dtype::F8_E4M3 { &E4M3 } else { &E5M2 }
     }
 
     /// Gives up the mapped pages, once the values live elsewhere. Windows trims them by itself.

@@ -202,7 +202,7 @@ fn bad_input_is_named_before_loading() {
 /// A dry run refuses a tensor that is missing, has another shape, or is one that no layer takes.
 #[test]
 fn each_published_size_has_the_expected_tensors_and_its_preset_fits_11_gib() {
-    let sizes: Value = serde_json::from_str(&unpack(&fixture("later/published.json.gz"))).unwrap();
+    let sizes: Value = serde_json::from_str(&unpack(&repository("src/models/flow/published.json.gz"))).unwrap();
     for (size, published) in sizes.as_object().unwrap() {
         let studio = Studio::new();
         studio.copy_folder(&fixture("later").join(published["family"].as_str().unwrap()), "model");

@@ -27,6 +27,7 @@ on_each_backend! {
         assert_eq!((&report["passed"], &report["device"]["backend"]), (&json!(true), &json!(backend)));
         let checks = report["checks"].as_array().unwrap();
         assert!(checks.iter().any(|check| check["name"] == "two training steps" && check["dtype"] == "fp16"));
+        assert!(checks.iter().any(|check| check["name"].as_str().unwrap().ends_with("past fp16") && check["dtype"] == "fp16"));
     }
 
     fn the_plan_recomputes_only_what_the_budget_demands(backend) {
@@ -41,7 +42,8 @@ on_each_backend! {
             let ratio = number(result, "peak_bytes") as f64 / number(result, "estimated_peak_bytes") as f64;
             assert!((0.98..=1.02).contains(&ratio), "{result}");
         }
-        assert!(number(&some, "peak_bytes") <= budget);
+        assert!(number(&some, "peak_bytes") <= number(&some, "allocated_bytes") && number(&some, "allocated_bytes") <= budget, "{some}");
+        assert!(some["host_seconds"].as_f64() <= some["seconds_per_step"].as_f64());
     }
 
     fn memory_stays_level_across_mixed_buckets(backend) {
@@ -62,8 +64,50 @@ on_each_backend! {
         let result = studio.run(&format!("{BENCH} --backend {backend} --recompute all")).json();
         println!("{result}");
         assert_eq!((number(&result, "recomputed_segments"), number(&result, "read_backs_per_step")), (87, 1));
-        assert!(number(&result, "launches_per_step") <= 12_000);
+        assert!(number(&result, "launches_per_step") <= 5_700);
     }
+}
+
+#[test]
+fn the_doctor_gives_up_on_a_check_that_does_not_end() {
+    Studio::new().run("doctor --backend cpu --timeout 0.000001").exits(1, &["gave no answer", "--timeout"]);
+    Studio::new().run("doctor --backend cpu --timeout 0").refuses(&["--timeout", "above 0"]);
+}
+
+#[test]
+fn the_full_report_says_why_a_bench_did_not_run() {
+    let studio = Studio::new();
+    studio.write("report/notes.txt", "mine");
+    studio.run("doctor --backend cpu --full --out report --max_memory 1MiB").ok();
+    assert_eq!(studio.files("report"), ["doctor.json", "notes.txt", "summary.md"]);
+    let summary = std::fs::read_to_string(studio.path("report/summary.md")).unwrap();
+    assert!(summary.contains("checks passed on") && summary.matches("Not timed: Training at 1024x1024").count() == 2);
+    studio.run("doctor --backend cpu --full --out run.toml").refuses(&["--out run.toml"]);
+    studio.run("doctor --backend cpu --full").refuses(&["--out"]);
+}
+
+/// Only a model whose every tensor was found is refused for its memory.
+#[test]
+fn every_family_can_be_timed_without_a_folder() {
+    let studio = Studio::new();
+    for family in ["sd15", "sdxl", "flux1", "flux2", "klein-4b", "klein-9b", "z-image", "qwen-image", "hidream"] {
+        let flags = format!("--family {family} --backend cpu --resolution 512 --max_memory 1MiB");
+        studio.run(&format!("bench {flags}")).refuses(&["Training at 512x512", "--max_memory is 1.00 MiB"]);
+    }
+    studio.run("bench --family flux").refuses(&["--family", "flux1"]);
+    studio.run("bench --family sdxl --blocks 1 1").refuses(&["--blocks", "flux1"]);
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+#[ignore = "needs Vulkan"]
+fn translated_shaders_are_kept_in_the_cache_folder() {
+    let studio = Studio::new();
+    let mut run =
+        studio.command("bench --model model.safetensors --resolution 32 --steps 1 --mixed_precision no --backend wgpu");
+    Ran::of(run.env("LORAKILN_CACHE_DIR", studio.path("own"))).ok();
+    let files = std::fs::read_dir(studio.path("own/shaders")).unwrap();
+    assert!(files.map(|file| file.unwrap().metadata().unwrap().len()).sum::<u64>() > 200_000);
 }
 
 #[test]

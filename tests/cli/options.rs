@@ -272,7 +272,7 @@ fn another_vae_may_be_a_folder_or_a_whole_model() {
 #[test]
 fn each_preset_fits_the_memory_in_its_name() {
     let studio = Studio::new();
-    let table = unpack(&fixture("sd15-keys.tsv.gz"));
+    let table = unpack(&repository("src/models/sd15.tsv.gz"));
     write_hollow_model(&studio.path("sd15"), &layout(&table), json!({}));
     write_hollow_model(&studio.path("sdxl"), &sdxl_layout(), json!({}));
     studio.copy_folder(&studio.path("img/2_cat"), "controls");

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 LATER = Path(__file__).parent / "fixtures/later"
+PUBLISHED = Path(__file__).parents[2] / "src/models/flow/published.json.gz"
 # A prime, so that no two rows of a matrix are the same.
 POOL = 4_000_037
 # The lists of a transformer that `--blocks` shortens.
@@ -45,7 +46,7 @@ def write(path: Path, shapes: dict[str, list[int]], is_hollow: bool) -> None:
 
 
 def main() -> None:
-    sizes = json.loads(gzip.decompress((LATER / "published.json.gz").read_bytes()))
+    sizes = json.loads(gzip.decompress(PUBLISHED.read_bytes()))
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("size", choices=sizes)
     parser.add_argument("out", type=Path)

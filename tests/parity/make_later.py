@@ -11,6 +11,7 @@ from PIL import Image
 from safetensors.torch import save_file
 
 import later
+import sdxl
 from make_fixtures import FIXTURES, PROMPTS, SIZES
 from make_flux import GUIDANCE, Tensors, pair, randomise
 
@@ -161,7 +162,8 @@ def write_published() -> None:
             size: {"family": family, "networks": {name: describe(each) for name, each in networks.items()}}
             for size, (family, networks) in later.published().items()
         }
-    (OUT / "published.json.gz").write_bytes(gzip.compress(json.dumps(sizes, default=str).encode(), mtime=0))
+    packed = gzip.compress(json.dumps(sizes, default=str).encode(), mtime=0)
+    (sdxl.ROOT / "src/models/flow/published.json.gz").write_bytes(packed)
 
 
 def main() -> None:

@@ -84,7 +84,7 @@ def write_key_map() -> None:
             source = names[tensor[(0,) * tensor.dim()]]
             lines[source] = f"{source}\t{'x'.join(map(str, shapes[source]))}\t{network}.{name}\n"
     text = "".join(lines[name] for name in sorted(names))
-    (FIXTURES / "sd15-keys.tsv.gz").write_bytes(gzip.compress(text.encode(), mtime=0))
+    (sdxl.ROOT / "src/models/sd15.tsv.gz").write_bytes(gzip.compress(text.encode(), mtime=0))
 
 
 @torch.no_grad()

@@ -1,6 +1,6 @@
 //! AMD's run-time compiler.
 
-use std::ffi::{CStr, CString};
+use std::ffi::CString;
 use std::ptr::{null, null_mut};
 
 use cubecl::ir::amd::GfxArch;
@@ -11,6 +11,7 @@ use cubecl_hip_sys::{self as hip, hiprtcResult_HIPRTC_SUCCESS as SUCCESS};
 use cubecl_runtime::compiler::Compiler;
 
 use crate::Vendor;
+use crate::variant::Variant;
 
 pub struct Hiprtc {
     rocm: String,
@@ -24,24 +25,23 @@ impl Hiprtc {
 }
 
 impl Vendor for Hiprtc {
-    fn architectures(&self) -> [&'static str; 3] {
-        ["gfx1030", "gfx1031", "gfx1100"]
+    fn architectures(&self) -> &[&'static str] {
+        &["gfx1030", "gfx1031", "gfx1100"]
     }
 
-    /// HIPRTC rejects the bf16 source of the C++ generator. `--backend rocm` uses the LLVM one.
-    fn takes_bf16(&self) -> bool {
-        false
+    /// HIPRTC rejects the bf16 source of the C++ generator, whose matrices need rocWMMA's headers. `--backend rocm` uses the LLVM one.
+    fn takes(&self, variant: &Variant) -> bool {
+        !variant.has_bf16() && !variant.needs_matrix_cores()
     }
 
-    fn generate(&self, kernel: KernelDefinition, architecture: &str) -> Result<String, String> {
+    fn compile(&self, kernel: KernelDefinition, architecture: &str) -> Result<(), String> {
         let supports_features = CppSupportedFeatures { fast_math: true, ..Default::default() };
         let options =
             CompilationOptions { warp_size: 32, supports_features, amd_wmma: GfxArch::parse(architecture).wmma() };
         let generated = CppCompiler::<Hip>::default().compile(kernel, &options);
-        generated.map(|kernel| kernel.to_string()).map_err(|error| error.to_string())
-    }
+        let text = generated.map_err(|error| error.to_string())?.to_string();
+        let source = CString::new(text).map_err(|error| error.to_string())?;
 
-    fn compile(&self, source: &CStr, architecture: &str) -> Result<(), String> {
         let options =
             ["--std=c++17", "-O3", &format!("--offload-arch={architecture}"), &format!("-I{}/include", self.rocm)]
                 .map(|option| CString::new(option).expect("a variable holds no zero"));

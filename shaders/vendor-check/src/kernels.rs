@@ -6,6 +6,7 @@
 use cubecl::ir::{ElemType, FloatKind};
 use lorakiln_shaders::activation::Activation::{Gelu, Identity, InverseRoot, QuickGelu, Relu, Silu, Tanh, TanhGelu};
 use lorakiln_shaders::activation::Gate;
+use lorakiln_shaders::matrix_cores::Shape;
 use lorakiln_shaders::update_rule::Rule;
 use lorakiln_shaders::*;
 
@@ -41,9 +42,21 @@ pub fn list() -> List {
 
     for element in [F32, F16, BF16] {
         list.add(group_norm::run_moments::RunMoments::new, UNITS, (element,));
-        list.add(layer_norm::layer_norm::LayerNorm::new, layer_norm::UNITS, (element,));
-        list.add(layer_norm::layer_norm_backward::LayerNormBackward::new, layer_norm::UNITS, (element,));
-        list.add(dequantise::dequantise::Dequantise::new, UNITS, (element,));
+        for centred in [false, true] {
+            list.add_with(centred, layer_norm::layer_norm::LayerNorm::new, layer_norm::UNITS, (element,));
+            list.add_with(
+                centred,
+                layer_norm::layer_norm_backward::LayerNormBackward::new,
+                layer_norm::UNITS,
+                (element,),
+            );
+        }
+        for bits in [4, 8, 16] {
+            list.add(dequantise::dequantise::Dequantise::new, UNITS, (bits, element));
+        }
+        list.add(column_sums::column_sums::ColumnSums::new, UNITS, (element,));
+        list.add(low_rank::low_rank_forward::LowRankForward::new, UNITS, (element,));
+        list.add(low_rank::low_rank_backward::LowRankBackward::new, UNITS, (element,));
         list.add(sum_windows::sum_windows::SumWindows::new, UNITS, (element,));
         for smooth in [false, true] {
             list.add(loss::loss::Loss::new, UNITS, (smooth, element));
@@ -55,10 +68,10 @@ pub fn list() -> List {
         list.add(scale_columns::scale_columns::ScaleColumns::new, UNITS, (element,));
         list.add(gather_rows::gather_rows::GatherRows::new, UNITS, (element,));
         for (normalises, backward) in [(false, false), (true, false), (true, true)] {
-            list.add(rms_norm::rms_norm::RmsNorm::new, rms_norm::UNITS, (normalises, backward, element));
+            list.add(head_norm::head_norm::HeadNorm::new, head_norm::UNITS, (normalises, backward, element));
         }
-        for masks in MASKS {
-            list.add_with(masks, attention_backward::output_dots::OutputDots::new, UNITS, (element,));
+        for out in [element, F32] {
+            list.add_with(MASKS[0], attention_backward::output_dots::OutputDots::new, UNITS, ([element, out],));
         }
         for out in [F32, F16, BF16] {
             list.add(combine::combine::Combine::new, UNITS, ([element, out],));
@@ -95,12 +108,13 @@ pub fn list() -> List {
     for (element, packed) in [(F32, false), (F16, false), (F16, true), (BF16, false)] {
         let summed = if packed { Sums::Packed } else { Sums::Wide };
         let tiling = attention::tiling(element.size(), summed);
-        // Text's attention is never packed.
-        for &masks in if packed { &MASKS[..1] } else { &MASKS } {
-            list.add_with(masks, attention::attention::Attention::new, tiling.units(), (tiling, element));
+        // Scaled operands give an fp32 result.
+        for (masks, out) in MASKS.into_iter().zip([element, F32, F32]) {
+            let types = [element, if element == F16 { out } else { element }];
+            list.add_with(masks, attention::attention::Attention::new, tiling.units(), (tiling, types));
             for for_keys in [false, true] {
                 let new = attention_backward::attention_backward::AttentionBackward::new;
-                list.add_with(masks, new, tiling.units(), (for_keys, tiling, element));
+                list.add_with(masks, new, tiling.units(), (for_keys, tiling, types));
             }
         }
         let types = [element, element, if packed { element } else { F32 }];
@@ -112,5 +126,30 @@ pub fn list() -> List {
             }
         }
     }
+    list.add(matmul::matmul::Matmul::new, UNITS, (true, Sums::Packed, [F16, F16, F32]));
+    list.add(scaled::scale_rows::ScaleRows::new, UNITS, (F16,));
+    list.add(scaled::scale_heads::ScaleHeads::new, UNITS, (F16,));
+    list.add(scaled::share_scale::ShareScale::new, UNITS, (F16,));
+    add_matrix_core_kernels(&mut list);
     list
+}
+
+/// In their default tiles, at the shape that NVIDIA and AMD share.
+fn add_matrix_core_kernels(list: &mut List) {
+    use matrix_cores::{attention, attention_backward, matmul, weight_gradient};
+    let shape = Shape { m: 16, n: 16, k: 16, subgroup: 32 };
+    let tiling = matmul::Tiling { shape, subgroups: [2, 2], fragments: [4, 4] };
+    for (transposed, types) in [(true, [F16; 3]), (false, [F16, F16, F32]), (true, [F16, F32, F32]), (false, [BF16; 3])]
+    {
+        list.add(matmul::cores_matmul::CoresMatmul::new, tiling.units(), (transposed, tiling, types));
+    }
+    for element in [F16, BF16] {
+        list.add(weight_gradient::cores_weight_gradient::CoresWeightGradient::new, tiling.units(), (tiling, element));
+    }
+    for (masks, width, types) in [(MASKS[0], 128, [F16, F32]), (MASKS[1], 64, [F16; 2]), (MASKS[2], 48, [BF16; 2])] {
+        let tiling = attention::Tiling { shape, width, subgroups: 4, others: 32 };
+        list.add_with(masks, attention::cores_attention::CoresAttention::new, tiling.units(), (tiling, types));
+        let new = attention_backward::cores_attention_backward::CoresAttentionBackward::new;
+        list.add_with(masks, new, tiling.backward_units(), (tiling, types));
+    }
 }

@@ -1,6 +1,6 @@
 //! NVIDIA's run-time compiler.
 
-use std::ffi::CStr;
+use std::ffi::{CStr, CString};
 
 use cubecl::prelude::KernelDefinition;
 use cubecl_cpp::shared::{CompilationOptions, CppCompiler, CppSupportedFeatures};
@@ -9,6 +9,7 @@ use cubecl_runtime::compiler::Compiler;
 use cudarc::nvrtc::{result, sys};
 
 use crate::Vendor;
+use crate::variant::Variant;
 
 pub struct Nvrtc {
     toolkit: String,
@@ -26,26 +27,25 @@ impl Nvrtc {
 }
 
 impl Vendor for Nvrtc {
-    fn architectures(&self) -> [&'static str; 3] {
-        ["sm_61", "sm_86", "sm_120"]
+    fn architectures(&self) -> &[&'static str] {
+        &["sm_61", "sm_86", "sm_120"]
     }
 
-    fn takes_bf16(&self) -> bool {
+    fn takes(&self, _: &Variant) -> bool {
         true
     }
 
-    fn generate(&self, kernel: KernelDefinition, architecture: &str) -> Result<String, String> {
+    fn compile(&self, kernel: KernelDefinition, architecture: &str) -> Result<(), String> {
         let grid_constants = architecture != "sm_61";
         let supports_features = CppSupportedFeatures { fast_math: true, grid_constants, ..Default::default() };
         let options = CompilationOptions { supports_features, ..Default::default() };
         let generated = CppCompiler::<Cuda>::default().compile(kernel, &options);
-        generated.map(|kernel| kernel.to_string()).map_err(|error| error.to_string())
-    }
+        let text = generated.map_err(|error| error.to_string())?.to_string();
+        let source = CString::new(text).map_err(|error| error.to_string())?;
 
-    fn compile(&self, source: &CStr, architecture: &str) -> Result<(), String> {
         // A real architecture, unlike `compute_*`, also runs the assembler.
         let options = [format!("--gpu-architecture={architecture}"), format!("-I{}/include", self.toolkit)];
-        let program = result::create_program(source, None).map_err(|error| error.to_string())?;
+        let program = result::create_program(&source, None).map_err(|error| error.to_string())?;
         // SAFETY: `program` is alive until the last call, and its log ends in a zero.
         unsafe {
             let outcome = result::compile_program(program, &options).map_err(|error| {

@@ -3,12 +3,16 @@
 use cubecl::prelude::{BufferCompilationArg, Float, SequenceCompilationArg};
 use lorakiln_shaders::activation::Activation;
 use lorakiln_shaders::adamw::UpdateCompilationArg;
-use lorakiln_shaders::attention::HeadsCompilationArg;
 use lorakiln_shaders::contraction::{Axis, AxisCompilationArg};
 use lorakiln_shaders::dequantise::PackingCompilationArg;
+use lorakiln_shaders::epilogue::EpilogueCompilationArg;
 use lorakiln_shaders::factored_update::FactoringCompilationArg;
 use lorakiln_shaders::group_norm::NormaliserCompilationArg;
+use lorakiln_shaders::heads::HeadsCompilationArg;
+use lorakiln_shaders::layer_norm::NormCompilationArg;
+use lorakiln_shaders::low_rank::{FactorGradientCompilationArg, FactorsCompilationArg, ProjectionCompilationArg};
 use lorakiln_shaders::matrix::MatrixCompilationArg;
+use lorakiln_shaders::weight_gradient::PartsCompilationArg;
 use lorakiln_shaders::window::WindowCompilationArg;
 
 /// `Field` is the value of a `#[cube(comptime)]` field, for the structs that have one.
@@ -39,8 +43,13 @@ macro_rules! structs {
 
 structs! {
     AxisCompilationArg { size, a, b, out }
+    EpilogueCompilationArg<O> { scale, row_scales, hidden, factors, bias, addend, addend_repeat }
+    FactorGradientCompilationArg<E> { hidden, x, row_scales, factors }
+    FactorsCompilationArg { matrix, rank, width, first, step }
     MatrixCompilationArg<E> { data, start, pitch, rows, width }
-    PackingCompilationArg { start, pitch, scales, block, bits }
+    PackingCompilationArg { start, pitch, scales, block, factor }
+    PartsCompilationArg { count, row_scales, addend }
+    ProjectionCompilationArg<E> { x, row_scales, factors, scale, mask, out }
     UpdateCompilationArg { blocks, cohorts, gradients, gradient_scale, beta1, beta2, epsilon }
     WindowCompilationArg {
         source_height, source_width, height, width, out_height, out_width, size, stride, pad, shift, gaps, skip
@@ -49,19 +58,29 @@ structs! {
 
 impl Placeholder<(bool, bool)> for HeadsCompilationArg {
     fn new((causal, biased): (bool, bool)) -> Self {
-        let biases = Placeholder::new(());
         Self {
             count: (),
+            group: (),
             width: (),
             queries: (),
             keys: (),
+            lengths: Placeholder::new(()),
             causal,
-            biases,
+            causal_offset: (),
+            biases: Placeholder::new(()),
             bias_pitch: (),
             biased,
             scale: (),
+            scales: Placeholder::new(()),
             first_tile: (),
         }
+    }
+}
+
+impl Placeholder<bool> for NormCompilationArg {
+    fn new(centred: bool) -> Self {
+        let [gain, scale, shift] = [(); 3].map(Placeholder::new);
+        Self { gain, scale, shift, epsilon: (), centred }
     }
 }
 

@@ -21,6 +21,10 @@ impl Variant {
     pub fn has_bf16(&self) -> bool {
         self.label.contains("BF16")
     }
+
+    pub fn needs_matrix_cores(&self) -> bool {
+        self.label.starts_with("cores_")
+    }
 }
 
 /// The variants of each kernel, under the name of its function.

@@ -182,7 +182,7 @@ impl Clip {
     }
 
     fn layer(&self, step: &Step, layer: &Layer, x: &Var) -> Var {
-        let heads = Heads { samples: x.value.rows() / self.config.length, count: self.heads, causal: true };
+        let heads = Heads::new(x.value.rows() / self.config.length, self.heads, x.value.dtype()).causal();
         let qkv = layer.qkv.forward(step, &layer.norm1.forward(step, x));
         let x = layer.out.forward_onto(step, &attention(step.tape, &qkv, None, heads), x);
         let hidden = layer.widen.forward(step, &layer.norm2.forward(step, &x));

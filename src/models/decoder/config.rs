@@ -9,7 +9,6 @@ use serde_json::Value;
 
 use crate::error::{Error, Result};
 use crate::nn::RotaryAxes;
-use crate::weights::{CONFIG, read_json};
 
 /// No family reads more tokens than this, so a wider window changes nothing.
 const LONGEST_TEXT: usize = 2048;
@@ -57,12 +56,10 @@ impl Rope {
 }
 
 impl Config {
-    pub fn read(folder: &Path) -> Result<Self> {
-        let path = folder.join(CONFIG);
+    pub fn new(whole: &Value, path: &Path) -> Result<Self> {
         let refusal = |what: String| Error::input(format!("{} {what}. Give another text_encoder.", path.display()));
         // A model that also sees pictures has a config for each half.
-        let whole: Value = read_json(&path)?;
-        let file = File::deserialize(whole.get("text_config").unwrap_or(&whole))
+        let file = File::deserialize(whole.get("text_config").unwrap_or(whole))
             .map_err(|cause| refusal(format!("is not a language model's: {cause}")))?;
         let unsupported = |what: String| refusal(format!("asks for {what}, which lorakiln does not support"));
 

@@ -1,5 +1,5 @@
 //! A language model as a text encoder: Llama, Mistral, Qwen3 or the text half of Qwen2.5-VL, under transformers' names.
-//! Its activations overflow fp16, so they are all wide. It never trains.
+//! Its activations overflow fp16, so they are all wide, and its products scale them. It never trains.
 
 mod config;
 mod layer;
@@ -18,7 +18,7 @@ use crate::error::{Error, Result};
 use crate::nn::{Loader, RmsNorm};
 use crate::precision::Role;
 use crate::progress::Progress;
-use crate::weights::{self, Stored, Weights};
+use crate::weights::{self, CONFIG, Stored, Weights, read_json};
 use config::Config;
 use layer::Layer;
 
@@ -38,12 +38,18 @@ pub struct Decoder {
 impl Decoder {
     pub fn open(folder: &Path, progress: &dyn Progress) -> Result<Self> {
         let all = weights::component(folder, "text_encoder", progress)?;
+        let path = folder.join(CONFIG);
+        Self::new(all, &read_json(&path)?, &path)
+    }
+
+    /// `path` is where `config` came from.
+    pub fn new(all: Weights, config: &serde_json::Value, path: &Path) -> Result<Self> {
         let holds_layers = |prefix: &&str| all.has(&format!("{prefix}layers.0.self_attn.q_proj."));
         let prefix = all.tensors.keys().filter_map(|name| name.strip_suffix(EMBEDDING)).find(holds_layers);
         let prefix = prefix.map(str::to_owned).ok_or_else(|| {
             Error::input(format!("{} is no language model. Give this family's own as text_encoder.", all.origin))
         })?;
-        let config = Config::read(folder)?;
+        let config = Config::new(config, path)?;
         let mut weights = all.renamed(|name| name.strip_prefix(&prefix).map(str::to_owned));
         for (name, stored) in &mut weights.tensors {
             if ["q_proj.", "k_proj.", "q_norm.", "k_norm."].iter().any(|layer| name.contains(layer)) {

@@ -5,6 +5,7 @@ use std::path::Path;
 
 use serde::Deserialize;
 use serde_json::{Value, json};
+use tokenizers::models::bpe::BPE;
 
 use crate::error::{Error, Result};
 use crate::weights::read_json;
@@ -56,6 +57,13 @@ impl Tokenizer {
         // That class has its own default.
         let pads_left = config.padding_side.map_or(config.tokenizer_class.starts_with("Llama"), |side| side == "left");
         Ok(Self { padding: id(&config.pad_token), end: id(&config.eos_token), pads_left, origin, inner })
+    }
+
+    /// For a model with random weights: each letter is the one token that it knows.
+    pub fn stand_in() -> Self {
+        let letters = BPE::builder().vocab_and_merges([("?".to_owned(), 0)], Vec::new()).unk_token("?".into());
+        let inner = tokenizers::Tokenizer::new(letters.build().unwrap_or_default());
+        Self { inner, origin: "the stand-in".into(), padding: Some(0), end: Some(0), pads_left: false }
     }
 
     /// One more than the largest id.

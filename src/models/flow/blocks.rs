@@ -1,13 +1,14 @@
 //! The blocks from which transformers are made. Each works on one sample's tokens.
 //!
-//! The residual stream overflows fp16, so it is wide, and so is each product that adds to it.
-//! What follows a norm is narrow.
+//! Their activations can overflow fp16, so all are wide. Products and attention scale what they read.
 
 use super::feed::{Feed, Hidden};
 use crate::device::DType;
 use crate::error::Result;
 use crate::nn::{Builder, HeadNorms, Linear, Rotary, Step};
-use crate::ops::{Var, add_gated, convert, join_columns, modulate, split_columns, split_rows, stack_rows};
+use crate::ops::{
+    ModulatedNorm, Var, add_gated, convert, join_columns, modulate, split_columns, split_rows, stack_rows,
+};
 
 pub const EPSILON: f32 = 1e-6;
 
@@ -17,7 +18,6 @@ pub struct Sample<E> {
     /// One wide row, from the noise level and whatever else steers the model, after its activation.
     pub steering: Var,
     pub rotary: Rotary,
-    pub narrow: DType,
     pub extra: E,
 }
 
@@ -26,23 +26,17 @@ impl<E> Sample<E> {
     pub fn split(&self, step: &Step, x: &Var) -> Vec<Var> {
         split_rows(step.tape, x, &[self.text_tokens, x.value.rows() - self.text_tokens])
     }
+}
 
-    fn enter(&self, step: &Step, x: &Var, shift: &Var, scale: &Var) -> Var {
-        convert(step.tape, &modulate(step.tape, x, shift, scale, EPSILON), self.narrow)
-    }
+/// Normalises each row of `x`, multiplies it by `1 + scale`, and adds any `shift`.
+pub fn modulated(step: &Step, x: &Var, shift: Option<&Var>, scale: &Var) -> Var {
+    modulate(step.tape, x, ModulatedNorm { centred: true, epsilon: EPSILON, gain: None, scale: Some(scale), shift })
 }
 
 /// The shifts, scales and gates that `modulation` makes.
 pub fn figures<const N: usize>(step: &Step, modulation: &Linear, steering: &Var) -> [Var; N] {
     let all = convert(step.tape, &modulation.forward(step, steering), DType::F32);
     split_columns(step.tape, &all, [all.value.columns() / N; N])
-}
-
-/// `layer(hidden)`, in `wide`.
-pub fn widely(step: &Step, layer: &Linear, hidden: Var, wide: DType) -> Var {
-    let widened = convert(step.tape, &hidden, wide);
-    drop(hidden);
-    layer.forward(step, &widened)
 }
 
 pub struct AttentionNames {
@@ -104,13 +98,12 @@ pub struct Stream {
 pub fn joint<E>(step: &Step, streams: &[Stream], tokens: &[Var], figures: &[[Var; 6]], sample: &Sample<E>) -> Vec<Var> {
     let each = || streams.iter().zip(tokens).zip(figures);
     let entered = each().map(|((Stream { attention, .. }, x), [shift, scale, ..])| {
-        (attention.qkv.forward(step, &sample.enter(step, x, shift, scale)), &attention.norms)
+        (attention.qkv.forward(step, &modulated(step, x, Some(shift), scale)), &attention.norms)
     });
     let attended = sample.rotary.attend(step, entered.collect());
     let left = each().zip(attended).map(|(((stream, x), [_, _, first_gate, shift, scale, gate]), attended)| {
-        let wide = x.value.dtype();
-        let x = add_gated(step.tape, x, &widely(step, &stream.attention.out, attended, wide), first_gate);
-        let fed = stream.feed.forward(step, &sample.enter(step, &x, shift, scale), wide);
+        let x = add_gated(step.tape, x, &stream.attention.out.forward(step, &attended), first_gate);
+        let fed = stream.feed.forward(step, &modulated(step, &x, Some(shift), scale));
         add_gated(step.tape, &x, &fed, gate)
     });
     left.collect()
@@ -139,14 +132,13 @@ impl Parallel {
     }
 
     pub fn forward<E>(&self, step: &Step, x: &Var, [shift, scale, gate]: &[Var; 3], sample: &Sample<E>) -> Var {
-        let (for_attention, wide) = (3 * x.value.columns(), x.value.dtype());
+        let for_attention = 3 * x.value.columns();
         let joined = {
-            let wider = self.widen.forward(step, &sample.enter(step, x, shift, scale));
+            let wider = self.widen.forward(step, &modulated(step, x, Some(shift), scale));
             let [qkv, hidden] = split_columns(step.tape, &wider, [for_attention, self.widen.outputs() - for_attention]);
             let attended = sample.rotary.attend(step, vec![(qkv, &self.norms)]).remove(0);
-            let hidden = self.hidden.activate(step, &hidden, wide);
-            join_columns(step.tape, &convert(step.tape, &attended, hidden.value.dtype()), &hidden)
+            join_columns(step.tape, &attended, &self.hidden.activate(step, &hidden))
         };
-        add_gated(step.tape, x, &widely(step, &self.narrow, joined, wide), gate)
+        add_gated(step.tape, x, &self.narrow.forward(step, &joined), gate)
     }
 }

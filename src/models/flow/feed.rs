@@ -1,12 +1,11 @@
-//! Feed-forward layers. They read narrow tokens, and give what is added to the wide residual stream.
+//! Feed-forward layers.
 
-use crate::device::DType;
 use crate::error::Result;
 use crate::nn::{Builder, Linear, Step};
-use crate::ops::{Activation, Gate, Var, activate, activate_half, convert};
+use crate::ops::{Activation, Gate, Var, activate, activate_half};
 
 pub trait Feed {
-    fn forward(&self, step: &Step, x: &Var, wide: DType) -> Var;
+    fn forward(&self, step: &Step, x: &Var) -> Var;
 }
 
 #[derive(Clone, Copy)]
@@ -25,11 +24,10 @@ impl Hidden {
         }
     }
 
-    /// The product of two values in fp16 may pass its range, so a gate works in `wide`.
-    pub fn activate(self, step: &Step, x: &Var, wide: DType) -> Var {
+    pub fn activate(self, step: &Step, x: &Var) -> Var {
         match self {
             Self::Gelu => activate(step.tape, x, Activation::TanhGelu),
-            Self::Gated => activate_half(step.tape, &convert(step.tape, x, wide), Activation::Silu, Gate::First),
+            Self::Gated => activate_half(step.tape, x, Activation::Silu, Gate::First),
         }
     }
 }
@@ -60,9 +58,8 @@ impl Mlp {
 }
 
 impl Feed for Mlp {
-    fn forward(&self, step: &Step, x: &Var, wide: DType) -> Var {
-        let mut hidden = self.hidden.activate(step, &self.widen.forward(step, x), wide);
-        hidden = convert(step.tape, &hidden, wide);
+    fn forward(&self, step: &Step, x: &Var) -> Var {
+        let hidden = self.hidden.activate(step, &self.widen.forward(step, x));
         self.narrow.forward(step, &hidden)
     }
 }

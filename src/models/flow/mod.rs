@@ -11,6 +11,7 @@ pub mod loss;
 pub mod parity;
 pub mod patches;
 mod pipeline;
+pub mod published;
 mod schedule;
 mod source;
 #[cfg(test)]

@@ -70,6 +70,9 @@ impl Source<'_> {
 
     /// The VAE's tensors and its config.
     pub fn vae<Config: DeserializeOwned>(&self) -> Result<(Weights, Config)> {
+        if let Some(network) = self.folder.network("vae") {
+            return Ok((network.weights.clone(), self.folder.json("vae/config.json")?));
+        }
         let folder = self.folder_of("vae", "vae", self.plan.vae.as_deref())?;
         Ok((weights::component(&folder, "vae", self.progress)?, read_json(&folder.join(CONFIG))?))
     }
@@ -89,6 +92,10 @@ impl Source<'_> {
 
     /// The language model in the subfolders `text_encoder` and `tokenizer`, whose names end in `ending`.
     pub fn decoder(&self, ending: &str) -> Result<(Decoder, Tokenizer)> {
+        if let Some(network) = self.folder.network(&format!("text_encoder{ending}")) {
+            let decoder = Decoder::new(network.weights.clone(), &network.config, &self.folder.path)?;
+            return Ok((decoder, Tokenizer::stand_in()));
+        }
         let ModelPlan { text_encoder, tokenizer, .. } = self.plan;
         let folder = self.folder_of(&format!("text_encoder{ending}"), "text_encoder", text_encoder.as_deref())?;
         let component = format!("tokenizer{ending}");

@@ -2,16 +2,17 @@
 //!
 //! The samples of a batch share each segment but no product, so their texts may differ in length.
 
+use std::ops::Range;
 use std::rc::Rc;
 
-use super::blocks::{EPSILON, Sample, figures};
+use super::blocks::{Sample, figures, modulated};
 use super::patches::{self, Order};
 use crate::device::{DType, Device};
 use crate::error::Result;
 use crate::models::embedding::waves;
 use crate::models::{Image, Size};
 use crate::nn::{Builder, Linear, Rotary, Step};
-use crate::ops::{Var, convert, modulate, pick_rows, split_rows, stack_rows};
+use crate::ops::{Var, convert, pick_rows, split_rows, stack_rows};
 
 /// The width in which a noise level or a guidance scale is told.
 pub const WAVES: usize = 256;
@@ -57,10 +58,12 @@ impl<S: Stages> Transformer for S {
         let (tokens, samples): (Vec<_>, Vec<_>) = embedded.unzip();
         let lengths = Vec::from_iter(tokens.iter().map(|tokens| tokens.value.rows()));
         let (mut x, batch) = (stack_rows(step.tape, tokens), Rc::new((samples, lengths)));
-        for block in 0..self.blocks() {
+        for blocks in segments(self.blocks()) {
             let batch = batch.clone();
             x = step.segment(move |step| {
-                let work = |step: &Step, x: &Var, index: usize| self.block(block, step, x, &batch.0[index]);
+                let work = |step: &Step, x: &Var, index: usize| {
+                    blocks.clone().fold(x.clone(), |x, block| self.block(block, step, &x, &batch.0[index]))
+                };
                 stack_rows(step.tape, each_sample(step, &x, &batch.1, work))
             });
         }
@@ -69,6 +72,16 @@ impl<S: Stages> Transformer for S {
         };
         each_sample(step, &x, &batch.1, leave)
     }
+}
+
+/// The blocks of each segment. The backward pass reaches the first ones when it has freed the inputs of the later
+/// ones, and so has room for two blocks at once. Keeping half as many inputs there costs no more work.
+fn segments(blocks: usize) -> impl Iterator<Item = Range<usize>> {
+    // About what a block's activations are to its input.
+    const ACTIVATIONS: usize = 16;
+    let paired = blocks.saturating_sub(ACTIVATIONS) / 2 * 2;
+    let pairs = (0..paired).step_by(2).map(|first| first..first + 2);
+    pairs.chain((paired..blocks).map(|block| block..block + 1))
 }
 
 fn each_sample(step: &Step, x: &Var, lengths: &[usize], work: impl Fn(&Step, &Var, usize) -> Var) -> Vec<Var> {
@@ -81,7 +94,6 @@ pub struct Entrance {
     pub picture: Linear,
     order: Order,
     pub device: Device,
-    narrow: DType,
     pub wide: DType,
 }
 
@@ -92,7 +104,6 @@ impl Entrance {
             picture: Linear::new(&builder.delicate(), channels * patches::AREA, None)?,
             order,
             device: builder.device().clone(),
-            narrow: builder.dtype(),
             wide: builder.wide_dtype(),
         })
     }
@@ -112,7 +123,7 @@ impl Entrance {
 
     /// Every block reads `steering`.
     pub fn sample<E>(&self, step: &Step, text_tokens: usize, steering: Var, rotary: Rotary, extra: E) -> Sample<E> {
-        Sample { text_tokens, steering: step.tape.share(steering), rotary, narrow: self.narrow, extra }
+        Sample { text_tokens, steering: step.tape.share(steering), rotary, extra }
     }
 }
 
@@ -159,19 +170,22 @@ impl Exit {
     }
 
     fn forward<E>(&self, step: &Step, x: &Var, sample: &Sample<E>, size: Size) -> Var {
-        let [scale, shift] = match self.figures {
-            Figures::ScaleAndShift => figures(step, &self.modulation, &sample.steering),
+        let (scale, shift) = match self.figures {
+            Figures::ScaleAndShift => {
+                let [scale, shift] = figures(step, &self.modulation, &sample.steering);
+                (scale, Some(shift))
+            }
             Figures::ShiftAndScale => {
                 let [shift, scale] = figures(step, &self.modulation, &sample.steering);
-                [scale, shift]
+                (scale, Some(shift))
             }
             Figures::Scale => {
                 let [scale] = figures(step, &self.modulation, &sample.steering);
-                [scale, x.value.device().zeros(1, x.value.columns(), DType::F32).into()]
+                (scale, None)
             }
         };
         let noisy = sample.text_tokens..sample.text_tokens + size.shrunk(patches::SIDE).area();
-        let normal = modulate(step.tape, &pick_rows(step.tape, x, vec![noisy]), &shift, &scale, EPSILON);
+        let normal = modulated(step, &pick_rows(step.tape, x, vec![noisy]), shift.as_ref(), &scale);
         let tokens = convert(step.tape, &self.out.forward(step, &normal), DType::F32);
         patches::unpack(step.tape, &tokens, self.order, size, self.sign)
     }

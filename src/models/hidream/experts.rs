@@ -12,13 +12,21 @@ pub struct Experts {
     shared: Mlp,
     /// For each token.
     chosen: usize,
+    /// That of its products.
+    dtype: DType,
 }
 
 impl Experts {
     pub fn new(builder: &Builder, width: usize, chosen: usize) -> Result<Self> {
         let routed = builder.list("experts").iter().map(|at| Mlp::gated(at, width)).collect::<Result<Vec<_>>>()?;
         let router = Linear::new(&builder.at("gate").delicate(), width, routed.len())?;
-        Ok(Self { router, routed, shared: Mlp::gated(&builder.at("shared_experts"), width)?, chosen })
+        Ok(Self {
+            router,
+            routed,
+            shared: Mlp::gated(&builder.at("shared_experts"), width)?,
+            chosen,
+            dtype: builder.dtype(),
+        })
     }
 
     /// The tokens of each expert. A rehearsal has no shares, and gives the first experts all tokens.
@@ -36,28 +44,28 @@ impl Experts {
 }
 
 impl Feed for Experts {
-    fn forward(&self, step: &Step, x: &Var, wide: DType) -> Var {
+    fn forward(&self, step: &Step, x: &Var) -> Var {
         let tape = step.tape;
-        let shares = softmax(step, &self.router.forward(step, &convert(tape, x, DType::F32)));
-        let mut sum = convert(tape, &self.shared.forward(step, x, wide), DType::F32);
+        let shares = softmax(step, &self.router.forward(step, &convert(tape, x, DType::F32)), self.dtype);
+        let mut sum = convert(tape, &self.shared.forward(step, x), DType::F32);
         for (index, tokens) in self.route(&shares).iter().enumerate().filter(|(_, tokens)| !tokens.is_empty()) {
-            let own = convert(tape, &self.routed[index].forward(step, &gather_rows(tape, x, tokens), wide), DType::F32);
+            let own = convert(tape, &self.routed[index].forward(step, &gather_rows(tape, x, tokens)), DType::F32);
             let weighed = weigh(step, &own, &gather_rows(tape, &shares, tokens), index);
             sum = add(tape, &sum, &scatter_rows(tape, &weighed, tokens, x.value.rows()), 1.0);
         }
-        convert(tape, &sum, wide)
+        convert(tape, &sum, x.value.dtype())
     }
 }
 
 /// Of each row. Attention whose keys and values are unit vectors gives just its softmax.
-fn softmax(step: &Step, scores: &Var) -> Var {
+fn softmax(step: &Step, scores: &Var, dtype: DType) -> Var {
     let count = scores.value.columns();
     let mut units = vec![0.0; 2 * count * count];
     for (index, row) in units.chunks_mut(2 * count).enumerate() {
         (row[index], row[count + index]) = ((count as f32).sqrt(), 1.0);
     }
     let units = scores.value.device().upload(&units, 2 * count, DType::F32).into();
-    attention(step.tape, scores, Some(&units), Heads { samples: 1, count: 1, causal: false })
+    attention(step.tape, scores, Some(&units), Heads::new(1, 1, dtype))
 }
 
 /// Each row of `x` times its value in `column` of `shares`.

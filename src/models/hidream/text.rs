@@ -3,7 +3,7 @@
 use serde::Deserialize;
 
 use crate::device::Device;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::models::clip::{self, Clip, ClipConfig};
 use crate::models::decoder::{Padding, Reading};
 use crate::models::flow::{Source, TextEncoders};
@@ -63,7 +63,10 @@ impl Encoders {
         let clip = |[encoder, tokenizer]: [&str; 2]| {
             let file: ClipFile = folder.json(&format!("{encoder}/config.json"))?;
             let activation = if file.hidden_act == "gelu" { Activation::Gelu } else { Activation::QuickGelu };
-            let tokenizer = clip::Tokenizer::from_folder(&folder.path.join(tokenizer))?;
+            let tokenizer = match folder.is_in_memory() {
+                true => clip::Tokenizer::built_in().map_err(Error::Run)?,
+                false => clip::Tokenizer::from_folder(&folder.path.join(tokenizer))?,
+            };
             // Its row is that of the first end mark, which sees no padding.
             let config = ClipConfig::new(tokenizer, false, file.hidden_size / file.num_attention_heads, activation);
             let config = config.reading(length.min(LONGEST_FOR_CLIP).min(file.max_position_embeddings).max(3));

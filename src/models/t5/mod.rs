@@ -13,7 +13,7 @@ use crate::adapters::{Encoder, Vocabulary};
 use crate::device::{DType, Tensor};
 use crate::error::Result;
 use crate::nn::{Builder, Linear, RmsNorm, Step};
-use crate::ops::{Activation, Var, activate, biased_attention, gate, split_columns, split_rows};
+use crate::ops::{Activation, Heads, Var, activate, attention, gate};
 use crate::weights::{Stored, Weights};
 
 /// Tokens that are further apart than this share one bias.
@@ -40,6 +40,8 @@ struct Block {
     /// With GELU, as from T5 1.1 on. The first T5 has a plain ReLU.
     is_gated: bool,
     narrow: Linear,
+    /// That of its attention's products.
+    dtype: DType,
 }
 
 pub struct T5 {
@@ -65,24 +67,18 @@ impl Block {
             widen: Linear::fused(&dense, if is_gated { &["wi_1", "wi_0"] } else { &["wi"] }, width, hidden)?,
             is_gated,
             narrow: Linear::new(&dense.at("wo"), hidden, width)?,
+            dtype: builder.dtype(),
         })
     }
 
     /// Attention sees only the first `seen` tokens.
     fn forward(&self, step: &Step, x: &Var, biases: &Tensor, seen: usize) -> Var {
         let mut hidden = self.qkv.forward(step, &self.norm1.forward(step, x));
-        let (tokens, inner) = (x.value.rows(), self.qkv.outputs() / 3);
-        hidden = if seen < tokens {
-            let [queries, others] = split_columns(step.tape, &hidden, [inner, 2 * inner]);
-            biased_attention(
-                step.tape,
-                &queries,
-                Some(&split_rows(step.tape, &others, &[seen, tokens - seen])[0]),
-                biases,
-            )
-        } else {
-            biased_attention(step.tape, &hidden, None, biases)
-        };
+        let mut heads = Heads { biases: Some(biases.clone()), ..Heads::new(1, biases.rows(), self.dtype) };
+        if seen < x.value.rows() {
+            heads = heads.with_lengths(x.value.device(), &[seen]);
+        }
+        hidden = attention(step.tape, &hidden, None, heads);
         let x = self.out.forward_onto(step, &hidden, x);
         hidden = self.widen.forward(step, &self.norm2.forward(step, &x));
         hidden = match self.is_gated {
@@ -134,7 +130,7 @@ impl T5 {
         self.final_norm.forward(step, &hidden)
     }
 
-    /// As `biased_attention` takes them. Near distances have a bucket each, and far ones share by their logarithm.
+    /// As `Heads` takes them. Near distances have a bucket each, and far ones share by their logarithm.
     fn biases(&self, length: usize) -> Tensor {
         let (each_way, heads) = (self.distance_biases.shape[0] / 2, self.distance_biases.shape[1]);
         let (near, columns) = (each_way / 2, (2 * length).next_multiple_of(4));

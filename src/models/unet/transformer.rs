@@ -38,9 +38,9 @@ impl Block {
     }
 
     pub fn forward(&self, step: &Step, x: &Var, context: &Var, samples: usize) -> Var {
-        let heads = Heads { samples, count: self.heads, causal: false };
+        let heads = Heads::new(samples, self.heads, x.value.dtype());
         let mut hidden = self.own_qkv.forward(step, &self.norm1.forward(step, x));
-        hidden = attention(step.tape, &hidden, None, heads);
+        hidden = attention(step.tape, &hidden, None, heads.clone());
         let mut x = self.own_out.forward_onto(step, &hidden, x);
 
         hidden = self.cross_q.forward(step, &self.norm2.forward(step, &x));

@@ -143,7 +143,7 @@ impl Stack {
             Layer::Conv { norm, conv, resize } => x.convolve(step, norm.as_ref(), conv, *resize, None),
             Layer::Resnet(resnet) => resnet.forward_in_bands(step, x),
             Layer::Attention { norm, qkv, out } => {
-                let (x, heads) = (x.join(), Heads { samples: 1, count: 1, causal: false });
+                let (x, heads) = (x.join(), Heads::new(1, 1, self.dtype));
                 let attended = attention(step.tape, &qkv.forward(step, &norm.forward(step, &x).pixels), None, heads);
                 Ok(Bands::split(&x.with(out.forward_onto(step, &attended, &x.pixels)), self.bands, 1))
             }

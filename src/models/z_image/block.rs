@@ -1,11 +1,10 @@
 //! Z-Image's block: each branch has an RMS norm at both ends, and is scaled and gated but never shifted.
 
-use crate::device::DType;
 use crate::error::Result;
-use crate::models::flow::blocks::{Attention, PICTURE, Widths, figures, widely};
+use crate::models::flow::blocks::{Attention, PICTURE, Widths, figures};
 use crate::models::flow::feed::{Feed, Mlp};
 use crate::nn::{Builder, Linear, RmsNorm, Rotary, Step};
-use crate::ops::{Activation, Var, activate, add, add_gated, convert};
+use crate::ops::{Activation, Var, activate, add, add_gated};
 
 pub struct Block {
     /// The text's refiners have none.
@@ -14,7 +13,6 @@ pub struct Block {
     feed: Mlp,
     /// Before and after each branch.
     norms: [[RmsNorm; 2]; 2],
-    narrow: DType,
 }
 
 impl Block {
@@ -28,26 +26,23 @@ impl Block {
             attention: Attention::new(&builder.at("attention"), &PICTURE, widths)?,
             feed: Mlp::gated(&builder.at("feed_forward"), widths.model)?,
             norms: [norms("attention")?, norms("ffn")?],
-            narrow: builder.dtype(),
         })
     }
 
     pub fn forward(&self, step: &Step, x: &Var, time: &Var, rotary: &Rotary) -> Var {
-        let (Attention { qkv, norms, out }, wide) = (&self.attention, x.value.dtype());
+        let Attention { qkv, norms, out } = &self.attention;
         let figures = self.modulation.as_ref().map(|modulation| figures::<4>(step, modulation, time));
         let branch = |index: usize, x: &Var, layers: &dyn Fn(&Var) -> Var| {
-            let ([before, after], tape) = (&self.norms[index], step.tape);
-            let through = |normal: &Var| after.forward(step, &layers(&convert(tape, normal, self.narrow)));
-            let normal = before.forward(step, x);
-            let Some([scale, gate]) = figures.as_ref().map(|all| &all.as_chunks().0[index]) else {
-                return add(tape, x, &through(&normal), 1.0);
-            };
-            let gate = activate(tape, gate, Activation::Tanh);
-            add_gated(tape, x, &through(&add_gated(tape, &normal, &normal, scale)), &gate)
+            let [before, after] = &self.norms[index];
+            let own = figures.as_ref().map(|all| &all.as_chunks().0[index]);
+            let added = after.forward(step, &layers(&before.scaled(step, x, own.map(|[scale, _]| scale))));
+            match own {
+                Some([_, gate]) => add_gated(step.tape, x, &added, &activate(step.tape, gate, Activation::Tanh)),
+                None => add(step.tape, x, &added, 1.0),
+            }
         };
-        let attend =
-            |x: &Var| widely(step, out, rotary.attend(step, vec![(qkv.forward(step, x), norms)]).remove(0), wide);
+        let attend = |x: &Var| out.forward(step, &rotary.attend(step, vec![(qkv.forward(step, x), norms)]).remove(0));
         let x = branch(0, x, &attend);
-        branch(1, &x, &|x| self.feed.forward(step, x, wide))
+        branch(1, &x, &|x| self.feed.forward(step, x))
     }
 }

@@ -6,13 +6,17 @@ use burn::tensor::ops::ConvOptions;
 
 use super::{Operand, Plain, plain};
 use crate::device::{DType, Tensor};
-use crate::ops::{self, Activation, Axis, Gate, Grid, Heads, LowRank, Place, Tape, Var, Weight, Window};
-use crate::precision::{Code, Coding, Frozen};
+use crate::ops::{
+    self, Activation, Axis, Change, Gate, Grid, Heads, Layer, LowRank, ModulatedNorm, Tape, Var, Weight, Window,
+};
+use crate::precision::{Code, Coding, Format, Frozen};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Role {
     Activation,
     Frozen,
+    /// An activation that could overflow fp16.
+    Wide,
     /// A frozen bias or gain.
     Fp32,
     Trainable,
@@ -28,9 +32,12 @@ pub struct Input {
 
 impl Input {
     pub fn has_gradient(&self) -> bool {
-        matches!(self.role, Role::Activation | Role::Trainable)
+        matches!(self.role, Role::Activation | Role::Wide | Role::Trainable)
     }
 }
+
+/// A deviation that leaves nearly every value past 65,504.
+const HUGE: f32 = (1 << 22) as f32;
 
 type OwnOp = Box<dyn Fn(&Tape, &[Operand]) -> Var>;
 type PlainOp = Box<dyn Fn(&[Plain]) -> Plain>;
@@ -38,6 +45,8 @@ type PlainOp = Box<dyn Fn(&[Plain]) -> Plain>;
 pub struct Case {
     pub name: String,
     pub inputs: Vec<Input>,
+    /// The deviation of the result's gradient.
+    pub incoming: f32,
     pub own: OwnOp,
     pub plain: PlainOp,
 }
@@ -48,7 +57,7 @@ fn case(
     own: impl Fn(&Tape, &[Operand]) -> Var + 'static,
     plain: impl Fn(&[Plain]) -> Plain + 'static,
 ) -> Case {
-    Case { name: name.into(), inputs: inputs.to_vec(), own: Box::new(own), plain: Box::new(plain) }
+    Case { name: name.into(), inputs: inputs.to_vec(), incoming: 1.0, own: Box::new(own), plain: Box::new(plain) }
 }
 
 fn input(role: Role, rows: usize, columns: usize) -> Input {
@@ -73,15 +82,24 @@ fn weight(parts: &[Operand], dtype: DType) -> Weight {
 
 /// The second operand is the weight, and the third the bias. A weight that trains alone is one that
 /// an adapter builds.
-fn layer(tape: &Tape, x: &[Operand], window: Option<Window>, addend: Option<&Operand>) -> Var {
+fn layer(x: &[Operand], window: Option<Window>) -> Layer<'static> {
     let built = x[1].parameter.clone().filter(|_| x[2].parameter.is_none());
+    let dtype = x[1].dtype;
     let own = match built {
         Some(_) => Weight::Frozen(Frozen::new(x[1].var.value.clone())),
-        None => weight(&x[1..2], x[0].var.value.dtype()),
+        None => weight(&x[1..2], dtype),
     };
-    let change = move |tape: &Tape, own: Tensor| built.as_ref().map_or(own.into(), |built| ops::parameter(tape, built));
-    let bias = weight(&x[2..3], DType::F32);
-    ops::product(tape, &x[0].var, &own, change, Some(&bias), window, addend.map(|addend| &addend.var))
+    let change = built.map(|built| -> Change { Box::new(move |tape, _: Tensor| ops::parameter(tape, &built)) });
+    Layer { change, ..Layer::new(own, Some(weight(&x[2..3], DType::F32)), window, dtype) }
+}
+
+/// Its activations and the gradient of its result are far too large for fp16.
+fn overflowing(mut case: Case) -> Case {
+    for input in case.inputs.iter_mut().filter(|input| input.role == Role::Activation) {
+        input.role = Role::Wide;
+        input.deviation *= HUGE;
+    }
+    Case { name: format!("{}, past fp16", case.name), incoming: HUGE, ..case }
 }
 
 fn adapted(mut case: Case) -> Case {
@@ -139,12 +157,18 @@ pub fn all() -> Vec<Case> {
             12,
             8,
         ),
-        low_rank(269, 5),
-        low_rank(3, 18),
-        attention("attention", 2, 2, 36, 203, None, false),
-        attention("attention, causal", 2, 3, 8, 77, None, true),
-        attention("attention, cross", 2, 2, 64, 131, Some(77), false),
-        attention("attention, wide head", 1, 1, 136, 67, None, false),
+        low_rank(269, 5, &[1, 2]),
+        low_rank(3, 18, &[0, 2]),
+        attention("attention", Sizes { samples: 2, count: 2, ..Sizes::of(36, 203) }),
+        attention("attention, causal", Sizes { samples: 2, count: 3, causal_offset: Some(0), ..Sizes::of(8, 77) }),
+        attention("attention, cross", Sizes { samples: 2, count: 2, keys: Some(77), ..Sizes::of(64, 131) }),
+        attention("attention, wide head", Sizes::of(136, 67)),
+        attention("attention, grouped and padded", GROUPED),
+        peaked(attention("attention", Sizes::of(36, 139))),
+        overflowing(low_rank(45, 4, &[0, 1, 2])),
+        overflowing(adapted(linear(45, 36, 44))),
+        overflowing_attention(Sizes { count: 2, ..Sizes::of(36, 75) }),
+        overflowing_attention(GROUPED),
         layer_norm(37, 268),
         group_norm(Activation::Silu, 271, 60, 6),
         group_norm(Activation::Identity, 3, 12, 4),
@@ -177,11 +201,19 @@ pub fn packed() -> Vec<Case> {
     let mut faint = linear(67, 256, 260);
     faint.inputs[0].deviation = 2e-3;
     faint.inputs[2..].iter_mut().for_each(|added| added.deviation = 0.0);
-    vec![faint, trained(linear(67, 36, 44)), attention("attention", 1, 1, 64, 67, None, false)]
+    vec![faint, trained(linear(67, 36, 44)), attention("attention", Sizes::of(64, 67))]
 }
 
-pub fn matrix_cores() -> Vec<Case> {
-    vec![linear(77, 256, 384), trained(linear(269, 332, 140))]
+/// Those that a tile for products must pass.
+pub fn products() -> Vec<Case> {
+    let window = Window::same(Grid { samples: 2, height: 13, width: 11 }, 3);
+    vec![low_rank(269, 5, &[1, 2]), trained(linear(141, 332, 140)), convolution("convolution", window, 32, 48)]
+}
+
+/// Those that a tile for attention must pass, with heads of each of these widths.
+pub fn attention_of_widths(widths: &[usize]) -> Vec<Case> {
+    let of_width = |&width: &usize| peaked(attention(&format!("attention, heads of {width}"), Sizes::of(width, 139)));
+    widths.iter().map(of_width).collect()
 }
 
 fn linear(rows: usize, inputs: usize, outputs: usize) -> Case {
@@ -193,7 +225,7 @@ fn linear(rows: usize, inputs: usize, outputs: usize) -> Case {
             input(Role::Fp32, 1, outputs),
             values(rows, outputs),
         ],
-        |tape, x| layer(tape, x, None, Some(&x[3])),
+        |tape, x| ops::product(tape, &x[0].var, layer(x, None), Some(&x[3].var)),
         |x| x[0].clone().matmul(x[1].clone().transpose()) + x[2].clone() + x[3].clone(),
     )
 }
@@ -219,8 +251,9 @@ fn quantised(code: Code) -> Case {
                 rows.for_each(|(values, row)| code.encode(values, row));
             });
             let levels = device.upload(&code.levels(), 1 << code.bits(), DType::F32);
-            let both = Frozen::new(words).coded(Some(Coding { code, levels, columns: inputs, dtype }));
-            ops::product(tape, &x[0].var, &Weight::Frozen(both.part(1, 2)), |_, own| own.into(), None, None, None)
+            let format = Some(Format::Quantised { code, levels });
+            let both = Frozen::new(words).coded(Some(Coding { format, columns: inputs, dtype, factor: 1.0 }));
+            ops::product(tape, &x[0].var, Layer::new(Weight::Frozen(both.part(1, 2)), None, None, dtype), None)
         },
         move |x| x[0].clone().matmul(second.clone().autodiff().transpose()),
     )
@@ -232,7 +265,7 @@ fn convolution(name: &str, window: Window, inputs: usize, outputs: usize) -> Cas
     case(
         name,
         &[values(source.rows(), inputs), weight, input(Role::Fp32, 1, outputs), values(source.samples, outputs)],
-        move |tape, x| layer(tape, x, Some(window), Some(&x[3])),
+        move |tape, x| ops::product(tape, &x[0].var, layer(x, Some(window)), Some(&x[3].var)),
         move |x| {
             let copies = 1 << shift;
             let pixels = x[0]
@@ -250,65 +283,130 @@ fn convolution(name: &str, window: Window, inputs: usize, outputs: usize) -> Cas
     )
 }
 
-/// An adapter on the middle of three fused layers.
-fn low_rank(rows: usize, rank: usize) -> Case {
+/// An adapter on each of `parts` of three fused layers.
+fn low_rank(rows: usize, rank: usize, parts: &'static [usize]) -> Case {
     let (inputs, outputs) = (76, 28);
     let base = [values(rows, inputs), input(Role::Frozen, 3 * outputs, inputs), input(Role::Fp32, 1, 3 * outputs)];
+    let factors = [input(Role::Trainable, rank, inputs), input(Role::Trainable, rank, outputs)];
     case(
-        format!("adapter, rank {rank}"),
-        &[&base[..], &[input(Role::Trainable, rank, inputs), input(Role::Trainable, rank, outputs)]].concat(),
+        format!("adapters, rank {rank}"),
+        &[&base[..], &factors.repeat(parts.len())].concat(),
         move |tape, x| {
-            let y = layer(tape, x, None, None);
-            let Some((down, up)) = x[3].parameter.clone().zip(x[4].parameter.clone()) else { return y };
-            ops::add_low_rank(
-                tape,
-                &x[0].var,
-                y,
-                Place { columns: outputs..2 * outputs, window: None },
-                LowRank { down, up, scale: 0.75, mask: None },
-            )
+            let adapters = parts.iter().zip(x[3..].chunks(2)).filter_map(|(part, factors)| {
+                let (down, up) = factors[0].parameter.clone().zip(factors[1].parameter.clone())?;
+                Some(LowRank { down, up, scale: 0.75, mask: None, columns: part * outputs..(part + 1) * outputs })
+            });
+            ops::product(tape, &x[0].var, Layer { low_ranks: adapters.collect(), ..layer(x, None) }, None)
         },
         move |x| {
-            let change = x[0].clone().matmul(x[3].clone().transpose()).matmul(x[4].clone()) * 0.75;
-            let spread = Plain::cat(vec![change.clone() * 0.0, change.clone(), change * 0.0], 1);
-            x[0].clone().matmul(x[1].clone().transpose()) + x[2].clone() + spread
+            let mut thirds = (x[0].clone().matmul(x[1].clone().transpose()) + x[2].clone()).split(outputs, 1);
+            for (&part, factors) in parts.iter().zip(x[3..].chunks(2)) {
+                let change = x[0].clone().matmul(factors[0].clone().transpose()).matmul(factors[1].clone()) * 0.75;
+                thirds[part] = thirds[part].clone() + change;
+            }
+            Plain::cat(thirds, 1)
         },
     )
 }
 
-fn attention(
-    name: &str,
+/// Of an attention.
+#[derive(Clone, Copy)]
+struct Sizes {
     samples: usize,
     count: usize,
+    group: usize,
     width: usize,
     queries: usize,
+    /// If they come from a context.
     keys: Option<usize>,
-    causal: bool,
-) -> Case {
-    let inputs = match keys {
-        Some(keys) => vec![values(samples * queries, count * width), values(samples * keys, 2 * count * width)],
-        None => vec![values(samples * queries, 3 * count * width)],
-    };
-    let keys = keys.unwrap_or(queries);
+    causal_offset: Option<usize>,
+    lengths: Option<&'static [usize]>,
+}
+
+impl Sizes {
+    const fn of(width: usize, queries: usize) -> Self {
+        Self { samples: 1, count: 1, group: 1, width, queries, keys: None, causal_offset: None, lengths: None }
+    }
+}
+
+const GROUPED: Sizes = Sizes {
+    samples: 2,
+    count: 4,
+    group: 2,
+    keys: Some(109),
+    causal_offset: Some(42),
+    lengths: Some(&[71, 9]),
+    ..Sizes::of(8, 67)
+};
+
+impl Sizes {
+    /// q, and then k and v side by side.
+    fn inputs(self) -> [Input; 2] {
+        let Self { samples, count, group, width, queries, keys, .. } = self;
+        [values(samples * queries, count * width), values(samples * keys.unwrap_or(queries), 2 * count / group * width)]
+    }
+
+    fn own(self, tape: &Tape, [q, shared]: [Var; 2], dtype: DType) -> Var {
+        let mut heads = Heads {
+            group: self.group,
+            causal_offset: self.causal_offset,
+            ..Heads::new(self.samples, self.count, dtype)
+        };
+        if let Some(lengths) = self.lengths {
+            heads = heads.with_lengths(q.value.device(), lengths);
+        }
+        match self.keys {
+            Some(_) => ops::attention(tape, &q, Some(&shared), heads),
+            None => ops::attention(tape, &ops::join_columns(tape, &q, &shared), None, heads),
+        }
+    }
+
+    fn plain(self, [q, shared]: [Plain; 2]) -> Plain {
+        let Self { samples, count, group, width, queries, .. } = self;
+        let keys = self.keys.unwrap_or(queries);
+        let q = q.reshape([samples, queries, count, width]).swap_dims(1, 2);
+        let [k, v] = [0, 1].map(|half| {
+            let own = shared.clone().narrow(1, half * count / group * width, count / group * width);
+            let copies = own.reshape([samples, keys, count / group, 1, width]).repeat_dim(3, group);
+            copies.reshape([samples, keys, count, width]).swap_dims(1, 2)
+        });
+        let mask = |index: usize| {
+            let (sample, query, key) = (index / keys / queries, index / keys % queries, index % keys);
+            let is_later = self.causal_offset.is_some_and(|offset| key > query + offset);
+            if is_later || self.lengths.is_some_and(|lengths| key >= lengths[sample]) { -1e9 } else { 0.0 }
+        };
+        let masks = plain(&Vec::from_iter((0..samples * queries * keys).map(mask)), keys).autodiff();
+        let scores = q.matmul(k.transpose()) / (width as f32).sqrt() + masks.reshape([samples, 1, queries, keys]);
+        softmax(scores, 3).matmul(v).swap_dims(1, 2).reshape([samples * queries, count * width])
+    }
+}
+
+fn attention(name: &str, sizes: Sizes) -> Case {
     case(
         name,
-        &inputs,
-        move |tape, x| {
-            ops::attention(tape, &x[0].var, x.get(1).map(|context| &context.var), Heads { samples, count, causal })
-        },
-        move |x| {
-            let parts = x.iter().flat_map(|joined| joined.clone().split(count * width, 1));
-            let heads: Vec<_> = parts
-                .map(|part| part.clone().reshape([samples, part.dims()[0] / samples, count, width]).swap_dims(1, 2))
-                .collect();
-            let hidden: Vec<_> = (0..queries * keys)
-                .map(|index| if causal && index % keys > index / keys { -1e9 } else { 0.0 })
-                .collect();
-            let scores = heads[0].clone().matmul(heads[1].clone().transpose()) / (width as f32).sqrt()
-                + plain(&hidden, keys).autodiff().unsqueeze();
-            softmax(scores, 3).matmul(heads[2].clone()).swap_dims(1, 2).reshape([samples * queries, count * width])
-        },
+        &sizes.inputs(),
+        move |tape, x| sizes.own(tape, [0, 1].map(|index| x[index].var.clone()), x[0].dtype),
+        move |x| sizes.plain([0, 1].map(|index| x[index].clone())),
     )
+}
+
+/// Its scores lie so far apart that a later tile of keys passes a row's peak by much.
+fn peaked(mut case: Case) -> Case {
+    case.inputs[0].deviation = 3.0;
+    Case { name: format!("{}, peaked", case.name), ..case }
+}
+
+/// q, v and the gradient of the result are far too large for fp16, and k is as much too small.
+fn overflowing_attention(sizes: Sizes) -> Case {
+    let [q, shared] = sizes.inputs().map(|input| Input { role: Role::Wide, deviation: HUGE, ..input });
+    let v = Input { columns: shared.columns / 2, ..shared };
+    let own = case(
+        format!("attention, {} heads past fp16", sizes.count),
+        &[q, Input { deviation: HUGE.recip(), ..v }, v],
+        move |tape, x| sizes.own(tape, [x[0].var.clone(), ops::join_columns(tape, &x[1].var, &x[2].var)], x[0].dtype),
+        move |x| sizes.plain([x[0].clone(), Plain::cat(x[1..].to_vec(), 1)]),
+    );
+    Case { incoming: HUGE, ..own }
 }
 
 /// Normalises each row.
@@ -340,9 +438,15 @@ fn by_root_mean_square(x: Plain) -> Plain {
 fn rms_norm() -> Case {
     case(
         "RMS norm",
-        &[values(37, 268), input(Role::Fp32, 1, 268)],
-        |tape, x| ops::rms_norm(tape, &x[0].var, &weight(&x[1..], DType::F32), 1e-6),
-        |x| by_root_mean_square(x[0].clone()) * x[1].clone(),
+        &[values(37, 268), input(Role::Fp32, 1, 268), values(1, 268)],
+        |tape, x| {
+            let gain = weight(&x[1..2], DType::F32);
+            let scale = ops::convert(tape, &x[2].var, DType::F32);
+            let norm =
+                ModulatedNorm { centred: false, epsilon: 1e-6, gain: Some(&gain), scale: Some(&scale), shift: None };
+            ops::modulate(tape, &x[0].var, norm)
+        },
+        |x| by_root_mean_square(x[0].clone()) * x[1].clone() * (x[2].clone() + 1.0),
     )
 }
 
@@ -355,7 +459,7 @@ fn placed_heads(epsilon: Option<f32>) -> Case {
         &[values(rows[0], 3 * width), values(rows[1], 3 * width), gains, gains, input(Role::Fp32, 19, head)],
         move |tape, x| {
             let streams = [0, 1].map(|index| (x[index].var.clone(), weight(&x[index + 2..index + 3], DType::F32)));
-            ops::place_heads(tape, &streams, &x[4].var.value, epsilon)
+            ops::place_heads(tape, &streams, width, &x[4].var.value, epsilon)
         },
         move |x| {
             let turns = x[4].clone().reshape([19, 1, head / 2, 2]).split(1, 3);
@@ -380,7 +484,10 @@ fn biased_attention() -> Case {
     case(
         "attention, biased",
         &[Input { deviation: 0.6, ..values(tokens, 3 * count * width) }, input(Role::Fp32, count, 2 * tokens)],
-        |tape, x| ops::biased_attention(tape, &x[0].var, None, &x[1].var.value),
+        move |tape, x| {
+            let heads = Heads { biases: Some(x[1].var.value.clone()), ..Heads::new(1, count, x[0].dtype) };
+            ops::attention(tape, &x[0].var, None, heads)
+        },
         move |x| {
             let heads = x[0].clone().reshape([tokens, 3 * count, width]).swap_dims(0, 1).split(count, 0);
             let biases = (0..tokens).map(|query| x[1].clone().narrow(1, tokens - 1 - query, tokens));
@@ -398,7 +505,9 @@ fn modulation() -> Case {
         &[values(131, width), values(1, 3 * width)],
         move |tape, x| {
             let [shift, scale, gate] = ops::split_columns(tape, &ops::convert(tape, &x[1].var, DType::F32), [width; 3]);
-            ops::add_gated(tape, &x[0].var, &ops::modulate(tape, &x[0].var, &shift, &scale, 1e-5), &gate)
+            let norm =
+                ModulatedNorm { centred: true, epsilon: 1e-5, gain: None, scale: Some(&scale), shift: Some(&shift) };
+            ops::add_gated(tape, &x[0].var, &ops::modulate(tape, &x[0].var, norm), &gate)
         },
         move |x| {
             let figure = |index: usize| x[1].clone().narrow(1, index * width, width);

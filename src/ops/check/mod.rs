@@ -1,6 +1,7 @@
 //! Checks each op on a device, forward and backward, against the same maths in plain Burn ops.
 
 mod calibrate;
+mod candidates;
 mod cases;
 #[cfg(test)]
 mod quantised;
@@ -9,7 +10,9 @@ use burn::tensor::{DType as BurnDType, Device as BurnDevice, TensorData};
 use serde::Serialize;
 
 pub use calibrate::calibrate;
-use cases::{Case, Input};
+#[cfg(test)]
+pub use calibrate::offered;
+use cases::{Case, Input, Role};
 
 use super::{Tape, Var};
 use crate::device::{DType, Device};
@@ -66,6 +69,14 @@ pub fn draw(number: usize, count: usize, deviation: f32, dtype: DType) -> Vec<f3
     values
 }
 
+/// The same where the deviation may lie outside the range of `dtype`: they then have its precision.
+fn draw_exactly(number: usize, count: usize, deviation: f32, dtype: DType) -> Vec<f32> {
+    if deviation == 0.0 || (1e-4..1e4).contains(&deviation) {
+        return draw(number, count, deviation, dtype);
+    }
+    draw(number, count, 1.0, dtype).into_iter().map(|value| value * deviation).collect()
+}
+
 /// Checks every differentiable op in `dtype`.
 pub fn all(device: &Device, dtype: DType) -> impl Iterator<Item = Result<Check>> {
     cases::all().into_iter().map(move |case| run(&case, device, dtype))
@@ -81,7 +92,7 @@ fn run(case: &Case, device: &Device, dtype: DType) -> Result<Check> {
         .inputs
         .iter()
         .enumerate()
-        .map(|(i, input)| draw(i, input.rows * input.columns, input.deviation, dtype))
+        .map(|(i, input)| draw_exactly(i, input.rows * input.columns, input.deviation, dtype))
         .collect();
 
     let leaves: Vec<_> = case
@@ -92,11 +103,10 @@ fn run(case: &Case, device: &Device, dtype: DType) -> Result<Check> {
         .collect();
     let expected = (case.plain)(&leaves);
     let [rows, columns] = expected.dims();
-    let incoming = draw(values.len(), rows * columns, 1.0, dtype);
+    let incoming = draw_exactly(values.len(), rows * columns, case.incoming, dtype);
     let gradients = (expected.clone() * plain(&incoming, columns).autodiff()).sum().backward();
 
-    let operands: Vec<_> =
-        case.inputs.iter().zip(&values).map(|(input, values)| Operand::new(input, values, device, dtype)).collect();
+    let operands = Operand::all(&case.inputs, &values, device, dtype);
     let tape = Tape::recording(0);
     let result = (case.own)(&tape, &operands);
     let mut error = relative_error(&result.value.to_vec()?, &plain_values(expected));
@@ -115,18 +125,29 @@ fn run(case: &Case, device: &Device, dtype: DType) -> Result<Check> {
 struct Operand {
     var: Var,
     parameter: Option<Parameter>,
+    /// That of the case's products.
+    dtype: DType,
 }
 
 impl Operand {
-    fn new(input: &Input, values: &[f32], device: &Device, dtype: DType) -> Self {
-        let value =
-            device.upload(values, input.columns, if input.role == cases::Role::Fp32 { DType::F32 } else { dtype });
-        let parameter = (input.role == cases::Role::Trainable).then(|| {
-            let values = values.to_vec();
-            let trainable = Trainable::new(input.rows, input.columns, move |own| own.copy_from_slice(&values));
-            Parameters::place(device, vec![vec![trainable]], true).1[0][0].clone()
+    /// Those that train lie in one chunk.
+    fn all(inputs: &[Input], values: &[Vec<f32>], device: &Device, dtype: DType) -> Vec<Self> {
+        let each = || inputs.iter().zip(values);
+        let trainables = each().filter(|(input, _)| input.role == Role::Trainable).map(|(input, values)| {
+            let values = values.clone();
+            vec![Trainable::new(input.rows, input.columns, move |own| own.copy_from_slice(&values))]
         });
-        Self { var: Var::leaf(value), parameter }
+        let mut parameters = Parameters::place(device, trainables.collect(), true).1.into_iter().flatten();
+        let operand = |(input, values): (&Input, &Vec<f32>)| {
+            let held = match input.role {
+                Role::Fp32 => DType::F32,
+                Role::Wide if dtype == DType::F16 => DType::F32,
+                _ => dtype,
+            };
+            let parameter = (input.role == Role::Trainable).then(|| parameters.next()).flatten();
+            Self { var: Var::leaf(device.upload(values, input.columns, held)), parameter, dtype }
+        };
+        each().map(operand).collect()
     }
 
     fn gradient(&self) -> Result<Vec<f32>> {
@@ -172,8 +193,9 @@ mod tests {
 
     #[test]
     fn an_op_that_is_a_little_wrong_fails() {
-        let Case { name, inputs, own, plain } = cases::all().remove(0);
-        let case = Case { name, inputs, own, plain: Box::new(move |inputs| plain(inputs) * 1.0001) };
+        let right = cases::all().remove(0);
+        let plain = right.plain;
+        let case = Case { plain: Box::new(move |inputs| plain(inputs) * 1.0001), ..right };
         assert!(!run(&case, &Device::cpu(), DType::F32).unwrap().passed);
     }
 }

@@ -2,7 +2,7 @@
 
 use crate::device::{DType, Device};
 use crate::ops::kernels::{Dequantise, Kernel};
-use crate::precision::Code;
+use crate::precision::{Code, Format};
 use crate::testing::{fixture, on_each_device};
 
 fn values(name: &str) -> Vec<f32> {
@@ -16,7 +16,7 @@ fn round_trip(device: &Device, code: Code, values: &[f32], columns: usize) -> Ve
     });
     let levels = device.upload(&code.levels(), 1 << code.bits(), DType::F32);
     let out = device.empty(rows, columns, DType::F32);
-    Dequantise { words: &words, code, levels: &levels, out: &out }.run();
+    Dequantise { words: &words, format: &Format::Quantised { code, levels }, factor: 1.0, out: &out }.run();
     out.to_vec().unwrap()
 }
 

@@ -2,14 +2,15 @@
 
 use std::ops::Range;
 
+use lorakiln_shaders::heads::Operand;
 use rayon::prelude::*;
 
 use super::math::{dot, exp, largest, map, sum, zip_with};
 use super::pack::{Right, Scratch};
 use super::tile::{self, Left, multiply};
 use super::{CpuKernel, is_paired, share, vectorised};
-use crate::device::HostView;
-use crate::ops::kernels::Attention;
+use crate::device::{HostView, Tensor};
+use crate::ops::kernels::{Attention, Heads};
 
 const TILE_QUERIES: usize = 96;
 const TILE_KEYS: usize = 192;
@@ -21,44 +22,59 @@ struct Head<'a> {
     /// q, k, v and the output.
     values: [HostView<'a>; 4],
     log_sums: HostView<'a>,
+    /// Of q and the output, and of k and v.
     columns: Range<usize>,
+    key_columns: Range<usize>,
     first_query: usize,
     first_key: usize,
     first_log_sum: usize,
     queries: usize,
     keys: usize,
+    /// The keys that are no padding.
+    length: usize,
     /// A query sees the keys before its own position plus this.
     reach: usize,
     biases: Option<&'a [f32]>,
     paired: bool,
     scale: f32,
+    /// By `Operand`.
+    scales: [f32; 4],
 }
 
 impl CpuKernel for Attention<'_> {
     fn on_cpu(&self) {
         let (queries, keys, width) = (self.queries(), self.keys(), self.head_width());
-        let biases = self.biases.map(|biases| biases.host());
-        let head = |index: usize| Head {
-            values: [self.q, self.k, self.v, self.out].map(|tensor| tensor.host()),
-            log_sums: self.log_sums.host(),
-            columns: index % self.heads * width..(index % self.heads + 1) * width,
-            first_query: index / self.heads * queries,
-            first_key: index / self.heads * keys,
-            first_log_sum: index * queries,
-            queries,
-            keys,
-            reach: if self.causal { 1 } else { keys },
-            biases: biases.as_ref().map(|biases| biases.row(index % self.heads)),
-            paired: is_paired(self.q),
-            scale: self.scale(),
+        let Heads { samples, count, group, causal_offset, .. } = *self.heads;
+        let [biases, lengths, scales] =
+            [self.heads.biases.as_ref(), self.heads.lengths.as_ref(), self.scales].map(|own| own.map(Tensor::host));
+        let head = |index: usize| {
+            let (sample, head) = (index / count, index % count);
+            Head {
+                values: [self.q, self.k, self.v, self.out].map(|tensor| tensor.host()),
+                log_sums: self.log_sums.host(),
+                columns: head * width..(head + 1) * width,
+                key_columns: head / group * width..(head / group + 1) * width,
+                first_query: sample * queries,
+                first_key: sample * keys,
+                first_log_sum: index * queries,
+                queries,
+                keys,
+                length: lengths.map_or(keys, |lengths| keys.min(lengths.row::<f32>(sample)[0] as usize)),
+                reach: causal_offset.map_or(keys, |offset| offset + 1),
+                biases: biases.map(|biases| biases.row(head)),
+                paired: is_paired(self.q),
+                scale: self.scale(),
+                scales: [0, 1, 2, 3]
+                    .map(|operand| scales.map_or(1.0, |own| own.row((operand * count + head) / group)[0])),
+            }
         };
-        let heads: Vec<_> = (0..self.samples * self.heads).map(head).collect();
+        let heads: Vec<_> = (0..samples * count).map(head).collect();
         if let Some(gradients) = &self.gradients {
             let gradients = [gradients.q, gradients.k, gradients.v, gradients.out].map(|tensor| tensor.host());
-            heads.par_iter().for_each(|head| {
+            heads.par_chunks(group).for_each(|group| {
                 vectorised(
                     #[inline(always)]
-                    || head.backward(&gradients),
+                    || backward(group, &gradients),
                 )
             });
         } else {
@@ -85,7 +101,15 @@ fn shifted(range: &Range<usize>, by: usize) -> Range<usize> {
 impl Head<'_> {
     /// The head's width, rounded up to whole strips.
     fn pitch(&self) -> usize {
-        self.columns.len().next_multiple_of(tile::strip())
+        tile::pitch(self.columns.len())
+    }
+
+    fn scale_of(&self, operand: Operand) -> f32 {
+        self.scales[operand as usize]
+    }
+
+    fn score_scale(&self) -> f32 {
+        self.scale * self.scale_of(Operand::Q) * self.scale_of(Operand::K)
     }
 
     #[inline(always)]
@@ -98,20 +122,25 @@ impl Head<'_> {
     }
 
     #[inline(always)]
-    fn write(&self, target: &HostView, rows: Range<usize>, values: &[f32]) {
+    fn write(&self, target: &HostView, rows: Range<usize>, column: usize, values: &mut [f32], factor: f32) {
+        map(values, |value| value * factor);
         for (row, line) in rows.zip(values.chunks_exact(self.pitch())) {
             // SAFETY: these rows of this head belong to this task, and no task reads what it writes.
-            unsafe { target.write(row, self.columns.start, &line[..self.columns.len()]) };
+            unsafe { target.write(row, column, &line[..self.columns.len()]) };
         }
     }
 
     /// Splits a row of scores into those that `query` sees, which get their biases, and the rest, which become zeros.
     #[inline(always)]
     fn seen<'s>(&self, query: usize, keys: &Range<usize>, scores: &'s mut [f32]) -> &'s mut [f32] {
-        let (seen, hidden) = scores.split_at_mut((query + self.reach).saturating_sub(keys.start).min(keys.len()));
+        let (seen, hidden) =
+            scores.split_at_mut((query + self.reach).min(self.length).saturating_sub(keys.start).min(keys.len()));
         hidden.fill(0.0);
         if let Some(biases) = self.biases {
-            zip_with(seen, &biases[keys.start + self.queries - 1 - query..], |score, bias| score + bias);
+            let inverse = self.score_scale().recip();
+            zip_with(seen, &biases[keys.start + self.queries - 1 - query..], |score, bias| {
+                bias.mul_add(inverse, score)
+            });
         }
         seen
     }
@@ -120,14 +149,14 @@ impl Head<'_> {
     fn forward(&self, queries: Range<usize>) {
         let [q, k, v, out] = &self.values;
         let (width, pitch) = (self.columns.len(), self.pitch());
-        let (q, scale) = (self.read(q, &queries), self.scale);
+        let (q, scale) = (self.read(q, &queries), self.score_scale());
         let mut sums = vec![0.0; queries.len() * pitch];
         let (mut peaks, mut totals) = (vec![f32::MIN; queries.len()], vec![0.0; queries.len()]);
         let ([mut keys_across, mut values], mut scores) = ([self.paired; 2].map(Right::new), Scratch::default());
 
-        for keys in tiles(self.keys, TILE_KEYS) {
-            keys_across.pack_transposed(k, shifted(&keys, self.first_key), self.columns.clone());
-            values.pack(v, shifted(&keys, self.first_key), self.columns.clone());
+        for keys in tiles(self.length, TILE_KEYS) {
+            keys_across.pack_transposed(k, shifted(&keys, self.first_key), self.key_columns.clone());
+            values.pack(v, shifted(&keys, self.first_key), self.key_columns.clone());
             let across = keys_across.pitch();
             for rows in tiles(queries.len(), TILE_QUERIES) {
                 let scores = scores.take(rows.len() * across);
@@ -151,63 +180,104 @@ impl Head<'_> {
         for (sums, total) in sums.chunks_exact_mut(pitch).zip(&totals) {
             map(sums, |sum| sum / total);
         }
-        self.write(out, shifted(&queries, self.first_query), &sums);
+        self.write(out, shifted(&queries, self.first_query), self.columns.start, &mut sums, self.scale_of(Operand::V));
         zip_with(&mut peaks, &totals, |peak, total| peak + total.ln());
         // SAFETY: these queries of this head belong to this task.
         unsafe { self.log_sums.write(0, self.first_log_sum + queries.start, &peaks) };
     }
+}
 
+/// One head's queries, as the backward pass reads them for each tile of keys.
+struct Queries {
+    q: Vec<f32>,
+    incoming: Vec<f32>,
+    /// The dot product of each output with its gradient.
+    means: Vec<f32>,
+    log_sums: Vec<f32>,
+    /// q and the output's gradient, packed, with their rows.
+    tiles: Vec<(Right, Right, Range<usize>)>,
+    sums: Vec<f32>,
+}
+
+impl Queries {
     #[inline(always)]
-    fn backward(&self, [to_q, to_k, to_v, from_out]: &[HostView; 4]) {
-        let [q, k, v, out] = &self.values;
-        let (width, pitch, all) = (self.columns.len(), self.pitch(), 0..self.queries);
-        let (q_rows, incoming) = (self.read(q, &all), self.read(from_out, &all));
-        let mut means = Vec::with_capacity(self.queries);
-        for (out, incoming) in self.read(out, &all).chunks_exact(width).zip(incoming.chunks_exact(width)) {
-            means.push(dot(out, incoming));
+    fn new(head: &Head, from_out: &HostView) -> Self {
+        let [q, _, _, out] = &head.values;
+        let (width, all) = (head.columns.len(), 0..head.queries);
+        let incoming = head.read(from_out, &all);
+        let mut means = Vec::with_capacity(head.queries);
+        for (out, incoming) in head.read(out, &all).chunks_exact(width).zip(incoming.chunks_exact(width)) {
+            means.push(dot(out, incoming) / head.scale_of(Operand::V));
         }
-        let mut log_sums = vec![0.0; self.queries];
-        self.log_sums.read(0, self.first_log_sum, &mut log_sums);
+        let mut log_sums = vec![0.0; head.queries];
+        head.log_sums.read(0, head.first_log_sum, &mut log_sums);
         let pack = |source: &HostView, rows: &Range<usize>| {
-            let mut packed = Right::new(self.paired);
-            packed.pack(source, shifted(rows, self.first_query), self.columns.clone());
+            let mut packed = Right::new(head.paired);
+            packed.pack(source, shifted(rows, head.first_query), head.columns.clone());
             packed
         };
-        let query_tiles: Vec<_> =
-            tiles(self.queries, TILE_QUERIES).map(|rows| (pack(q, &rows), pack(from_out, &rows), rows)).collect();
-        let mut q_sums = vec![0.0; self.queries * pitch];
-        let [mut keys_across, mut values_across, mut keys_down] = [self.paired; 3].map(Right::new);
-        let (mut weights, mut slopes, mut k_sums, mut v_sums) = <(Scratch, Scratch, Scratch, Scratch)>::default();
+        let tiles =
+            tiles(head.queries, TILE_QUERIES).map(|rows| (pack(q, &rows), pack(from_out, &rows), rows)).collect();
+        Self { q: head.read(q, &all), incoming, means, log_sums, tiles, sums: vec![0.0; head.queries * head.pitch()] }
+    }
+}
 
-        for keys in tiles(self.keys, TILE_KEYS) {
-            let key_rows = shifted(&keys, self.first_key);
-            keys_across.pack_transposed(k, key_rows.clone(), self.columns.clone());
-            values_across.pack_transposed(v, key_rows.clone(), self.columns.clone());
-            keys_down.pack(k, key_rows.clone(), self.columns.clone());
-            let across = keys_across.pitch();
-            let (k_sums, v_sums) = (k_sums.take(keys.len() * pitch), v_sums.take(keys.len() * pitch));
-            for (q_down, incoming_down, rows) in &query_tiles {
-                let (weights, slopes) = (weights.take(rows.len() * across), slopes.take(rows.len() * across));
-                multiply(Left::new(&q_rows[rows.start * width..], rows.len(), width), &keys_across, weights, false);
-                multiply(Left::new(&incoming[rows.start * width..], rows.len(), width), &values_across, slopes, false);
-                for (query, (weights, slopes)) in
-                    rows.clone().zip(weights.chunks_exact_mut(across).zip(slopes.chunks_exact_mut(across)))
-                {
-                    let (log_sum, mean, scale) = (log_sums[query], means[query], self.scale);
+/// For the heads that share one of keys and values.
+#[inline(always)]
+fn backward(group: &[Head], [to_q, to_k, to_v, from_out]: &[HostView; 4]) {
+    let first = &group[0];
+    let [_, k, v, _] = &first.values;
+    let (width, pitch) = (first.columns.len(), first.pitch());
+    let scale = first.score_scale();
+    let of_out = first.scale_of(Operand::OutGradient);
+    let of_scores = of_out * first.scale_of(Operand::V) * first.scale;
+    let mut all_queries = Vec::with_capacity(group.len());
+    for head in group {
+        all_queries.push(Queries::new(head, from_out));
+    }
+    let [mut keys_across, mut values_across, mut keys_down] = [first.paired; 3].map(Right::new);
+    let [mut weights, mut slopes, mut k_sums, mut v_sums] = <[Scratch; 4]>::default();
+
+    for keys in tiles(first.keys, TILE_KEYS) {
+        let key_rows = shifted(&keys, first.first_key);
+        keys_across.pack_transposed(k, key_rows.clone(), first.key_columns.clone());
+        values_across.pack_transposed(v, key_rows.clone(), first.key_columns.clone());
+        keys_down.pack(k, key_rows.clone(), first.key_columns.clone());
+        let across = keys_across.pitch();
+        let [k_sums, v_sums] = [&mut k_sums, &mut v_sums].map(|sums| sums.take(keys.len() * pitch));
+        k_sums.fill(0.0);
+        v_sums.fill(0.0);
+        for (head, own) in group.iter().zip(&mut all_queries) {
+            for (q_down, incoming_down, rows) in &own.tiles {
+                let [weights, slopes] = [&mut weights, &mut slopes].map(|tile| tile.take(rows.len() * across));
+                multiply(Left::new(&own.q[rows.start * width..], rows.len(), width), &keys_across, weights, false);
+                multiply(
+                    Left::new(&own.incoming[rows.start * width..], rows.len(), width),
+                    &values_across,
+                    slopes,
+                    false,
+                );
+                let lines = weights.chunks_exact_mut(across).zip(slopes.chunks_exact_mut(across));
+                for (query, (weights, slopes)) in rows.clone().zip(lines) {
+                    let (log_sum, mean) = (own.log_sums[query], own.means[query]);
                     map(
-                        self.seen(query, &keys, weights),
+                        head.seen(query, &keys, weights),
                         #[inline(always)]
                         |score| exp(score.mul_add(scale, -log_sum)),
                     );
-                    zip_with(slopes, weights, |slope, weight| weight * (slope - mean) * scale);
+                    zip_with(slopes, weights, |slope, weight| weight * (slope - mean));
                 }
-                multiply(Left::transposed(weights, keys.len(), across), incoming_down, v_sums, rows.start > 0);
-                multiply(Left::transposed(slopes, keys.len(), across), q_down, k_sums, rows.start > 0);
-                multiply(Left::new(slopes, rows.len(), across), &keys_down, &mut q_sums[rows.start * pitch..], true);
+                multiply(Left::transposed(weights, keys.len(), across), incoming_down, v_sums, true);
+                multiply(Left::transposed(slopes, keys.len(), across), q_down, k_sums, true);
+                multiply(Left::new(slopes, rows.len(), across), &keys_down, &mut own.sums[rows.start * pitch..], true);
             }
-            self.write(to_k, key_rows.clone(), k_sums);
-            self.write(to_v, key_rows, v_sums);
         }
-        self.write(to_q, shifted(&all, self.first_query), &q_sums);
+        let column = first.key_columns.start;
+        first.write(to_k, key_rows.clone(), column, k_sums, of_scores * first.scale_of(Operand::Q));
+        first.write(to_v, key_rows, column, v_sums, of_out);
+    }
+    for (head, mut own) in group.iter().zip(all_queries) {
+        let rows = head.first_query..head.first_query + head.queries;
+        head.write(to_q, rows, head.columns.start, &mut own.sums, of_scores * head.scale_of(Operand::K));
     }
 }

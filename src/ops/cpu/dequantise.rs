@@ -1,33 +1,45 @@
 use super::math::map;
 use super::{CpuKernel, TASK_VALUES, fill_spans};
+use crate::device::DType;
 use crate::ops::kernels::Dequantise;
+use crate::precision::Format;
 
 impl CpuKernel for Dequantise<'_> {
     fn on_cpu(&self) {
-        let (words, code) = (self.words.host(), self.code);
-        let (block, first_scale) = (code.block(), code.code_words(self.out.columns()));
-        let levels = self.levels.host().row::<f32>(0);
+        let words = self.words.host();
+        let bits = self.format.bits();
+        let factor = self.factor;
         // The levels of the one or two codes in each byte.
-        let by_byte: [[f32; 2]; 256] = std::array::from_fn(|byte| [levels[byte % levels.len()], levels[byte >> 4]]);
+        let by_byte: [[f32; 2]; 256] = self.format.levels().map_or([[0.0; 2]; 256], |levels| {
+            let levels = levels.host().row::<f32>(0);
+            std::array::from_fn(|byte| [levels[byte % levels.len()], levels[byte >> 4]])
+        });
+        let scales = match *self.format {
+            Format::Quantised { code, .. } => Some((code.block(), code.code_words(self.out.columns()))),
+            Format::Fp8 { .. } | Format::Bf16 => None,
+        };
         fill_spans(
             self.out,
             TASK_VALUES / 4,
             #[inline(always)]
             |row, column, values, _| {
-                let bytes = &words.row::<u8>(row)[column * code.bits() / 8..];
-                if code.bits() == 4 {
-                    for (pair, &byte) in values.as_chunks_mut().0.iter_mut().zip(bytes) {
-                        *pair = by_byte[usize::from(byte)];
+                let bytes = &words.row::<u8>(row)[column * bits / 8..];
+                match bits {
+                    4 => {
+                        for (pair, &byte) in values.as_chunks_mut().0.iter_mut().zip(bytes) {
+                            *pair = by_byte[usize::from(byte)];
+                        }
                     }
-                } else {
-                    for (value, &byte) in values.iter_mut().zip(bytes) {
-                        *value = by_byte[usize::from(byte)][0];
+                    8 => {
+                        for (value, &byte) in values.iter_mut().zip(bytes) {
+                            *value = by_byte[usize::from(byte)][0];
+                        }
                     }
+                    _ => DType::BF16.decode(&bytes[..2 * values.len()], values),
                 }
-                for (values, scale) in
-                    values.chunks_mut(block).zip(&words.row::<f32>(row)[first_scale + column / block..])
-                {
-                    map(values, |value| value * scale);
+                let Some((block, first)) = scales else { return map(values, |value| value * factor) };
+                for (values, scale) in values.chunks_mut(block).zip(&words.row::<f32>(row)[first + column / block..]) {
+                    map(values, |value| value * (scale * factor));
                 }
             },
         );

@@ -11,12 +11,12 @@ use super::tile::{self, Left};
 use super::{CpuKernel, is_paired, share, vectorised};
 use crate::device::{HostView, Tensor};
 use crate::ops::Window;
-use crate::ops::kernels::{Kernel, Matmul, Transposed};
+use crate::ops::kernels::{Factor, Kernel, Matmul, Transposed};
 
-/// The largest block: a strip of its right operand stays in L1, and its left operand in L2.
-const BLOCK_ROWS: usize = 264;
-const BLOCK_COLUMNS: usize = 320;
-const BLOCK_DEPTH: usize = 320;
+/// The largest block. Its right operand stays in L2, and a few rows of its left one in L1.
+const BLOCK_ROWS: usize = 528;
+const BLOCK_COLUMNS: usize = 128;
+const BLOCK_DEPTH: usize = 512;
 /// Below this, waking another thread costs more than it saves.
 const THREADED_FLOPS: u64 = 1 << 19;
 
@@ -31,10 +31,20 @@ thread_local! {
     static WORKSPACE: RefCell<Workspace> = RefCell::default();
 }
 
+/// A `Factor` that threads can share.
+struct FactorView<'a> {
+    values: HostView<'a>,
+    components: Range<usize>,
+    columns: Range<usize>,
+}
+
 /// A `Matmul` that threads can share.
 struct Product<'a> {
     a: HostView<'a>,
     b: HostView<'a>,
+    row_scales: Option<HostView<'a>>,
+    /// The hidden values, and each adapter's factor.
+    low_rank: Option<(HostView<'a>, Vec<FactorView<'a>>)>,
     bias: Option<HostView<'a>>,
     addend: Option<HostView<'a>>,
     out: HostView<'a>,
@@ -64,7 +74,15 @@ impl CpuKernel for Matmul<'_> {
 
 impl Matmul<'_> {
     fn by_blocks(&self, tap_of_b: usize) {
+        let factors = Vec::from_iter(self.low_rank.iter().flat_map(|term| term.factors.each()));
+        let views = factors.iter().map(|Factor { values, components, columns }| FactorView {
+            values: values.host(),
+            components: components.clone(),
+            columns: columns.clone(),
+        });
         let product = Product {
+            row_scales: self.row_scales.map(Tensor::host),
+            low_rank: self.low_rank.map(|term| (term.hidden.host(), views.collect())),
             tap_of_b,
             a: self.a.host(),
             b: self.b.host(),
@@ -79,7 +97,7 @@ impl Matmul<'_> {
             addend_repeat: self.addend_repeat(),
             paired: self.frozen && is_paired(self.a) && is_paired(self.b),
         };
-        let (rows, columns, strip) = (self.out.rows(), self.out.columns(), tile::strip());
+        let (rows, columns, strip) = (self.out.rows(), self.out.columns(), tile::strip(self.out.columns()));
         let threads = if self.flops() < THREADED_FLOPS { 1 } else { rayon::current_num_threads() };
         let (mut down, mut across) = (rows.div_ceil(BLOCK_ROWS), columns.div_ceil(BLOCK_COLUMNS));
         // Few blocks must divide evenly among the threads.
@@ -104,28 +122,81 @@ impl Matmul<'_> {
 
 impl Product<'_> {
     fn block(&self, rows: Range<usize>, columns: Range<usize>, workspace: &mut Workspace) {
-        let pitch = columns.len().next_multiple_of(tile::strip());
-        let sums = workspace.sums.take(rows.len() * pitch);
-        let (steps, tap_width) = (self.depth.div_ceil(BLOCK_DEPTH), self.b.columns / self.taps);
-        let offset = |range: &Range<usize>, tap: usize| tap * tap_width + range.start..tap * tap_width + range.end;
-        workspace.right.paired = self.paired;
-        for tap in 0..self.taps {
-            for step in 0..steps {
-                let terms = share(self.depth, 8, steps, step);
-                if self.transposed == Transposed::B {
-                    workspace.right.pack_transposed(&self.b, columns.clone(), offset(&terms, tap));
-                } else if let Some(window) = self.window.filter(|_| self.transposed == Transposed::A) {
-                    workspace
-                        .right
-                        .gather(&self.b, terms.clone(), columns.clone(), |row| window.source_row(row, self.tap_of_b));
-                } else {
-                    workspace.right.pack(&self.b, terms.clone(), offset(&columns, self.taps - 1 - tap));
+        let Workspace { left, right, sums } = workspace;
+        let pitch = tile::pitch(columns.len());
+        let sums = sums.take(rows.len() * pitch);
+        let steps = self.depth.div_ceil(BLOCK_DEPTH);
+        let tap_width = self.b.columns / self.taps;
+        // The rows and the columns of `b` that a step reads, or nothing after the last.
+        let of_b = |step: usize| {
+            let (tap, terms) = (step / steps, share(self.depth, 8, steps, step % steps));
+            let offset = |range: Range<usize>, tap: usize| tap * tap_width + range.start..tap * tap_width + range.end;
+            match self.transposed {
+                _ if tap == self.taps => (0..0, 0..0),
+                Transposed::B => (columns.clone(), offset(terms, tap)),
+                Transposed::A | Transposed::Neither => (terms, offset(columns.clone(), self.taps - 1 - tap)),
+            }
+        };
+        let panels = rows.len().div_ceil(tile::ROWS);
+        right.paired = self.paired;
+        for step in 0..self.taps * steps {
+            let (b_rows, b_columns) = of_b(step);
+            match self.window {
+                _ if self.transposed == Transposed::B => right.pack_transposed(&self.b, b_rows, b_columns),
+                Some(window) if self.transposed == Transposed::A => {
+                    right.gather(&self.b, b_rows, b_columns, |row| window.source_row(row, self.tap_of_b));
                 }
-                let left = self.left(rows.clone(), terms, tap, &mut workspace.left);
-                tile::multiply(left, &workspace.right, sums, tap + step > 0);
+                _ => right.pack(&self.b, b_rows, b_columns),
+            }
+            let terms = share(self.depth, 8, steps, step % steps);
+            let (next_rows, next_columns) = of_b(step + 1);
+            for panel in 0..panels {
+                // A weight comes from main memory, so its next block is asked for while this one is multiplied.
+                for row in share(next_rows.len(), 1, panels, panel) {
+                    self.b.prefetch(next_rows.start + row, next_columns.start, next_columns.len());
+                }
+                let own = share(rows.len(), tile::ROWS, panels, panel);
+                let values = self.left(rows.start + own.start..rows.start + own.end, terms.clone(), step / steps, left);
+                tile::multiply(values, right, &mut sums[own.start * pitch..], step > 0);
             }
         }
-        let spare = workspace.left.take(columns.len());
+        self.finish(rows, columns, sums, left, right);
+    }
+
+    /// Scales a block's sums, adds the other terms to them, and writes them.
+    fn finish(
+        &self,
+        rows: Range<usize>,
+        columns: Range<usize>,
+        sums: &mut [f32],
+        left: &mut Scratch,
+        right: &mut Right,
+    ) {
+        let pitch = tile::pitch(columns.len());
+        if self.scale != 1.0 || self.row_scales.is_some() {
+            for (row, sums) in rows.clone().zip(sums.chunks_exact_mut(pitch)) {
+                let scale = self.scale * self.row_scales.map_or(1.0, |scales| scales.row(row)[0]);
+                map(sums, |sum| sum * scale);
+            }
+        }
+        if let Some((hidden, factors)) = &self.low_rank {
+            for FactorView { values, components, columns: own } in factors {
+                let shared = columns.start.max(own.start)..columns.end.min(own.end);
+                if shared.is_empty() {
+                    continue;
+                }
+                right.fill(values.rows, columns.len(), |component, line| {
+                    let line = &mut line[shared.start - columns.start..shared.end - columns.start];
+                    values.read(component, shared.start - own.start, line);
+                });
+                let terms = left.take(rows.len() * values.rows);
+                for (row, line) in rows.clone().zip(terms.chunks_exact_mut(values.rows)) {
+                    hidden.read(row, components.start, line);
+                }
+                tile::multiply(Left::new(terms, rows.len(), values.rows), right, sums, true);
+            }
+        }
+        let spare = left.take(columns.len());
         vectorised(
             #[inline(always)]
             || {
@@ -154,7 +225,7 @@ impl Product<'_> {
                 for (row, line) in rows.clone().zip(values.chunks_exact_mut(terms.len())) {
                     match self.window.map_or(Some(row), |window| window.source_row(row, tap)) {
                         Some(source) => {
-                            a.prefetch(source + 4, terms.start, terms.len());
+                            a.prefetch(source + 2 * tile::ROWS, terms.start, terms.len());
                             a.read(source, terms.start, line);
                         }
                         None => line.fill(0.0),
@@ -167,9 +238,6 @@ impl Product<'_> {
 
     #[inline(always)]
     fn finish_row(&self, row: usize, column: usize, sums: &mut [f32], spare: &mut [f32]) {
-        if self.scale != 1.0 {
-            map(sums, |sum| sum * self.scale);
-        }
         for (source, source_row) in [(&self.bias, 0), (&self.addend, row / self.addend_repeat)] {
             if let Some(source) = source {
                 source.prefetch(source_row + 4, column, spare.len());

@@ -4,12 +4,14 @@ mod attention;
 mod contraction;
 mod dequantise;
 mod elementwise;
+mod low_rank;
 mod math;
 mod matmul;
 mod norm;
 mod optimizers;
 mod pack;
 mod pairs;
+mod scaled;
 mod tile;
 mod update;
 

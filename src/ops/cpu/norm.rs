@@ -6,33 +6,47 @@ use rayon::prelude::*;
 use super::math::{dot, map, sum, with_activation, zip_with};
 use super::{CpuKernel, fill_spans, vectorised};
 use crate::device::{HostView, Tensor};
-use crate::ops::kernels::{Activation, AffineGradients, GroupNorm, LayerNorm, NormPass, RmsNorm};
+use crate::ops::kernels::{Activation, AffineGradients, ColumnSums, GroupNorm, HeadNorm, LayerNorm, NormPass};
 
 /// Pixels that are summed in fp32, before their sums are merged in fp64.
 const RUN: usize = 256;
 
+/// One row of fp32, or `width` times `missing`.
+fn row_or(row: Option<&Tensor>, missing: f32, width: usize) -> Vec<f32> {
+    row.map_or_else(|| vec![missing; width], |row| row.host().row(0).to_vec())
+}
+
 impl CpuKernel for LayerNorm<'_> {
     fn on_cpu(&self) {
-        let (x, affine, epsilon) = (self.x.host(), self.affine.host(), self.epsilon);
-        let (gradient, addend) = (self.gradient.map(Tensor::host), self.addend.map(Tensor::host));
-        let (gain, bias, count) = (affine.row(0), affine.row(1), x.columns as f32);
+        let Self { centred, epsilon, .. } = *self;
+        let x = self.x.host();
+        let [gradient, addend, moments] = [self.gradient, self.addend, self.moments].map(|own| own.map(Tensor::host));
+        let count = x.columns as f32;
+        let shift = row_or(self.shift, 0.0, x.columns);
+        let mut gain = row_or(self.gain, 1.0, x.columns);
+        zip_with(&mut gain, &row_or(self.scale, 0.0, x.columns), |gain, scale| gain * (1.0 + scale));
         fill_spans(
             self.out,
             x.columns,
             #[inline(always)]
             |row, _, out, [spare, _]| {
                 x.read(row, 0, out);
-                let mean = sum(out) / count;
+                let mean = if centred { sum(out) / count } else { 0.0 };
                 map(out, |value| value - mean);
                 let inverse = (dot(out, out) / count + epsilon).sqrt().recip();
                 let Some(gradient) = gradient else {
-                    zip_with(out, gain, |value, gain| value * inverse * gain);
-                    return zip_with(out, bias, |value, bias| value + bias);
+                    if let Some(moments) = moments {
+                        // SAFETY: each row belongs to one task.
+                        unsafe { moments.write(row, 0, &[mean, inverse]) };
+                    }
+                    zip_with(out, &gain, |value, gain| value * inverse * gain);
+                    return zip_with(out, &shift, |value, shift| value + shift);
                 };
                 gradient.read(row, 0, spare);
-                zip_with(spare, gain, |incoming, gain| incoming * gain);
-                let (shift, slope) = (sum(spare) / count, dot(spare, out) * inverse * inverse / count);
-                zip_with(out, spare, |centred, incoming| (incoming - shift - centred * slope) * inverse);
+                zip_with(spare, &gain, |incoming, gain| incoming * gain);
+                let shift = if centred { sum(spare) / count } else { 0.0 };
+                let along = dot(spare, out) * inverse * inverse / count;
+                zip_with(out, spare, |centred, incoming| (incoming - shift - centred * along) * inverse);
                 if let Some(addend) = addend {
                     addend.read(row, 0, spare);
                     zip_with(out, spare, |value, added| value + added);
@@ -42,27 +56,70 @@ impl CpuKernel for LayerNorm<'_> {
     }
 }
 
-impl CpuKernel for RmsNorm<'_> {
+impl CpuKernel for ColumnSums<'_> {
     fn on_cpu(&self) {
-        let (x, gain, epsilon) = (self.x.host(), self.gain.host(), self.epsilon);
-        let (turns, gradient, count) =
-            (self.turns.map(Tensor::host), self.gradient.map(Tensor::host), gain.columns as f32);
+        const WIDTH: usize = 256;
+        let [x, gradient] = [self.x, self.gradient].map(Tensor::host);
+        let [moments, weighted, plain] = [self.moments, self.weighted, self.plain].map(|own| own.map(Tensor::host));
+        let gated = self.gated.map(|(gate, out)| (gate.host().row::<f32>(0), out.host()));
+        let gain = row_or(self.gain, 1.0, x.columns);
+        (0..x.columns).into_par_iter().step_by(WIDTH).for_each(|first| {
+            let [mut values, mut incoming, mut weighted_sums, mut plain_sums] =
+                [(); 4].map(|()| vec![0.0; WIDTH.min(x.columns - first)]);
+            vectorised(
+                #[inline(always)]
+                || {
+                    for row in 0..x.rows {
+                        let [mean, inverse] = moments.map_or([0.0, 1.0], |own| own.row::<[f32; 2]>(row)[0]);
+                        x.read(row, first, &mut values);
+                        gradient.read(row, first, &mut incoming);
+                        zip_with(&mut values, &incoming, |value, incoming| (value - mean) * inverse * incoming);
+                        zip_with(&mut weighted_sums, &values, |sum, term| sum + term);
+                        zip_with(&mut plain_sums, &incoming, |sum, term| sum + term);
+                        if let Some((gate, out)) = gated {
+                            zip_with(&mut incoming, &gate[first..], |incoming, gate| incoming * gate);
+                            // SAFETY: these columns belong to this task.
+                            unsafe { out.write(row, first, &incoming) };
+                        }
+                    }
+                },
+            );
+            zip_with(&mut weighted_sums, &gain[first..], |sum, gain| sum * gain);
+            for (out, sums) in [(weighted, weighted_sums), (plain, plain_sums)] {
+                if let Some(out) = out {
+                    // SAFETY: as above.
+                    unsafe { out.write(0, first, &sums) };
+                }
+            }
+        });
+    }
+}
+
+impl CpuKernel for HeadNorm<'_> {
+    fn on_cpu(&self) {
+        let Self { query_width, epsilon, .. } = *self;
+        let [x, gains, turns] = [self.x, self.gains, self.turns].map(Tensor::host);
+        let gradient = self.gradient.map(Tensor::host);
+        let count = gains.columns as f32;
         fill_spans(
             self.out,
-            gain.columns,
+            gains.columns,
             #[inline(always)]
             |row, column, out, [incoming, _]| {
+                if 2 * column >= x.columns + query_width {
+                    return gradient.unwrap_or(x).read(row, column, out);
+                }
                 x.read(row, column, out);
                 let squares = dot(out, out);
                 let inverse = epsilon.map_or(1.0, |epsilon| (squares / count + epsilon).sqrt().recip());
-                let turns = turns.as_ref().map_or(&[][..], |turns| turns.row(row));
+                let gain = gains.row(usize::from(column >= query_width));
                 let Some(gradient) = gradient else {
-                    zip_with(out, gain.row(0), |value, gain| value * inverse * gain);
-                    return turn(out, turns, 1.0);
+                    zip_with(out, gain, |value, gain| value * inverse * gain);
+                    return turn(out, turns.row(row), 1.0);
                 };
                 gradient.read(row, column, incoming);
-                turn(incoming, turns, -1.0);
-                zip_with(incoming, gain.row(0), |incoming, gain| incoming * gain);
+                turn(incoming, turns.row(row), -1.0);
+                zip_with(incoming, gain, |incoming, gain| incoming * gain);
                 let slope = if epsilon.is_some() { dot(incoming, out) / count * inverse * inverse } else { 0.0 };
                 zip_with(out, incoming, |value, incoming| (incoming - value * slope) * inverse);
             },

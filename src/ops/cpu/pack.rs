@@ -28,7 +28,7 @@ impl Scratch {
     }
 }
 
-/// `depth` terms of `width` columns, in strips of `tile::strip()` columns. The last strip's extra
+/// `depth` terms of `width` columns, in strips of `tile::strip` columns. The last strip's extra
 /// columns are zeros.
 #[derive(Default)]
 pub struct Right {
@@ -62,6 +62,10 @@ impl Right {
         self.pitch
     }
 
+    pub fn strip(&self) -> usize {
+        self.strip
+    }
+
     pub fn strips(&self) -> impl Iterator<Item = &[f32]> {
         self.values.0[self.values.start()..][..self.depth * self.pitch].chunks_exact(self.depth * self.strip)
     }
@@ -69,7 +73,7 @@ impl Right {
     fn resize(&mut self, terms: usize, width: usize) {
         self.terms = terms;
         let depth = if self.paired { terms.div_ceil(2) } else { terms };
-        self.strip = tile::strip();
+        self.strip = tile::strip(width);
         (self.depth, self.pitch) = (depth, width.next_multiple_of(self.strip));
     }
 
@@ -122,6 +126,21 @@ impl Right {
                 }
             },
         );
+    }
+
+    /// Packs `terms` rows of fp32, which `fill(term, zeros)` writes.
+    pub fn fill(&mut self, terms: usize, width: usize, fill: impl Fn(usize, &mut [f32])) {
+        self.paired = false;
+        self.resize(terms, width);
+        let packed = self.values.take(terms * self.pitch);
+        let line = self.rows.take(self.pitch);
+        for term in 0..terms {
+            line.fill(0.0);
+            fill(term, &mut line[..width]);
+            for (index, part) in line.chunks_exact(self.strip).enumerate() {
+                packed[(index * terms + term) * self.strip..][..self.strip].copy_from_slice(part);
+            }
+        }
     }
 
     /// Packs a block of `source` whose columns are the terms. Rows past its end are zeros.

@@ -11,25 +11,37 @@ use super::vectorised;
 /// Rows of the result that stay in registers.
 pub const ROWS: usize = 6;
 
-/// Vectors in a row of the register tile, so that it takes 12 of 16 registers, or 24 of NEON's 32.
-const fn vectors(lanes: usize) -> usize {
+/// The most vectors in a row of the register tile, so that it takes 12 of 16 registers, or 24 of the 32 that NEON
+/// and AVX-512 have.
+const fn most_vectors(lanes: usize) -> usize {
     match lanes {
         1 => 8,
-        4 => 4,
-        _ => 2,
+        8 => 2,
+        _ => 4,
     }
 }
 
-/// Columns of the result that stay in registers, on this processor.
-pub fn strip() -> usize {
-    struct Strip;
-    impl WithSimd for Strip {
+/// Columns of the result that stay in registers on this processor, for a result `width` wide.
+pub fn strip(width: usize) -> usize {
+    struct Lanes;
+    impl WithSimd for Lanes {
         type Output = usize;
         fn with_simd<S: Simd>(self, _: S) -> usize {
-            S::F32_LANES * vectors(S::F32_LANES)
+            S::F32_LANES
         }
     }
-    Arch::new().dispatch(Strip)
+    let lanes = Arch::new().dispatch(Lanes);
+    let mut strip = lanes * most_vectors(lanes);
+    // Rows are packed eight values at a time.
+    while strip > lanes.max(8) && 4 * width.next_multiple_of(strip / 2) <= 3 * width.next_multiple_of(strip) {
+        strip /= 2;
+    }
+    strip
+}
+
+/// `width`, rounded up to whole strips.
+pub fn pitch(width: usize) -> usize {
+    width.next_multiple_of(strip(width))
 }
 
 /// The left operand, read a value at a time and so in any layout.
@@ -135,7 +147,8 @@ impl<'a> Product<'a> {
 
     #[inline(always)]
     pub fn by_strips<S: Simd>(&mut self, simd: S, step: impl MultiplyAdd<S>) {
-        match vectors(S::F32_LANES) {
+        match self.right.strip() / S::F32_LANES {
+            1 => self.by_rows::<S, 1>(simd, step),
             2 => self.by_rows::<S, 2>(simd, step),
             4 => self.by_rows::<S, 4>(simd, step),
             _ => self.by_rows::<S, 8>(simd, step),

@@ -2,7 +2,7 @@ use cubecl::prelude::SequenceArg;
 use lorakiln_shaders::UNITS;
 use lorakiln_shaders::contraction::{AxisLaunch, contraction};
 
-use super::{GpuKernel, Launcher, buffer, cubes, units};
+use super::{GpuKernel, Launcher, binding, cubes, units};
 use crate::ops::kernels::{Axis, Contraction};
 
 /// Units that share each sum, when there is one.
@@ -21,7 +21,7 @@ impl GpuKernel for Contraction<'_> {
         let split = if self.axes.iter().all(|axis| axis.out > 0) { 1 } else { SPLIT };
         let tensors = [self.a, self.b, self.out];
         let ([a, b, out], [a_start, b_start, out_start]) =
-            (tensors.map(buffer), tensors.map(|tensor| tensor.start_and_pitch().0));
+            (tensors.map(|tensor| binding(tensor).0), tensors.map(|tensor| tensor.binding().1));
         let (client, cubes) =
             (launcher.client((results * terms) as u64 * 200), cubes((results * split).div_ceil(UNITS)));
         let starts = AxisLaunch::new(0, a_start, b_start, out_start);

@@ -5,13 +5,15 @@
 //! guards each access itself; the few plain buffers are sized beside their launch.
 
 mod attention;
+mod burn;
 mod contraction;
-mod dequantise;
 mod elementwise;
+mod low_rank;
 mod matmul;
-mod matrix_cores;
 mod norm;
 mod optimizers;
+mod scaled;
+pub mod tiles;
 mod update;
 
 use cubecl::client::Client;
@@ -29,6 +31,14 @@ pub trait GpuKernel {
 
 /// Cubes along one axis that every device allows.
 const MOST_CUBES: usize = 65_535;
+
+/// Matrix cores do at least this many flops in the time of another kernel's one.
+const MATRIX_CORE_SPEED: u64 = 2;
+
+/// The flops that a kernel without matrix cores does in the time of these.
+fn cost(flops: u64, on_cores: bool) -> u64 {
+    if on_cores { flops / MATRIX_CORE_SPEED } else { flops }
+}
 
 pub struct Launcher<'a> {
     pub gpu: &'a Gpu,
@@ -50,6 +60,11 @@ impl Launcher<'_> {
         self.client((tensor.rows() * tensor.columns()) as u64 * FLOPS_IN_THE_TIME_OF_A_VALUE)
     }
 
+    /// Notes that `flops` are done on matrix cores.
+    fn on_matrix_cores(&self, flops: u64) {
+        self.meter.matrix_core_flops.update(|before| before + flops);
+    }
+
     fn sums(&self, packed: bool) -> Sums {
         if packed { self.gpu.packed_sums.get() } else { Sums::Wide }
     }
@@ -63,17 +78,25 @@ impl Launcher<'_> {
     }
 }
 
-/// A tensor's whole storage.
+/// The values of a tensor that is no view.
 fn buffer(tensor: &Tensor) -> BufferArg {
-    let handle = tensor.handle().clone();
+    let (buffer, start) = binding(tensor);
+    assert_eq!(start, 0);
+    buffer
+}
+
+/// The least that can be bound of a tensor's storage, and where the tensor starts in that. Its place thus travels as
+/// an address, and layers of one shape have the same scalars, which the runtime uploads only once.
+fn binding(tensor: &Tensor) -> (BufferArg, usize) {
+    let (handle, start) = tensor.binding();
     let length = handle.size_in_used() as usize / tensor.dtype().size();
     // SAFETY: the length is the handle's own.
-    unsafe { BufferArg::from_raw_parts(handle, length) }
+    (unsafe { BufferArg::from_raw_parts(handle, length) }, start)
 }
 
 fn matrix<E: Float>(tensor: &Tensor) -> MatrixLaunch<E> {
-    let (start, pitch) = tensor.start_and_pitch();
-    MatrixLaunch::new(buffer(tensor), start / 4, pitch / 4, tensor.rows(), tensor.columns() / 4)
+    let (buffer, start) = binding(tensor);
+    MatrixLaunch::new(buffer, start / 4, tensor.pitch() / 4, tensor.rows(), tensor.columns() / 4)
 }
 
 fn window(window: &Window) -> WindowLaunch {

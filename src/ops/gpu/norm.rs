@@ -1,18 +1,21 @@
 use lorakiln_shaders::UNITS;
 use lorakiln_shaders::affine_gradients::affine_gradients;
+use lorakiln_shaders::column_sums::{WIDTH, column_sums};
 use lorakiln_shaders::group_norm::{
     NormaliserLaunch, RUN, group_norm, group_norm_backward, merge_runs, run_gradients, run_moments,
 };
-use lorakiln_shaders::layer_norm::{self, layer_norm_backward};
-use lorakiln_shaders::rms_norm;
+use lorakiln_shaders::head_norm;
+use lorakiln_shaders::layer_norm::{self, NormLaunch, layer_norm_backward};
 
 use super::{GpuKernel, Launcher, buffer, cubes, cubes_for, grid, matrix, units};
 use crate::device::{DType, Tensor};
-use crate::ops::kernels::{AffineGradients, GroupNorm, LayerNorm, NormPass, RmsNorm};
+use crate::ops::kernels::{AffineGradients, ColumnSums, GroupNorm, HeadNorm, LayerNorm, NormPass};
 
 impl GpuKernel for LayerNorm<'_> {
     fn on_gpu(&self, launcher: &Launcher) {
-        let Self { x, affine, epsilon, gradient, addend, out } = *self;
+        let Self { x, centred, epsilon, gain, scale, shift, moments, gradient, addend, out } = *self;
+        let [gain, scale, shift] = [gain, scale, shift].map(|row| launcher.optional(row));
+        let norm = NormLaunch::new(gain, scale, shift, epsilon, centred);
         let (client, cubes, units) = (launcher.client_for(x), cubes(x.rows()), units(layer_norm::UNITS));
         let element = x.dtype().element();
         // SAFETY: see the module above.
@@ -23,9 +26,9 @@ impl GpuKernel for LayerNorm<'_> {
                     cubes,
                     units,
                     matrix(x),
-                    matrix(affine),
+                    norm,
                     matrix(out),
-                    epsilon,
+                    launcher.optional(moments),
                     element,
                 ),
                 Some(gradient) => layer_norm_backward::launch_unchecked(
@@ -33,11 +36,10 @@ impl GpuKernel for LayerNorm<'_> {
                     cubes,
                     units,
                     matrix(x),
-                    matrix(affine),
+                    norm,
                     matrix(gradient),
                     launcher.optional(addend),
                     matrix(out),
-                    epsilon,
                     element,
                 ),
             }
@@ -45,20 +47,45 @@ impl GpuKernel for LayerNorm<'_> {
     }
 }
 
-impl GpuKernel for RmsNorm<'_> {
+impl GpuKernel for ColumnSums<'_> {
     fn on_gpu(&self, launcher: &Launcher) {
-        let Self { x, gain, epsilon, turns, gradient, out } = *self;
+        let Self { x, moments, gain, gradient, weighted, plain, gated } = *self;
+        let (gate, gated) = gated.unzip();
         // SAFETY: see the module above.
         unsafe {
-            rms_norm::rms_norm::launch_unchecked(
+            column_sums::launch_unchecked(
                 launcher.client_for(x),
-                cubes(x.rows() * x.columns() / gain.columns()),
-                units(rms_norm::UNITS),
+                cubes(x.columns().div_ceil(4 * WIDTH)),
+                units(UNITS),
                 matrix(x),
-                matrix(gain),
-                launcher.optional(turns),
+                launcher.optional(moments),
+                launcher.optional(gain),
+                matrix(gradient),
+                launcher.optional(gate),
+                launcher.optional(gated),
+                launcher.optional(weighted),
+                launcher.optional(plain),
+                x.dtype().element(),
+            );
+        }
+    }
+}
+
+impl GpuKernel for HeadNorm<'_> {
+    fn on_gpu(&self, launcher: &Launcher) {
+        let Self { x, query_width, gains, epsilon, turns, gradient, out } = *self;
+        // SAFETY: see the module above.
+        unsafe {
+            head_norm::head_norm::launch_unchecked(
+                launcher.client_for(x),
+                cubes(x.rows() * x.columns() / gains.columns()),
+                units(head_norm::UNITS),
+                matrix(x),
+                matrix(gains),
+                matrix(turns),
                 launcher.optional(gradient),
                 matrix(out),
+                query_width / 4,
                 epsilon.unwrap_or_default(),
                 epsilon.is_some(),
                 gradient.is_some(),

@@ -3,18 +3,23 @@
 //! A kernel writes into tensors that its caller made, so that a rehearsal counts the same memory.
 //! An `addend` may be the output itself.
 
+mod attention;
+mod product;
+mod scaled;
 mod update;
 
 use std::time::Instant;
 
+pub use attention::*;
 pub use lorakiln_shaders::activation::{Activation, Gate};
+pub use product::*;
+pub use scaled::*;
 pub use update::*;
 
 use super::cpu::CpuKernel;
 use super::gpu::{GpuKernel, Launcher};
 use super::window::Window;
 use crate::device::{DType, Device, Engine, Tensor};
-use crate::precision::Code;
 
 pub trait Kernel: CpuKernel + GpuKernel {
     /// The kind of op, in a profile.
@@ -27,6 +32,11 @@ pub trait Kernel: CpuKernel + GpuKernel {
     }
 
     fn run(&self) {
+        self.launch();
+    }
+
+    /// `run`, for operands that need no preparing.
+    fn launch(&self) {
         let (device, meter) = (self.device(), self.device().meter());
         meter.flops.update(|flops| flops + self.flops());
         let start = meter.ops.borrow().is_some().then(Instant::now);
@@ -71,7 +81,11 @@ light_kernels! {
     Dequantise, "dequantise", out;
     Activate, "activation", x;
     LayerNorm, "layer norm", x;
-    RmsNorm, "RMS norm", x;
+    HeadNorm, "head norm", x;
+    ColumnSums, "gains' gradients", x;
+    ScaleRows, "scale to fp16", x;
+    ScaleHeads, "scale to fp16", x;
+    ShareScale, "scale to fp16", x;
     ScaleColumns, "copy and add", out;
     GroupNorm, "group norm", x;
     AffineGradients, "gains' gradients", normal;
@@ -84,160 +98,11 @@ light_kernels! {
     PointLoss, "loss", prediction;
 }
 
-/// Which operand of a product is stored transposed.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Transposed {
-    Neither,
-    A,
-    B,
-}
-
-/// `out = scale * a * b + bias + addend`. Where the operands' sizes differ, the missing values are zeros.
-///
-/// With a `window`, a row of `a` is the pixels under each tap in turn, and `b` is
-/// `[outputs, taps * inputs]`: transposed it convolves, and as it is it carries a gradient back.
-/// When `a` is the transposed one, the window is over `b`, and `out` is a weight's gradient.
-#[derive(Clone, Copy)]
-pub struct Matmul<'a> {
-    pub a: &'a Tensor,
-    pub b: &'a Tensor,
-    pub transposed: Transposed,
-    pub window: Option<Window>,
-    /// It has the size of a whole layer's product. Others are an adapter's: thin, and always summed in fp32.
-    pub frozen: bool,
-    /// For a thin product: its sums are long and few, and not short and many.
-    pub long_sums: bool,
-    pub scale: f32,
-    pub bias: Option<&'a Tensor>,
-    /// It may have fewer rows than `out`: each then serves a run of rows.
-    pub addend: Option<&'a Tensor>,
-    pub out: &'a Tensor,
-}
-
-impl<'a> Matmul<'a> {
-    pub fn new(a: &'a Tensor, b: &'a Tensor, transposed: Transposed, out: &'a Tensor) -> Self {
-        let long_sums = transposed != Transposed::Neither;
-        Self { a, b, transposed, window: None, frozen: false, long_sums, scale: 1.0, bias: None, addend: None, out }
-    }
-
-    pub fn taps(&self) -> usize {
-        self.window.map_or(1, |window| window.size * window.size)
-    }
-
-    /// The taps that each sum runs over.
-    pub fn summed_taps(&self) -> usize {
-        if self.transposed == Transposed::A { 1 } else { self.taps() }
-    }
-
-    /// Terms of each sum, for one tap.
-    pub fn depth(&self) -> usize {
-        match self.transposed {
-            Transposed::Neither => self.a.columns().min(self.b.rows()),
-            Transposed::A => self.a.rows(),
-            Transposed::B => self.a.columns(),
-        }
-    }
-
-    pub fn addend_repeat(&self) -> usize {
-        self.addend.map_or(1, |addend| self.out.rows() / addend.rows())
-    }
-}
-
-impl Kernel for Matmul<'_> {
-    fn name(&self) -> &'static str {
-        match (self.frozen, self.taps()) {
-            (false, _) => "adapter matmul",
-            (true, _) if self.transposed == Transposed::A => "weight gradient",
-            (true, 1) => "matmul",
-            (true, _) => "convolution",
-        }
-    }
-
-    fn device(&self) -> &Device {
-        self.out.device()
-    }
-
-    fn flops(&self) -> u64 {
-        2 * (self.out.rows() * self.out.columns()) as u64 * (self.summed_taps() * self.depth()) as u64
-    }
-}
-
-/// The gradients that the backward pass of attention reads and writes.
-pub struct AttentionGradients<'a> {
-    pub out: &'a Tensor,
-    pub q: &'a Tensor,
-    pub k: &'a Tensor,
-    pub v: &'a Tensor,
-}
-
-/// `out = softmax(q * k' / sqrt(width)) * v` for each sample and head or, given `gradients`, its gradients.
-pub struct Attention<'a> {
-    pub q: &'a Tensor,
-    pub k: &'a Tensor,
-    pub v: &'a Tensor,
-    pub out: &'a Tensor,
-    /// The log of each softmax's denominator, by sample, head and query.
-    pub log_sums: &'a Tensor,
-    pub samples: usize,
-    pub heads: usize,
-    pub causal: bool,
-    /// T5's, whose scores are not scaled: a whole tensor with a row for each head, and in it what is
-    /// added to a score, at `key - query + queries - 1`.
-    pub biases: Option<&'a Tensor>,
-    pub gradients: Option<AttentionGradients<'a>>,
-}
-
-impl Attention<'_> {
-    pub fn queries(&self) -> usize {
-        self.q.rows() / self.samples
-    }
-
-    pub fn keys(&self) -> usize {
-        self.k.rows() / self.samples
-    }
-
-    pub fn head_width(&self) -> usize {
-        self.q.columns() / self.heads
-    }
-
-    pub fn scale(&self) -> f32 {
-        if self.biases.is_some() { 1.0 } else { (self.head_width() as f32).sqrt().recip() }
-    }
-
-    pub fn flops_of_one_product(&self) -> u64 {
-        2 * (self.q.rows() * self.q.columns()) as u64 * self.keys() as u64
-    }
-}
-
-impl Kernel for Attention<'_> {
-    fn name(&self) -> &'static str {
-        if self.gradients.is_some() { "attention backward" } else { "attention" }
-    }
-
-    fn device(&self) -> &Device {
-        self.q.device()
-    }
-
-    /// Scores that the backward pass computes again are not counted.
-    fn flops(&self) -> u64 {
-        self.flops_of_one_product() * if self.gradients.is_some() { 4 } else { 2 }
-    }
-}
-
 /// `out = scale * x + addend`, where a missing operand is zeros. `x` may have another dtype.
 pub struct Combine<'a> {
     pub x: Option<&'a Tensor>,
     pub scale: f32,
     pub addend: Option<&'a Tensor>,
-    pub out: &'a Tensor,
-}
-
-/// Each value of `out` is the level of its code, times the scale of its block.
-pub struct Dequantise<'a> {
-    /// Rows as `Code::encode` writes them.
-    pub words: &'a Tensor,
-    pub code: Code,
-    pub levels: &'a Tensor,
     pub out: &'a Tensor,
 }
 
@@ -266,27 +131,73 @@ pub struct Activate<'a> {
     pub out: &'a Tensor,
 }
 
-/// Normalises each row. Given the gradient of that result, `out` is the gradient of `x` plus `addend`.
+/// `out = normal * gain * (1 + scale) + shift`, where `normal` is each row of `x` normalised, and the three are rows
+/// of fp32. Given the gradient of that result, `out` is the gradient of `x` plus `addend`.
 pub struct LayerNorm<'a> {
     pub x: &'a Tensor,
-    /// The gain, and under it the bias.
-    pub affine: &'a Tensor,
+    /// The mean is taken off. An RMS norm leaves it.
+    pub centred: bool,
     pub epsilon: f32,
+    pub gain: Option<&'a Tensor>,
+    pub scale: Option<&'a Tensor>,
+    pub shift: Option<&'a Tensor>,
+    /// The forward pass starts each row of it with the mean and the inverse deviation.
+    pub moments: Option<&'a Tensor>,
     pub gradient: Option<&'a Tensor>,
     pub addend: Option<&'a Tensor>,
     pub out: &'a Tensor,
 }
 
-/// Divides each group of a row's values by its root mean square, multiplies it by `gain`, and turns
-/// each pair in it. Given the gradient of that result, `out` is the gradient of `x`.
-pub struct RmsNorm<'a> {
+impl<'a> LayerNorm<'a> {
+    pub fn of(x: &'a Tensor, epsilon: f32, out: &'a Tensor) -> Self {
+        Self {
+            x,
+            centred: true,
+            epsilon,
+            gain: None,
+            scale: None,
+            shift: None,
+            moments: None,
+            gradient: None,
+            addend: None,
+            out,
+        }
+    }
+}
+
+/// Sums over all rows, each into a row of fp32.
+pub struct ColumnSums<'a> {
     pub x: &'a Tensor,
-    /// One row, as wide as a group.
-    pub gain: &'a Tensor,
+    /// As `LayerNorm` wrote them. With them, `x` is normalised first.
+    pub moments: Option<&'a Tensor>,
+    pub gain: Option<&'a Tensor>,
+    pub gradient: &'a Tensor,
+    /// Of `gradient * x * gain`.
+    pub weighted: Option<&'a Tensor>,
+    /// Of `gradient`.
+    pub plain: Option<&'a Tensor>,
+    /// A row of fp32, and where to write `gradient` times it.
+    pub gated: Option<(&'a Tensor, &'a Tensor)>,
+}
+
+impl<'a> ColumnSums<'a> {
+    pub fn of(x: &'a Tensor, gradient: &'a Tensor) -> Self {
+        Self { x, moments: None, gain: None, gradient, weighted: None, plain: None, gated: None }
+    }
+}
+
+/// In q and k, divides each group of a row's values by its root mean square, multiplies it by its gain, and turns
+/// each pair in it. It copies v. Given the gradient of that result, `out` is the gradient of `x`.
+pub struct HeadNorm<'a> {
+    /// q, and then k and v of one width.
+    pub x: &'a Tensor,
+    pub query_width: usize,
+    /// A row for q and one for k, as wide as a group.
+    pub gains: &'a Tensor,
     /// Without one, nothing is divided.
     pub epsilon: Option<f32>,
     /// For each row, the cosine and the sine of each pair in a group.
-    pub turns: Option<&'a Tensor>,
+    pub turns: &'a Tensor,
     pub gradient: Option<&'a Tensor>,
     pub out: &'a Tensor,
 }

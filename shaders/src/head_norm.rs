@@ -1,4 +1,4 @@
-//! Root-mean-square normalisation, with rotary positions. One cube handles one group of one row.
+//! The RMS norms and rotary embeddings of the heads of queries and keys. One cube handles one group of one row.
 
 use cubecl::prelude::*;
 
@@ -16,7 +16,7 @@ fn turn(value: Quad<f32>, turns: &Matrix<f32>, row: usize, quad: usize, sign: f3
     for pair in 0..2usize {
         let first = comptime![pair * 2];
         let second = comptime![pair * 2 + 1];
-        let cosine = select(turns.rows == 0, 1.0f32, angles.extract(first));
+        let cosine = angles.extract(first);
         let sine = angles.extract(second) * sign;
         turned.insert(first, value.extract(first) * cosine - value.extract(second) * sine);
         turned.insert(second, value.extract(second) * cosine + value.extract(first) * sine);
@@ -24,31 +24,42 @@ fn turn(value: Quad<f32>, turns: &Matrix<f32>, row: usize, quad: usize, sign: f3
     turned
 }
 
-/// A group is as wide as `gain`, and is divided only if it `normalises`.
+/// A row of `x` is `query_width` quads of queries, and then keys and values of one width. A group is as wide as
+/// `gains`, whose rows are for queries and for keys, and is divided only if it `normalises`. Values are copied.
 /// With `backward`, `out` is the gradient of `x`.
 #[cube(launch_unchecked)]
-pub fn rms_norm<E: Float>(
+pub fn head_norm<E: Float>(
     x: &Matrix<E>,
-    gain: &Matrix<f32>,
+    gains: &Matrix<f32>,
     turns: &Matrix<f32>,
     out_gradient: &Matrix<E>,
     out: &mut Matrix<E>,
+    query_width: usize,
     epsilon: f32,
     #[comptime] normalises: bool,
     #[comptime] backward: bool,
     #[define(E)] _type: ElemType,
 ) {
-    let groups = x.width / gain.width;
-    let (row, first) = (CUBE_POS / groups, CUBE_POS % groups * gain.width);
-    let count = (gain.width * 4) as f32;
+    let groups = x.width / gains.width;
+    let row = CUBE_POS / groups;
+    let first = CUBE_POS % groups * gains.width;
+    if 2 * first >= x.width + query_width {
+        for quad in range_stepped(first + UNIT_POS as usize, first + gains.width, UNITS) {
+            out.set(row, quad, if backward { out_gradient.get(row, quad) } else { x.get(row, quad) });
+        }
+        terminate!();
+    }
+
+    let gain = select(first < query_width, 0usize, 1usize);
+    let count = (gains.width * 4) as f32;
     let mut squares = splat(0.0f32);
     let mut weighted = splat(0.0f32);
-    for quad in range_stepped(UNIT_POS as usize, gain.width, UNITS) {
+    for quad in range_stepped(UNIT_POS as usize, gains.width, UNITS) {
         let value = x.get(row, first + quad);
         squares = fma(value, value, squares);
         if backward {
             let incoming = turn(out_gradient.get(row, first + quad), turns, row, quad, -1.0f32);
-            weighted = fma(incoming * gain.get(0usize, quad), value, weighted);
+            weighted = fma(incoming * gains.get(gain, quad), value, weighted);
         }
     }
     let mut inverse = splat(1.0f32);
@@ -60,14 +71,14 @@ pub fn rms_norm<E: Float>(
         if normalises {
             slope = splat(cube_sum(lane_sum(weighted), UNITS) / count) * inverse * inverse;
         }
-        for quad in range_stepped(UNIT_POS as usize, gain.width, UNITS) {
+        for quad in range_stepped(UNIT_POS as usize, gains.width, UNITS) {
             let incoming = turn(out_gradient.get(row, first + quad), turns, row, quad, -1.0f32);
             let along = x.get(row, first + quad) * slope;
-            out.set(row, first + quad, (incoming * gain.get(0usize, quad) - along) * inverse);
+            out.set(row, first + quad, (incoming * gains.get(gain, quad) - along) * inverse);
         }
     } else {
-        for quad in range_stepped(UNIT_POS as usize, gain.width, UNITS) {
-            let normal = x.get(row, first + quad) * inverse * gain.get(0usize, quad);
+        for quad in range_stepped(UNIT_POS as usize, gains.width, UNITS) {
+            let normal = x.get(row, first + quad) * inverse * gains.get(gain, quad);
             out.set(row, first + quad, turn(normal, turns, row, quad, 1.0f32));
         }
     }

@@ -1,0 +1,65 @@
+//! Ends the program if a device stops answering. A kernel that never returns cannot be cancelled, nor its wait.
+
+use std::io::{self, Write};
+use std::sync::mpsc::{self, RecvTimeoutError, Sender};
+use std::time::Duration;
+
+use crate::progress::Progress;
+
+/// Passes progress on, and takes each report of it as a sign of life.
+pub struct Watchdog<'a> {
+    outer: &'a dyn Progress,
+    signs: Sender<String>,
+}
+
+impl<'a> Watchdog<'a> {
+    /// It watches until it is dropped.
+    pub fn start(outer: &'a dyn Progress, limit: Duration) -> Self {
+        let (signs, received) = mpsc::channel();
+        std::thread::spawn(move || {
+            let mut last = "the start".to_owned();
+            loop {
+                match received.recv_timeout(limit) {
+                    Ok(sign) => last = sign,
+                    Err(RecvTimeoutError::Disconnected) => return,
+                    Err(RecvTimeoutError::Timeout) => give_up(&last, limit),
+                }
+            }
+        });
+        Self { outer, signs }
+    }
+
+    fn sign(&self, work: &str) {
+        // The thread outlives the sender.
+        let _ = self.signs.send(format!("\"{work}\""));
+    }
+}
+
+fn give_up(last: &str, limit: Duration) -> ! {
+    let _ = writeln!(
+        io::stderr(),
+        "\nerror: The device gave no answer for {limit:?} after {last}, so a kernel probably never returns. Do not \
+         train on it. Update its driver and report this output or, if it is only slow, raise --timeout."
+    );
+    // SAFETY: it has no conditions. `exit` would run the driver's handlers, which wait for that kernel.
+    unsafe { libc::_exit(1) }
+}
+
+impl Progress for Watchdog<'_> {
+    fn note(&self, text: &str) {
+        self.outer.note(text);
+    }
+
+    fn warn(&self, text: &str) {
+        self.outer.warn(text);
+    }
+
+    fn begin(&self, phase: &str, total: Option<usize>) {
+        self.sign(phase);
+        self.outer.begin(phase, total);
+    }
+
+    fn advance(&self, detail: &str) {
+        self.sign(detail);
+    }
+}

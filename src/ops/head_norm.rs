@@ -1,0 +1,38 @@
+//! The RMS norms and rotary embeddings of queries and keys. Their gains are frozen.
+
+use super::kernels::{HeadNorm, Kernel};
+use super::{Tape, Var, Weight};
+use crate::device::Tensor;
+
+/// Puts `streams` one under the other, ready for attention. Each is `query_width` columns of q and then k and v, with
+/// the gain of a head of q and, under it, of k. Those heads are normalised, if there is an `epsilon`, and turned
+/// by `turns`.
+pub fn place_heads(
+    tape: &Tape,
+    streams: &[(Var, Weight)],
+    query_width: usize,
+    turns: &Tensor,
+    epsilon: Option<f32>,
+) -> Var {
+    let first = &streams[0].0.value;
+    let out = first.device().empty(turns.rows(), first.columns(), first.dtype());
+    let run = move |(stream, gains): &(Var, Weight), turns: &Tensor, gradient: Option<&Tensor>, out: &Tensor| {
+        HeadNorm { x: &stream.value, query_width, gains: &gains.fetch(), epsilon, turns, gradient, out }.run();
+    };
+    let mut end = 0;
+    let mut tracked = Vec::new();
+    for stream in streams {
+        let rows = end..end + stream.0.value.rows();
+        end = rows.end;
+        let turns = turns.slice_rows(rows.clone());
+        run(stream, &turns, None, &out.slice_rows(rows.clone()));
+        tracked.extend(stream.0.gradient.clone().map(|sum| (sum, stream.clone(), turns, rows)));
+    }
+    tape.record(out, !tracked.is_empty(), move |gradient| {
+        for (sum, stream, turns, rows) in tracked {
+            let term = sum.room(&gradient);
+            run(&stream, &turns, Some(&gradient.slice_rows(rows)), &term);
+            sum.add(term);
+        }
+    })
+}

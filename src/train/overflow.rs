@@ -1,0 +1,161 @@
+//! Flow models whose activations are far too large for fp16 train in fp16 as they do in fp32.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::fs;
+use std::path::Path;
+use std::rc::Rc;
+
+use super::Trainer;
+use super::memory::{STAND_IN_CAPTION, stand_in};
+use crate::config::Precision;
+use crate::device::{DType, Device};
+use crate::models::{Batch, Checkpoint, KnownTexts, Size, Wording};
+use crate::nn::{Adapter, Changes, Loader, Site, Step};
+use crate::ops::Var;
+use crate::precision::Policy;
+use crate::progress::Silent;
+use crate::random::Key;
+use crate::testing::{assert_close, fixture_path, on_each_device, options, step_plan};
+use crate::weights::{Export, NETWORK_FILE, Saved, Weights, peak};
+
+/// Each family's folder and adapter.
+const FAMILIES: [[&str; 2]; 6] = [
+    ["flux/dev", "flux/diffusers.safetensors"],
+    ["later/klein", "later/klein-lora.safetensors"],
+    ["later/flux2", "later/flux2-lora.safetensors"],
+    ["later/z-image", "later/z-image-lora.safetensors"],
+    ["later/qwen-image", "later/qwen-image-lora.safetensors"],
+    ["later/hidream", "later/hidream-lora.safetensors"],
+];
+
+/// The layers that make q, k, v and the feed-forward's hidden values, and what their weights are multiplied by.
+const WIDENING: [&str; 13] = [
+    "to_q",
+    "to_k",
+    "to_v",
+    "to_q_t",
+    "to_k_t",
+    "to_v_t",
+    "add_q_proj",
+    "add_k_proj",
+    "add_v_proj",
+    "net.0.proj",
+    "proj_mlp",
+    "linear_in",
+    "to_qkv_mlp_proj",
+];
+const GATED: [&str; 2] = ["w1", "w3"];
+const FACTOR: f32 = 2e5;
+/// What adds to the residual stream after those. Z-Image normalises each branch first.
+const LAST: [(&str, f32); 3] = [("net.2", 1e4), ("attention_norm2", 1e7), ("ffn_norm2", 1e7)];
+
+fn is_one_of(path: &str, layers: &[&str]) -> bool {
+    layers.iter().any(|layer| path.strip_suffix(layer).is_some_and(|before| before.ends_with('.')))
+}
+
+fn widens(path: &str) -> bool {
+    is_one_of(path, &WIDENING) || is_one_of(path, &GATED)
+}
+
+fn copy_folder(from: &Path, to: &Path) {
+    fs::create_dir_all(to).unwrap();
+    for entry in fs::read_dir(from).unwrap().map(Result::unwrap) {
+        let target = to.join(entry.file_name());
+        if entry.path().is_dir() {
+            copy_folder(&entry.path(), &target);
+        } else {
+            fs::copy(entry.path(), target).unwrap();
+        }
+    }
+}
+
+fn enlarged(model: &str, folder: &Path) -> Checkpoint {
+    copy_folder(&fixture_path(model), folder);
+    let file = Path::new("transformer").join(NETWORK_FILE);
+    let weights = Weights::open(&fixture_path(model).join(&file)).unwrap();
+    let tensors = weights.tensors.iter().map(|(name, stored)| {
+        let path = name.strip_suffix(".weight").unwrap_or_default();
+        let of_last = LAST.iter().find(|(layer, _)| is_one_of(path, &[layer])).map(|&(_, factor)| factor);
+        let factor = if widens(path) { FACTOR } else { of_last.unwrap_or(1.0) };
+        let values = stored.to_vec().iter().map(|value| value * factor).collect();
+        Saved { name: name.clone(), shape: stored.shape.clone(), values }
+    });
+    // As the real ones are published.
+    Export::new(tensors.collect(), DType::BF16).write(&folder.join(file), HashMap::new()).unwrap();
+    let plan = options("max_sequence_length = 24").model(folder.into(), &mut Default::default());
+    Checkpoint::open(&plan, &Silent).unwrap()
+}
+
+/// Notes the largest output of a layer, by its path.
+struct Probe {
+    site: Site,
+    peaks: Rc<RefCell<HashMap<String, f32>>>,
+}
+
+impl Adapter for Probe {
+    fn changes(&self) -> Changes {
+        Changes::Input
+    }
+
+    fn change_input(&self, _: &Step, x: Var) -> Var {
+        let [inputs, weight] = [x.value.to_vec().unwrap(), self.site.weight.to_vec()];
+        let dots = inputs.chunks(self.site.inputs).flat_map(|row| {
+            weight.chunks(self.site.inputs).map(move |own| row.iter().zip(own).map(|(a, b)| a * b).sum::<f32>())
+        });
+        let mut peaks = self.peaks.borrow_mut();
+        let own = peaks.entry(self.site.path.clone()).or_default();
+        *own = own.max(peak(&Vec::from_iter(dots)));
+        x
+    }
+}
+
+fn trainer(checkpoint: &Checkpoint, adapter: &str, device: &Device, precision: Precision) -> Trainer {
+    let adapter = fixture_path(adapter);
+    let plan = step_plan(&format!("network_weights = {adapter:?}\ndim_from_weights = true"));
+    let texts = [Wording::Caption(STAND_IN_CAPTION.into())];
+    let loader = Loader::new(device, Policy::choose(precision, device).0);
+    Trainer::new(checkpoint, &loader, &plan, KnownTexts::silent(&texts), usize::MAX).unwrap()
+}
+
+/// The loss, and all the gradients.
+fn step(checkpoint: &Checkpoint, trainer: &mut Trainer) -> (f32, Vec<f32>) {
+    let example = stand_in(checkpoint.family.facts(), Size { width: 64, height: 48 }, Key::new(0, 0, 0));
+    let (loss, _) = trainer.gradients(&[Batch::of(example, 1)], trainer.plan.network.rank).unwrap();
+    let gradients = trainer.network.export_gradients().unwrap().into_iter().flat_map(|own| own.values);
+    (loss as f32, gradients.map(|value| value / trainer.loss_scale.get()).collect())
+}
+
+on_each_device! {
+    fn fp16_gives_the_loss_and_the_gradients_of_fp32(device) {
+        for [model, adapter] in FAMILIES {
+            let folder = tempfile::tempdir().unwrap();
+            let checkpoint = enlarged(model, folder.path());
+            let (loss, gradients) = step(&checkpoint, &mut trainer(&checkpoint, adapter, &Device::cpu(), Precision::Fp32));
+            let (own_loss, own_gradients) = step(&checkpoint, &mut trainer(&checkpoint, adapter, &device, Precision::Fp16));
+            assert_close(&format!("{model}'s loss"), &[own_loss], &[loss], 0.02);
+            assert_close(&format!("{model}'s gradients"), &own_gradients, &gradients, 0.05);
+        }
+    }
+}
+
+#[test]
+fn the_enlarged_models_are_past_fp16() {
+    for [model, adapter] in FAMILIES {
+        let folder = tempfile::tempdir().unwrap();
+        let checkpoint = enlarged(model, folder.path());
+        let mut trainer = trainer(&checkpoint, adapter, &Device::cpu(), Precision::Fp32);
+        let peaks = Rc::<RefCell<HashMap<_, _>>>::default();
+        // The parts of a joined layer have no inputs of their own.
+        let is_own = |site: &&Site| site.path.starts_with("transformer.") && site.within.is_none();
+        for site in checkpoint.targets.iter().map(|target| &target.site).filter(is_own) {
+            trainer.network.adapters.attach(&site.path, Probe { site: site.clone(), peaks: peaks.clone() });
+        }
+        step(&checkpoint, &mut trainer);
+        let peaks = peaks.borrow();
+        let least = peaks.iter().filter(|(path, _)| widens(path)).map(|(_, &own)| own).reduce(f32::min).unwrap();
+        // A gate is rarely under a hundredth, so the residual stream passes 1e7.
+        let largest = peaks.values().copied().fold(0.0, f32::max);
+        assert!(least > 1e5 && largest > 1e9, "{model}: {least:e} to {largest:e}");
+    }
+}
