@@ -9,6 +9,8 @@
 #![allow(clippy::too_many_arguments)]
 // Kernels unroll ranges, and have no iterators.
 #![allow(clippy::needless_range_loop)]
+// A kernel cannot call these methods.
+#![allow(clippy::manual_checked_ops, clippy::manual_is_multiple_of)]
 
 pub mod activation;
 pub mod adamw;

@@ -6,6 +6,7 @@ use std::path::Path;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokenizers::models::bpe::BPE;
+use tokenizers::processors::bert::BertProcessing;
 
 use crate::error::{Error, Result};
 use crate::weights::read_json;
@@ -59,10 +60,11 @@ impl Tokenizer {
         Ok(Self { padding: id(&config.pad_token), end: id(&config.eos_token), pads_left, origin, inner })
     }
 
-    /// For a model with random weights: each letter is the one token that it knows.
+    /// For a model with random weights: each letter and each mark is the one token that it knows.
     pub fn stand_in() -> Self {
         let letters = BPE::builder().vocab_and_merges([("?".to_owned(), 0)], Vec::new()).unk_token("?".into());
-        let inner = tokenizers::Tokenizer::new(letters.build().unwrap_or_default());
+        let mut inner = tokenizers::Tokenizer::new(letters.build().unwrap_or_default());
+        inner.with_post_processor(Some(BertProcessing::new(("?".into(), 0), ("?".into(), 0))));
         Self { inner, origin: "the stand-in".into(), padding: Some(0), end: Some(0), pads_left: false }
     }
 

@@ -52,7 +52,7 @@ pub fn encoder_hash(weights: &Weights, config: VaeConfig) -> String {
 enum Layer {
     Conv { norm: Option<PictureNorm>, conv: Conv, resize: Resize },
     Resnet(Box<Resnet>),
-    Attention { norm: PictureNorm, qkv: Linear, out: Linear },
+    Attention { norm: PictureNorm, qkv: Box<Linear>, out: Linear },
 }
 
 /// Either half of the autoencoder: layers, one after the other.
@@ -118,7 +118,7 @@ impl Stack {
                 self.style.epsilon,
                 Activation::Identity,
             )?,
-            qkv: Linear::fused(&attention, &["to_q", "to_k", "to_v"], width, width)?,
+            qkv: Box::new(Linear::fused(&attention, &["to_q", "to_k", "to_v"], width, width)?),
             out: Linear::new(&attention.at("to_out.0"), width, width)?,
         });
         self.resnet(&builder.at("resnets.1"))

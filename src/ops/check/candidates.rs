@@ -198,37 +198,42 @@ mod tests {
 
         #[test]
         #[ignore = "needs matrix cores"]
-        fn every_tile_for_attention_is_right() {
-            let device = gpu();
-            for tile in 0..tiles::ATTENTION.len() {
-                assert_eq!(check(&device, Choice::tile(tile), &cases::attention_of_widths(&[24])), 1.0);
-            }
-        }
-
-        #[test]
-        #[ignore = "needs matrix cores"]
-        fn heads_of_every_width_are_right() {
-            let cases = cases::attention_of_widths(&[40, 80, 256]);
-            assert_eq!(check(&gpu(), Choice::tile(tiles::SMALL), &cases), 1.0);
-        }
-
-        /// As on a driver that picks a smaller subgroup than its largest.
-        #[test]
-        #[ignore = "needs matrix cores"]
-        fn cubes_with_extra_subgroups_are_right() {
-            let device = gpu();
-            let shapes = &inner(&device).matrix_shapes;
-            shapes.set(shapes.get().map(|own| own.map(|shape| Shape { subgroup: 64, ..shape })));
-            let cases = Vec::from_iter(cases::products().into_iter().chain(cases::attention_of_widths(&[40])));
-            assert!(check(&device, Choice::tile(0), &cases) > 0.9);
-        }
-
-        #[test]
-        #[ignore = "needs matrix cores"]
         fn burns_kernels_are_right_where_they_run() {
             let device = gpu();
             let share = check(&device, Choice { burn: true, ..Choice::SCALAR }, &cases::products());
             assert_eq!(share > 0.5, inner(&device).runs_burns_kernels(DType::F16), "{share}");
+        }
+
+        /// A software driver compiles these for an hour.
+        mod slow {
+            use super::*;
+
+            #[test]
+            #[ignore = "needs matrix cores"]
+            fn every_tile_for_attention_is_right() {
+                let device = gpu();
+                for tile in 0..tiles::ATTENTION.len() {
+                    assert_eq!(check(&device, Choice::tile(tile), &cases::attention_of_widths(&[24])), 1.0);
+                }
+            }
+
+            #[test]
+            #[ignore = "needs matrix cores"]
+            fn heads_of_every_width_are_right() {
+                let cases = cases::attention_of_widths(&[40, 80, 128, 256]);
+                assert_eq!(check(&gpu(), Choice::tile(tiles::SMALL), &cases), 1.0);
+            }
+
+            /// As on a driver that picks a smaller subgroup than its largest.
+            #[test]
+            #[ignore = "needs matrix cores"]
+            fn cubes_with_extra_subgroups_are_right() {
+                let device = gpu();
+                let shapes = &inner(&device).matrix_shapes;
+                shapes.set(shapes.get().map(|own| own.map(|shape| Shape { subgroup: 64, ..shape })));
+                let cases = Vec::from_iter(cases::products().into_iter().chain(cases::attention_of_widths(&[40])));
+                assert!(check(&device, Choice::tile(0), &cases) > 0.9);
+            }
         }
     }
 }
