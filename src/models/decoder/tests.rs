@@ -10,9 +10,9 @@ use crate::testing::{assert_close, fixture};
 #[test]
 #[ignore = "needs HuggingFaceTB/SmolLM2-135M-Instruct, in the folder LORAKILN_SMOLLM2"]
 fn the_real_smollm2_matches() {
-    let Some(folder) = std::env::var_os("LORAKILN_SMOLLM2").map(std::path::PathBuf::from) else {
-        return println!("Skipped: LORAKILN_SMOLLM2 is not set.");
-    };
+    let folder = std::path::PathBuf::from(
+        std::env::var_os("LORAKILN_SMOLLM2").expect("LORAKILN_SMOLLM2 names the model's folder"),
+    );
     let reading = Reading {
         decoder: Decoder::open(&folder, &Silent).unwrap(),
         tokenizer: Tokenizer::open(&folder).unwrap(),

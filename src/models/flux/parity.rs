@@ -123,9 +123,9 @@ fn t5s_token_ids_match() {
 #[test]
 #[ignore = "needs google-t5/t5-small, in the folder LORAKILN_T5_SMALL"]
 fn the_real_t5_small_matches() {
-    let Some(folder) = std::env::var_os("LORAKILN_T5_SMALL").map(std::path::PathBuf::from) else {
-        return println!("Skipped: LORAKILN_T5_SMALL is not set.");
-    };
+    let folder = std::path::PathBuf::from(
+        std::env::var_os("LORAKILN_T5_SMALL").expect("LORAKILN_T5_SMALL names the model's folder"),
+    );
     let (file, tokenizer) = (fixture("flux/t5-small.safetensors"), t5::Tokenizer::open(Some(&folder)).unwrap());
     let weights = Weights::open(&folder.join("model.safetensors")).unwrap().renamed(t5::encoder_name);
     let loader = loader(&Device::cpu(), Precision::Fp32);

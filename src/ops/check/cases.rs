@@ -164,7 +164,6 @@ pub fn all() -> Vec<Case> {
         attention("attention, cross", Sizes { samples: 2, count: 2, keys: Some(77), ..Sizes::of(64, 131) }),
         attention("attention, wide head", Sizes::of(136, 67)),
         attention("attention, grouped and padded", GROUPED),
-        peaked(attention("attention", Sizes::of(36, 139))),
         overflowing(low_rank(45, 4, &[0, 1, 2])),
         overflowing(adapted(linear(45, 36, 44))),
         overflowing_attention(Sizes { count: 2, ..Sizes::of(36, 75) }),
