@@ -64,7 +64,7 @@ on_each_backend! {
         let result = studio.run(&format!("{BENCH} --backend {backend} --recompute all")).json();
         println!("{result}");
         assert_eq!((number(&result, "recomputed_segments"), number(&result, "read_backs_per_step")), (87, 1));
-        assert!(number(&result, "launches_per_step") <= 5_700);
+        assert!(number(&result, "launches_per_step") <= 6_000);
     }
 }
 

@@ -191,7 +191,9 @@ mod tests {
         #[ignore = "needs matrix cores"]
         fn every_tile_for_products_is_right() {
             let device = gpu();
-            for tile in 0..tiles::PRODUCTS.len() {
+            // Some need more shared memory than a software driver has.
+            let fits = |&tile: &usize| tile == 0 || tiles::for_product(inner(&device), DType::F16, tile).is_some();
+            for tile in (0..tiles::PRODUCTS.len()).filter(fits) {
                 assert!(check(&device, Choice::tile(tile), &cases::products()) > 0.9);
             }
         }
