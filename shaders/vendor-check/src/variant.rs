@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::fmt::Debug;
 use std::sync::{Arc, LazyLock};
 
-use cubecl::ir::features::Features;
-use cubecl::ir::{DeviceIdentity, HardwareProperties, MemoryDeviceProperties};
+use cubecl::ir::features::{Features, MmaConfig};
+use cubecl::ir::{DeviceIdentity, FloatKind, HardwareProperties, MemoryDeviceProperties};
 use cubecl::prelude::*;
 use cubecl::profile::TimingMethod;
 
@@ -91,7 +91,7 @@ macro_rules! constructors {
 }
 constructors!([R1 R2 R3 R4 R5 R6 R7 R8 R9 R10 R11 R12 R13 R14 R15 R16] [C1 C2 C3 C4 C5 C6 C7 C8]);
 
-/// What every architecture of the check offers.
+/// What every architecture of the check offers, and the matrices of those that have matrix cores.
 static DEVICE: LazyLock<Arc<DeviceProperties>> = LazyLock::new(|| {
     let hardware = HardwareProperties {
         load_width: 128,
@@ -115,5 +115,10 @@ static DEVICE: LazyLock<Arc<DeviceProperties>> = LazyLock::new(|| {
     let identity = DeviceIdentity { name: "no device".to_owned(), fingerprint: String::new(), physical: None };
     let mut device = DeviceProperties::new(Features::default(), memory, hardware, TimingMethod::Device, identity);
     cubecl_cpp::register_supported_types(&mut device);
+    for kind in [FloatKind::F16, FloatKind::BF16] {
+        let [operand, sums] = [kind, FloatKind::F32].map(ElemType::Float);
+        let matrices = MmaConfig { a_type: operand, b_type: operand, cd_type: sums, m: 16, n: 16, k: 16 };
+        device.features.matmul.cmma.insert(matrices);
+    }
     Arc::new(device)
 });
