@@ -5,8 +5,8 @@ body:
   - type: markdown
     attributes:
       value: >-
-        Close other programs that use the card first. For CUDA or ROCm, add `--backend cuda` or `--backend rocm`
-        to each command. A failure is as useful as a figure: paste what was printed.
+        Close other programs that use the card, and run `lorakiln doctor --full --out report`. For CUDA or ROCm,
+        add `--backend cuda` or `--backend rocm`. A failure is as useful as a figure: paste what was printed.
   - type: input
     id: card
     attributes:
@@ -21,30 +21,16 @@ body:
     validations:
       required: true
   - type: textarea
-    id: doctor
+    id: summary
     attributes:
-      label: Output of `lorakiln doctor`
-      render: text
+      label: The text of `report/summary.md`
     validations:
       required: true
-  - type: textarea
-    id: sdxl
-    attributes:
-      label: Output of `lorakiln bench --ops --json`
-      description: If it does not fit, add `--resolution 512`.
-      render: json
-    validations:
-      required: true
-  - type: textarea
-    id: flux
-    attributes:
-      label: Output of `lorakiln bench --flux --json`
-      render: json
   - type: input
     id: memory
     attributes:
       label: The card's memory in use during the bench, as the system shows it
-      description: From Task Manager, Activity Monitor, nvidia-smi or amdgpu_top. lorakiln counts only its own tensors.
+      description: From Task Manager, Activity Monitor, nvidia-smi or amdgpu_top. lorakiln does not count the driver's own memory.
   - type: textarea
     id: other
     attributes:
