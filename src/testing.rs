@@ -1,5 +1,6 @@
 //! What the tests inside the crate share.
 
+use std::fs;
 use std::path::{Path, PathBuf};
 
 use serde_json::Value;
@@ -37,6 +38,14 @@ pub fn gpu() -> Device {
     let device = device::open(DeviceChoice { backend: Backend::Wgpu, index: 0 }).unwrap();
     device.fast_kernels().set(offered(&device, device::DType::F16));
     device
+}
+
+pub fn copy_folder(from: &Path, to: &Path) {
+    fs::create_dir_all(to).unwrap();
+    for entry in fs::read_dir(from).unwrap().map(Result::unwrap) {
+        let (from, to) = (entry.path(), to.join(entry.file_name()));
+        if from.is_dir() { copy_folder(&from, &to) } else { _ = fs::copy(from, to).unwrap() }
+    }
 }
 
 pub fn fixture_path(name: &str) -> PathBuf {

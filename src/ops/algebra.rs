@@ -1,9 +1,7 @@
 //! Differentiable fp32 algebra, from which adapters build a weight.
 
-use std::ops::Range;
-
 use super::kernels::{Axis, Combine, Contraction, Kernel, Matmul, Transposed};
-use super::layout::without_gaps;
+use super::layout::{end_to_end, without_gaps};
 use super::{Tape, Var, cast, clear, copy};
 use crate::device::{DType, Tensor};
 use crate::precision::Parameter;
@@ -85,15 +83,10 @@ pub fn stack_rows(tape: &Tape, mut parts: Vec<Var>) -> Var {
     if parts.len() == 1 {
         return parts.remove(0);
     }
-    let mut end = 0;
-    let mut place = |part: &Var| {
-        end += part.value.rows();
-        end - part.value.rows()..end
-    };
-    let runs: Vec<Range<usize>> = parts.iter().map(&mut place).collect();
+    let runs = end_to_end(parts.iter().map(|part| part.value.rows()));
     let out = tape.once(|| {
         let first = &parts[0].value;
-        let out = first.device().empty(end, first.columns(), first.dtype());
+        let out = first.device().empty(runs[runs.len() - 1].end, first.columns(), first.dtype());
         parts.iter().zip(&runs).for_each(|(part, rows)| copy(&part.value, &out.slice_rows(rows.clone())));
         out
     });

@@ -9,10 +9,10 @@ use crate::precision::needs_scaling;
 pub fn attention(tape: &Tape, own: &Var, context: Option<&Var>, heads: Heads) -> Var {
     let device = own.value.device();
     let scales = needs_scaling(own.value.dtype(), heads.dtype).then(|| device.empty(4 * heads.groups(), 4, DType::F32));
-    let given = [Some(own), context].map(|input| input.map(|input| &input.value));
+    let shared = context.map(|context| &context.value);
     let [q, k, v] = match &scales {
-        Some(scales) => scaled_inputs(&own.value, given[1], scales, &heads),
-        None => split(&own.value, given[1], &heads),
+        Some(scales) => scaled_inputs(&own.value, shared, scales, &heads),
+        None => split(&own.value, shared, &heads),
     };
     let out = device.empty(q.rows(), q.columns(), own.value.dtype());
     let log_sums = device.empty(1, (q.rows() * heads.count).next_multiple_of(4), DType::F32);

@@ -1,6 +1,7 @@
 //! The RMS norms and rotary embeddings of queries and keys. Their gains are frozen.
 
 use super::kernels::{HeadNorm, Kernel};
+use super::layout::end_to_end;
 use super::{Tape, Var, Weight};
 use crate::device::Tensor;
 
@@ -19,11 +20,9 @@ pub fn place_heads(
     let run = move |(stream, gains): &(Var, Weight), turns: &Tensor, gradient: Option<&Tensor>, out: &Tensor| {
         HeadNorm { x: &stream.value, query_width, gains: &gains.fetch(), epsilon, turns, gradient, out }.run();
     };
-    let mut end = 0;
+    let runs = end_to_end(streams.iter().map(|(stream, _)| stream.value.rows()));
     let mut tracked = Vec::new();
-    for stream in streams {
-        let rows = end..end + stream.0.value.rows();
-        end = rows.end;
+    for (stream, rows) in streams.iter().zip(runs) {
         let turns = turns.slice_rows(rows.clone());
         run(stream, &turns, None, &out.slice_rows(rows.clone()));
         tracked.extend(stream.0.gradient.clone().map(|sum| (sum, stream.clone(), turns, rows)));

@@ -32,6 +32,16 @@ pub fn convert(tape: &Tape, x: &Var, dtype: DType) -> Var {
     tape.record_one(cast(&x.value, 1.0, dtype), x.gradient.clone(), |gradient, to_x| to_x.add(gradient))
 }
 
+/// The places of runs with these lengths, one after the other.
+pub(super) fn end_to_end(lengths: impl IntoIterator<Item = usize>) -> Vec<Range<usize>> {
+    let mut end = 0;
+    let place = |length: usize| {
+        end += length;
+        end - length..end
+    };
+    lengths.into_iter().map(place).collect()
+}
+
 /// Views of all of `x`, in runs of these many rows.
 pub fn split_rows(tape: &Tape, x: &Var, lengths: &[usize]) -> Vec<Var> {
     split(tape, x, lengths, Tensor::slice_rows)
@@ -47,8 +57,7 @@ fn split(tape: &Tape, x: &Var, sizes: &[usize], slice: fn(&Tensor, Range<usize>)
     if sizes.len() == 1 {
         return vec![x.clone()];
     }
-    let runs: Vec<_> =
-        (0..sizes.len()).map(|index| sizes[..index].iter().sum()..sizes[..=index].iter().sum()).collect();
+    let runs = end_to_end(sizes.iter().copied());
     let mut parts = Vec::from_iter(runs.iter().map(|run| Var::from(slice(&x.value, run.clone()))));
     let Some(to_x) = x.gradient.clone().filter(|_| tape.is_recording()) else { return parts };
 
@@ -109,13 +118,9 @@ pub fn join_columns(tape: &Tape, left: &Var, right: &Var) -> Var {
 
 /// The given runs of rows of `x`, none overlapping.
 pub fn pick_rows(tape: &Tape, x: &Var, runs: Vec<Range<usize>>) -> Var {
-    let (all_rows, columns, mut end) = (x.value.rows(), x.value.columns(), 0);
-    let mut place = |run: Range<usize>| {
-        end += run.len();
-        (end - run.len()..end, run)
-    };
-    let runs: Vec<_> = runs.into_iter().map(&mut place).collect();
-    let out = x.value.device().empty(end, columns, x.value.dtype());
+    let (all_rows, columns) = (x.value.rows(), x.value.columns());
+    let out = x.value.device().empty(runs.iter().map(Range::len).sum(), columns, x.value.dtype());
+    let runs = Vec::from_iter(end_to_end(runs.iter().map(Range::len)).into_iter().zip(runs));
     runs.iter().cloned().for_each(|(to, from)| copy(&x.value.slice_rows(from), &out.slice_rows(to)));
     tape.record_one(out, x.gradient.clone(), move |gradient, to_x| {
         let spread = gradient.device().empty(all_rows, columns, gradient.dtype());

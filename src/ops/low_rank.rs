@@ -120,15 +120,15 @@ impl Stack {
         self.down.all.device().empty(self.rows, self.down.components(), DType::F32)
     }
 
-    fn projection<'a>(&'a self, x: &'a Scaled, factors: &'a Factors, out: &'a Tensor) -> Option<Projection<'a>> {
-        Some(Projection { x, factors, scale: self.scale, mask: self.mask.as_ref(), out })
+    fn projection<'a>(&'a self, x: &'a Scaled, factors: &'a Factors, out: &'a Tensor) -> Projection<'a> {
+        Projection { x, factors, scale: self.scale, mask: self.mask.as_ref(), out }
     }
 
     /// The hidden values: `scale * x * down'` in fp32, less what is dropped.
     pub fn project(&self, x: &Scaled) -> Tensor {
         let out = self.new_hidden();
         if self.window.is_none() {
-            LowRankProducts { projection: self.projection(x, &self.down, &out), gradients: [None; 2] }.run();
+            LowRankProducts { projection: Some(self.projection(x, &self.down, &out)), gradients: [None; 2] }.run();
             return out;
         }
         let down = self.only_down();
@@ -149,7 +149,7 @@ impl Stack {
         let to_hidden = self.new_hidden();
         let of_up = self.gradients.clone().map(|[_, factors]| FactorGradient { hidden, x: gradient.clone(), factors });
         let waiting = deferred.take_for(gradient.values.dtype());
-        let projection = self.projection(gradient, &self.up, &to_hidden);
+        let projection = Some(self.projection(gradient, &self.up, &to_hidden));
         LowRankProducts { projection, gradients: [of_up.as_ref(), waiting.as_ref()] }.run();
 
         let Some([to_down, _]) = self.gradients.clone() else { return to_hidden };

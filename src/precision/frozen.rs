@@ -51,6 +51,14 @@ impl Format {
         }
     }
 
+    /// If its rows have scales: the word at which they start, and the values that share each.
+    pub fn scales(&self, columns: usize) -> Option<(usize, usize)> {
+        match self {
+            Self::Quantised { code, .. } => Some((code.code_words(columns), code.block())),
+            Self::Fp8 { .. } | Self::Bf16 => None,
+        }
+    }
+
     pub fn row_words(&self, columns: usize) -> usize {
         match self {
             Self::Quantised { code, .. } => code.row_words(columns),

@@ -1,7 +1,6 @@
 //! Samplers follow diffusers' schedulers, and the schedules are ComfyUI's.
 
 use std::fs;
-use std::path::Path;
 
 use serde_json::{Map, Value};
 
@@ -14,20 +13,12 @@ use crate::nn::{Adapters, Loader, Step};
 use crate::ops::Loss;
 use crate::precision::Policy;
 use crate::progress::Silent;
-use crate::testing::{assert_close, fixture, fixture_path, options};
+use crate::testing::{assert_close, copy_folder, fixture, fixture_path, options};
 use crate::weights::read_json;
 
 fn request(toml: &str, facts: Facts) -> Request {
     let usual = options(toml).usual_prompt((72, 56), &mut Default::default());
     Request::new(&SamplePrompt { text: "a photo of a cat".into(), steps: Some(7), ..usual }, 7, facts)
-}
-
-fn copy_folder(from: &Path, to: &Path) {
-    fs::create_dir_all(to).unwrap();
-    for entry in fs::read_dir(from).unwrap().map(Result::unwrap) {
-        let (from, to) = (entry.path(), to.join(entry.file_name()));
-        if from.is_dir() { copy_folder(&from, &to) } else { _ = fs::copy(from, to).unwrap() }
-    }
 }
 
 #[test]

@@ -2,7 +2,6 @@
 
 use std::cell::RefCell;
 use std::collections::HashMap;
-use std::fs;
 use std::path::Path;
 use std::rc::Rc;
 
@@ -16,7 +15,7 @@ use crate::ops::Var;
 use crate::precision::Policy;
 use crate::progress::Silent;
 use crate::random::Key;
-use crate::testing::{assert_close, fixture_path, on_each_device, options, step_plan};
+use crate::testing::{assert_close, copy_folder, fixture_path, on_each_device, options, step_plan};
 use crate::weights::{Export, NETWORK_FILE, Saved, Weights, peak};
 
 /// Each family's folder and adapter.
@@ -56,18 +55,6 @@ fn is_one_of(path: &str, layers: &[&str]) -> bool {
 
 fn widens(path: &str) -> bool {
     is_one_of(path, &WIDENING) || is_one_of(path, &GATED)
-}
-
-fn copy_folder(from: &Path, to: &Path) {
-    fs::create_dir_all(to).unwrap();
-    for entry in fs::read_dir(from).unwrap().map(Result::unwrap) {
-        let target = to.join(entry.file_name());
-        if entry.path().is_dir() {
-            copy_folder(&entry.path(), &target);
-        } else {
-            fs::copy(entry.path(), target).unwrap();
-        }
-    }
 }
 
 fn enlarged(model: &str, folder: &Path) -> Checkpoint {

@@ -4,11 +4,11 @@ use std::time::Instant;
 
 use super::cases::{self, Case};
 use super::run;
-use crate::device::{Choice, Class, DType, Device, FastKernels, Tensor};
+use crate::device::{Choice, Class, DType, Device, FastKernels};
 use crate::error::Result;
 use crate::ops::gpu::tiles;
 use crate::ops::kernels::{Attention, AttentionGradients, Factors, Heads, Kernel, LowRankTerm, Matmul, Transposed};
-use crate::ops::{Grid, Window, clear};
+use crate::ops::{Grid, Window};
 use crate::progress::Progress;
 
 /// A candidate is run until this much time has passed, or this often.
@@ -108,22 +108,16 @@ impl Trial<'_> {
         }
     }
 
-    fn zeros(&self, rows: usize, columns: usize, dtype: DType) -> Tensor {
-        let tensor = self.device.empty(rows, columns, dtype);
-        clear(&tensor);
-        tensor
-    }
-
     /// Forward and backward over a square of pixels. A Linear has an adapter.
     fn product(&self, side: usize, width: usize, size: usize) -> Result<f64> {
         const RANK: usize = 16;
         let grid = Grid { samples: 1, height: side, width: side };
-        let [x, y] = [(); 2].map(|()| self.zeros(grid.rows(), width, self.dtype));
-        let weight = self.zeros(width, size * size * width, self.dtype);
-        let bias = self.zeros(1, width, DType::F32);
-        let hidden = self.zeros(grid.rows(), RANK, DType::F32);
+        let [x, y] = [(); 2].map(|()| self.device.zeros(grid.rows(), width, self.dtype));
+        let weight = self.device.zeros(width, size * size * width, self.dtype);
+        let bias = self.device.zeros(1, width, DType::F32);
+        let hidden = self.device.zeros(grid.rows(), RANK, DType::F32);
         let factors =
-            Factors { all: self.zeros(1, RANK * width, DType::F32), rank: RANK, first: 0, side_by_side: false };
+            Factors { all: self.device.zeros(1, RANK * width, DType::F32), rank: RANK, first: 0, side_by_side: false };
         let window = (size > 1).then(|| Window::same(grid, size));
         let low_rank = (size == 1).then_some(LowRankTerm { hidden: &hidden, factors: &factors });
         let forward = Matmul { frozen: true, window, low_rank, ..Matmul::new(&x, &weight, Transposed::B, &y) };
@@ -136,8 +130,8 @@ impl Trial<'_> {
     fn attention(&self, width: usize, backward: bool) -> Result<f64> {
         const TOKENS: usize = 2048;
         let heads = Heads::new(1, 1280 / width, self.dtype);
-        let [x, out, to_q, to_k, to_v] = [(); 5].map(|()| self.zeros(TOKENS, heads.count * width, self.dtype));
-        let log_sums = self.zeros(1, TOKENS * heads.count, DType::F32);
+        let [x, out, to_q, to_k, to_v] = [(); 5].map(|()| self.device.zeros(TOKENS, heads.count * width, self.dtype));
+        let log_sums = self.device.zeros(1, TOKENS * heads.count, DType::F32);
         self.time(|| {
             let gradients = backward.then_some(AttentionGradients { out: &x, q: &to_q, k: &to_k, v: &to_v });
             Attention { q: &x, k: &x, v: &x, scales: None, heads: &heads, out: &out, log_sums: &log_sums, gradients }

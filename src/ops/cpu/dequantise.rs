@@ -2,7 +2,6 @@ use super::math::map;
 use super::{CpuKernel, TASK_VALUES, fill_spans};
 use crate::device::DType;
 use crate::ops::kernels::Dequantise;
-use crate::precision::Format;
 
 impl CpuKernel for Dequantise<'_> {
     fn on_cpu(&self) {
@@ -14,10 +13,7 @@ impl CpuKernel for Dequantise<'_> {
             let levels = levels.host().row::<f32>(0);
             std::array::from_fn(|byte| [levels[byte % levels.len()], levels[byte >> 4]])
         });
-        let scales = match *self.format {
-            Format::Quantised { code, .. } => Some((code.block(), code.code_words(self.out.columns()))),
-            Format::Fp8 { .. } | Format::Bf16 => None,
-        };
+        let scales = self.format.scales(self.out.columns());
         fill_spans(
             self.out,
             TASK_VALUES / 4,
@@ -37,7 +33,7 @@ impl CpuKernel for Dequantise<'_> {
                     }
                     _ => DType::BF16.decode(&bytes[..2 * values.len()], values),
                 }
-                let Some((block, first)) = scales else { return map(values, |value| value * factor) };
+                let Some((first, block)) = scales else { return map(values, |value| value * factor) };
                 for (values, scale) in values.chunks_mut(block).zip(&words.row::<f32>(row)[first + column / block..]) {
                     map(values, |value| value * (scale * factor));
                 }

@@ -4,17 +4,13 @@ use lorakiln_shaders::scaled::{scale_heads, scale_rows, share_scale};
 
 use super::{GpuKernel, Launcher, binding, buffer, cubes, cubes_for, matrix, units};
 use crate::ops::kernels::{Dequantise, ScaleHeads, ScaleRows, ShareScale};
-use crate::precision::Format;
 
 impl GpuKernel for Dequantise<'_> {
     fn on_gpu(&self, launcher: &Launcher) {
         let Self { words, format, factor, out } = *self;
         assert_eq!([words.rows(), words.columns()], [out.rows(), format.row_words(out.columns())]);
         assert!(format.levels().is_none_or(|levels| levels.columns() == 1 << format.bits()));
-        let (scales, block) = match *format {
-            Format::Quantised { code, .. } => (code.code_words(out.columns()), code.block() / 4),
-            Format::Fp8 { .. } | Format::Bf16 => (0, 0),
-        };
+        let (scales, block) = format.scales(out.columns()).unwrap_or_default();
         let (bound, start) = binding(words);
         // Without levels, a buffer that is bound anyway stands in for them.
         let levels = format.levels().map_or_else(|| binding(words).0, buffer);
@@ -25,7 +21,7 @@ impl GpuKernel for Dequantise<'_> {
                 cubes_for(out),
                 units(UNITS),
                 bound,
-                PackingLaunch::new(start, words.pitch(), scales, block, factor),
+                PackingLaunch::new(start, words.pitch(), scales, block / 4, factor),
                 levels,
                 matrix(out),
                 format.bits(),
