@@ -112,7 +112,8 @@ fn check_all(device: &Device, matches: &ArgMatches, progress: &dyn Progress) -> 
         device.fast_kernels().set(FastKernels::NONE);
         check::calibrate(device, policy, progress)?.iter().for_each(|warning| progress.warn(warning));
         let fast = device.fast_kernels().get();
-        progress.note(&format!("{dtype}: packed products {}, matrix cores {}", fast.packed, fast.has_matrix_cores()));
+        let products = format!("packed products {}, integer products {}", fast.packed, fast.integers);
+        progress.note(&format!("{dtype}: {products}, matrix cores {}", fast.has_matrix_cores()));
         for check in check::all(device, dtype) {
             let check = check?;
             progress.advance(&check.name);

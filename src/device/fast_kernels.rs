@@ -42,15 +42,18 @@ impl Choice {
 pub struct FastKernels {
     /// Two 16-bit products an instruction: short fp16 sums on a GPU, bf16 dot products on the CPU.
     pub packed: bool,
+    /// Unless `packed`, the CPU multiplies frozen bf16 weights as 16-bit integers.
+    pub integers: bool,
     /// By `Class`.
     matrix_cores: [Choice; 8],
 }
 
 impl FastKernels {
     pub const NONE: Self = Self::new(false, Choice::SCALAR);
+    pub const INTEGERS: Self = Self { integers: true, ..Self::NONE };
 
     pub const fn new(packed: bool, for_all: Choice) -> Self {
-        Self { packed, matrix_cores: [for_all; 8] }
+        Self { packed, integers: false, matrix_cores: [for_all; 8] }
     }
 
     pub fn choice(self, class: Class) -> Choice {

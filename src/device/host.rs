@@ -39,6 +39,13 @@ pub fn has_bf16_dot_products() -> bool {
     false
 }
 
+pub(super) fn has_avx2() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return pulp::x86::V3::is_available();
+    #[cfg(not(target_arch = "x86_64"))]
+    false
+}
+
 /// Zeroed bytes that several threads may write at once, each in its own part.
 pub(super) struct HostBuffer {
     start: NonNull<u8>,

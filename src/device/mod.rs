@@ -177,6 +177,10 @@ impl Device {
         }
     }
 
+    pub fn has_integer_products(&self, dtype: DType) -> bool {
+        matches!(self.engine(), Engine::Cpu) && dtype == DType::BF16 && host::has_avx2()
+    }
+
     /// Makes every later product sum in fp32. False if they all did already.
     pub fn widen_sums(&self) -> bool {
         let before = self.fast_kernels().get();

@@ -24,7 +24,9 @@ struct Record {
 pub fn offered(device: &Device, dtype: DType) -> FastKernels {
     let tile = if device.description().software { tiles::SMALL } else { 0 };
     let choice = if device.has_matrix_cores(dtype) { Choice::tile(tile) } else { Choice::SCALAR };
-    FastKernels::new(device.has_packed_products(dtype), choice)
+    let mut kernels = FastKernels::new(device.has_packed_products(dtype), choice);
+    kernels.integers = device.has_integer_products(dtype);
+    kernels
 }
 
 /// Sets the fast kernels that `device` uses under `policy`, and warns of each that it offers and
@@ -77,9 +79,8 @@ mod tests {
         assert!(run(&cases::packed()[0], &device, DType::F16).unwrap().passed);
     }
 
-    /// Where the processor lacks the instruction, tests imitate it.
-    #[test]
-    fn bf16_dot_products_are_right() {
+    /// Each op passes in bf16, and with other errors than in fp32 arithmetic.
+    fn check_on_the_cpu(kernels: FastKernels) {
         let device = Device::cpu();
         let error = |kernels| {
             device.fast_kernels().set(kernels);
@@ -87,6 +88,69 @@ mod tests {
             assert!(checks.iter().all(|check| check.passed));
             checks.iter().map(|check| check.error).sum::<f64>()
         };
-        assert_ne!(error(FastKernels::new(true, Choice::SCALAR)), error(FastKernels::NONE));
+        assert_ne!(error(kernels), error(FastKernels::NONE));
+    }
+
+    /// Where the processor lacks the instruction, tests imitate it.
+    #[test]
+    fn bf16_dot_products_are_right() {
+        check_on_the_cpu(FastKernels::new(true, Choice::SCALAR));
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    mod integer_products {
+        use super::*;
+        use crate::ops::check::{draw, relative_error};
+        use crate::ops::kernels::{Kernel, Matmul, Transposed};
+
+        const DEPTH: usize = 1100;
+        const COLUMNS: usize = 36;
+
+        /// One row times a frozen weight, in fp32.
+        fn product(kernels: FastKernels, row: &[f32], weight: &[f32]) -> Vec<f32> {
+            let device = Device::cpu();
+            device.fast_kernels().set(kernels);
+            let row = device.upload(row, DEPTH, DType::BF16);
+            let weight = device.upload(weight, DEPTH, DType::BF16);
+            let out = device.zeros(1, COLUMNS, DType::F32);
+            Matmul { frozen: true, ..Matmul::new(&row, &weight, Transposed::B, &out) }.run();
+            out.to_vec().unwrap()
+        }
+
+        #[test]
+        fn are_right_in_every_op() {
+            check_on_the_cpu(FastKernels::INTEGERS);
+        }
+
+        #[test]
+        fn round_less_than_bf16_at_any_scale() {
+            let normal = |deviation| draw(0, DEPTH, deviation, DType::BF16);
+            let weight = draw(1, COLUMNS * DEPTH, 0.02, DType::BF16);
+            let mut with_an_outlier = normal(1.0);
+            with_an_outlier[700] = 3e4;
+            let cases = [
+                ("ordinary", normal(1.0), weight.clone()),
+                ("tiny", normal(1e-14), weight.clone()),
+                ("huge", normal(1e14), weight.clone()),
+                ("an outlier", with_an_outlier, weight.clone()),
+                ("the largest sums", vec![-3.0; DEPTH], vec![-5.0; COLUMNS * DEPTH]),
+                ("zeros", vec![0.0; DEPTH], weight),
+            ];
+            for (name, row, weight) in cases {
+                let expected = product(FastKernels::NONE, &row, &weight);
+                let error = relative_error(&product(FastKernels::INTEGERS, &row, &weight), &expected);
+                assert!(error < 1e-3, "{name}: {error:.1e}");
+            }
+        }
+
+        #[test]
+        fn do_not_hide_a_value_that_is_not_finite() {
+            for bad in [f32::NAN, f32::INFINITY] {
+                let mut row = vec![1.0; DEPTH];
+                row[3] = bad;
+                let out = product(FastKernels::INTEGERS, &row, &vec![1.0; COLUMNS * DEPTH]);
+                assert!(out.iter().all(|value| !value.is_finite()), "{bad}");
+            }
+        }
     }
 }

@@ -14,6 +14,7 @@ use crate::progress::Progress;
 /// A candidate is run until this much time has passed, or this often.
 const TIMED_SECONDS: f64 = 0.05;
 const MOST_ROUNDS: usize = 64;
+const TURNS: usize = 3;
 
 pub struct Trial<'a> {
     pub device: &'a Device,
@@ -27,14 +28,7 @@ impl Trial<'_> {
     /// A software driver is never timed, since it is there to test them.
     pub fn choose(&mut self, offered: FastKernels) -> Result<FastKernels> {
         let is_timed = !self.device.description().software;
-        let mut kernels = FastKernels::NONE;
-        let packed = FastKernels::new(true, Choice::SCALAR);
-        if offered.packed && self.passes("packed 16-bit products", packed, &cases::packed()) {
-            let class = Class::SmallLinear;
-            if !is_timed || self.seconds(packed, class)? < self.seconds(kernels, class)? {
-                kernels = packed;
-            }
-        }
+        let mut kernels = self.without_matrix_cores(offered, is_timed)?;
         if !offered.has_matrix_cores() {
             return Ok(kernels);
         }
@@ -57,19 +51,32 @@ impl Trial<'_> {
                 }
             }
             for &class in classes {
-                let best = if is_timed { self.fastest(kernels, class, &right)? } else { right[right.len() - 1] };
-                kernels = kernels.with(class, best);
+                let candidates = Vec::from_iter(right.iter().map(|&choice| kernels.with(class, choice)));
+                kernels = if is_timed { self.fastest(class, &candidates)? } else { candidates[right.len() - 1] };
             }
         }
 
         let burns = FastKernels::new(kernels.packed, Choice { burn: true, ..Choice::SCALAR });
         if is_timed && self.passes("Burn's products", burns, &cases::products()) {
             for class in Class::PRODUCTS {
-                let own = kernels.choice(class);
-                kernels = kernels.with(class, self.fastest(kernels, class, &[own, Choice { burn: true, ..own }])?);
+                let with_burn = kernels.with(class, Choice { burn: true, ..kernels.choice(class) });
+                kernels = self.fastest(class, &[kernels, with_burn])?;
             }
         }
         Ok(kernels)
+    }
+
+    fn without_matrix_cores(&mut self, offered: FastKernels, is_timed: bool) -> Result<FastKernels> {
+        let mut right = vec![FastKernels::NONE];
+        for (name, kernels, is_offered) in [
+            ("16-bit integer products", FastKernels::INTEGERS, offered.integers),
+            ("packed 16-bit products", FastKernels::new(true, Choice::SCALAR), offered.packed),
+        ] {
+            if is_offered && self.passes(name, kernels, &cases::packed()) {
+                right.push(kernels);
+            }
+        }
+        if is_timed { self.fastest(Class::SmallLinear, &right) } else { Ok(right[right.len() - 1]) }
     }
 
     fn passes(&mut self, name: &str, kernels: FastKernels, cases: &[Case]) -> bool {
@@ -86,10 +93,16 @@ impl Trial<'_> {
         false
     }
 
-    fn fastest(&self, kernels: FastKernels, class: Class, choices: &[Choice]) -> Result<Choice> {
-        let timed = choices.iter().map(|&choice| Ok((self.seconds(kernels.with(class, choice), class)?, choice)));
-        let timed = timed.collect::<Result<Vec<_>>>()?;
-        Ok(timed.into_iter().min_by(|a, b| a.0.total_cmp(&b.0)).map_or(Choice::SCALAR, |(_, choice)| choice))
+    /// The candidates take turns, so that another program's burst of work does not decide.
+    fn fastest(&self, class: Class, candidates: &[FastKernels]) -> Result<FastKernels> {
+        let mut best = (f64::INFINITY, candidates[0]);
+        for &kernels in candidates.iter().cycle().take(TURNS * candidates.len()) {
+            let seconds = self.seconds(kernels, class)?;
+            if seconds < best.0 {
+                best = (seconds, kernels);
+            }
+        }
+        Ok(best.1)
     }
 
     /// The time of work that is typical of `class`, in SDXL and Flux.1 at 1024 px.

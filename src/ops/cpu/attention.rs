@@ -6,10 +6,10 @@ use lorakiln_shaders::heads::Operand;
 use rayon::prelude::*;
 
 use super::math::{dot, exp, largest, map, sum, zip_with};
-use super::pack::{Right, Scratch};
+use super::pack::{Format, Right, Scratch};
 use super::tile::{self, Left, multiply};
-use super::{CpuKernel, is_paired, share, vectorised};
-use crate::device::{HostView, Tensor};
+use super::{CpuKernel, share, vectorised};
+use crate::device::{DType, HostView, Tensor};
 use crate::ops::kernels::{Attention, Heads};
 
 const TILE_QUERIES: usize = 96;
@@ -35,7 +35,7 @@ struct Head<'a> {
     /// A query sees the keys before its own position plus this.
     reach: usize,
     biases: Option<&'a [f32]>,
-    paired: bool,
+    format: Format,
     scale: f32,
     /// By `Operand`.
     scales: [f32; 4],
@@ -47,6 +47,9 @@ impl CpuKernel for Attention<'_> {
         let Heads { samples, count, group, causal_offset, .. } = *self.heads;
         let [biases, lengths, scales] =
             [self.heads.biases.as_ref(), self.heads.lengths.as_ref(), self.scales].map(|own| own.map(Tensor::host));
+        // Over so few terms, rounding to integers would cost more than it saves.
+        let is_paired = self.q.dtype() == DType::BF16 && self.q.device().fast_kernels().get().packed;
+        let format = if is_paired { Format::Pairs } else { Format::Floats };
         let head = |index: usize| {
             let (sample, head) = (index / count, index % count);
             Head {
@@ -62,7 +65,7 @@ impl CpuKernel for Attention<'_> {
                 length: lengths.map_or(keys, |lengths| keys.min(lengths.row::<f32>(sample)[0] as usize)),
                 reach: causal_offset.map_or(keys, |offset| offset + 1),
                 biases: biases.map(|biases| biases.row(head)),
-                paired: is_paired(self.q),
+                format,
                 scale: self.scale(),
                 scales: [0, 1, 2, 3]
                     .map(|operand| scales.map_or(1.0, |own| own.row((operand * count + head) / group)[0])),
@@ -152,7 +155,7 @@ impl Head<'_> {
         let (q, scale) = (self.read(q, &queries), self.score_scale());
         let mut sums = vec![0.0; queries.len() * pitch];
         let (mut peaks, mut totals) = (vec![f32::MIN; queries.len()], vec![0.0; queries.len()]);
-        let ([mut keys_across, mut values], mut scores) = ([self.paired; 2].map(Right::new), Scratch::default());
+        let ([mut keys_across, mut values], mut scores) = ([self.format; 2].map(Right::new), Scratch::default());
 
         for keys in tiles(self.length, TILE_KEYS) {
             keys_across.pack_transposed(k, shifted(&keys, self.first_key), self.key_columns.clone());
@@ -212,7 +215,7 @@ impl Queries {
         let mut log_sums = vec![0.0; head.queries];
         head.log_sums.read(0, head.first_log_sum, &mut log_sums);
         let pack = |source: &HostView, rows: &Range<usize>| {
-            let mut packed = Right::new(head.paired);
+            let mut packed = Right::new(head.format);
             packed.pack(source, shifted(rows, head.first_query), head.columns.clone());
             packed
         };
@@ -235,7 +238,7 @@ fn backward(group: &[Head], [to_q, to_k, to_v, from_out]: &[HostView; 4]) {
     for head in group {
         all_queries.push(Queries::new(head, from_out));
     }
-    let [mut keys_across, mut values_across, mut keys_down] = [first.paired; 3].map(Right::new);
+    let [mut keys_across, mut values_across, mut keys_down] = [first.format; 3].map(Right::new);
     let [mut weights, mut slopes, mut k_sums, mut v_sums] = <[Scratch; 4]>::default();
 
     for keys in tiles(first.keys, TILE_KEYS) {

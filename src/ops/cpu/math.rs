@@ -5,13 +5,13 @@ use lorakiln_shaders::activation::{
 };
 
 const LANES: usize = 16;
+/// Adding this leaves the nearest whole number in the low bits.
+pub const ROUNDER: f32 = 12_582_912.0;
 
 /// `e^x` to two units in the last place; NaN stays NaN. It stops at e^-60 and e^60, since
 /// subnormal results would slow every later product down.
 #[inline(always)]
 pub fn exp(x: f32) -> f32 {
-    // Adding this leaves the nearest whole number in the low bits.
-    const ROUNDER: f32 = 12_582_912.0;
     const LN_2: (f32, f32) = (0.693_359_4, -2.121_944_4e-4);
     const SERIES: [f32; 7] = [1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0];
     let x = x.clamp(-60.0, 60.0);

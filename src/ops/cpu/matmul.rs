@@ -1,4 +1,4 @@
-//! Matmul and convolution. Operands become fp32 a block at a time, just before they are multiplied.
+//! Matmul and convolution. Operands are converted a block at a time, just before they are multiplied.
 
 use std::cell::RefCell;
 use std::ops::Range;
@@ -6,17 +6,17 @@ use std::ops::Range;
 use rayon::prelude::*;
 
 use super::math::{map, zip_with};
-use super::pack::{Right, Scratch};
+use super::pack::{Format, Right, Scratch};
 use super::tile::{self, Left};
-use super::{CpuKernel, is_paired, share, vectorised};
-use crate::device::{HostView, Tensor};
+use super::{CpuKernel, integers, share, vectorised};
+use crate::device::{DType, HostView, Tensor};
 use crate::ops::Window;
 use crate::ops::kernels::{Factor, Kernel, Matmul, Transposed};
 
 /// The largest block. Its right operand stays in L2, and a few rows of its left one in L1.
 const BLOCK_ROWS: usize = 528;
-const BLOCK_COLUMNS: usize = 128;
-const BLOCK_DEPTH: usize = 512;
+const BLOCK_COLUMNS: usize = 256;
+const BLOCK_SLOTS: usize = 256;
 /// Below this, waking another thread costs more than it saves.
 const THREADED_FLOPS: u64 = 1 << 19;
 
@@ -56,7 +56,7 @@ struct Product<'a> {
     depth: usize,
     scale: f32,
     addend_repeat: usize,
-    paired: bool,
+    format: Format,
 }
 
 impl CpuKernel for Matmul<'_> {
@@ -73,6 +73,19 @@ impl CpuKernel for Matmul<'_> {
 }
 
 impl Matmul<'_> {
+    fn format(&self) -> Format {
+        let kernels = self.a.device().fast_kernels().get();
+        if !self.frozen || self.a.dtype() != DType::BF16 || self.b.dtype() != DType::BF16 {
+            Format::Floats
+        } else if kernels.packed {
+            Format::Pairs
+        } else if kernels.integers && self.transposed != Transposed::A {
+            Format::Integers
+        } else {
+            Format::Floats
+        }
+    }
+
     fn by_blocks(&self, tap_of_b: usize) {
         let factors = Vec::from_iter(self.low_rank.iter().flat_map(|term| term.factors.each()));
         let views = factors.iter().map(|Factor { values, components, columns }| FactorView {
@@ -95,7 +108,7 @@ impl Matmul<'_> {
             depth: self.depth(),
             scale: self.scale,
             addend_repeat: self.addend_repeat(),
-            paired: self.frozen && is_paired(self.a) && is_paired(self.b),
+            format: self.format(),
         };
         let (rows, columns, strip) = (self.out.rows(), self.out.columns(), tile::strip(self.out.columns()));
         let threads = if self.flops() < THREADED_FLOPS { 1 } else { rayon::current_num_threads() };
@@ -125,7 +138,7 @@ impl Product<'_> {
         let Workspace { left, right, sums } = workspace;
         let pitch = tile::pitch(columns.len());
         let sums = sums.take(rows.len() * pitch);
-        let steps = self.depth.div_ceil(BLOCK_DEPTH);
+        let steps = self.depth.div_ceil(BLOCK_SLOTS * self.format.terms_in_a_slot());
         let tap_width = self.b.columns / self.taps;
         // The rows and the columns of `b` that a step reads, or nothing after the last.
         let of_b = |step: usize| {
@@ -138,7 +151,7 @@ impl Product<'_> {
             }
         };
         let panels = rows.len().div_ceil(tile::ROWS);
-        right.paired = self.paired;
+        right.format = self.format;
         for step in 0..self.taps * steps {
             let (b_rows, b_columns) = of_b(step);
             match self.window {
@@ -215,25 +228,28 @@ impl Product<'_> {
             }
             return Left::transposed(values, rows.len(), rows.len());
         }
-        // Neighbours in a row are pairs already.
-        let (a, terms) =
-            if self.paired { (self.a.as_pairs(), terms.start / 2..terms.end / 2) } else { (self.a, terms) };
-        let values = scratch.take(rows.len() * terms.len());
+        let (a, slots) = self.format.slots(&self.a, terms);
+        let (values, units) = scratch.take(rows.len() * (slots.len() + 1)).split_at_mut(rows.len() * slots.len());
         vectorised(
             #[inline(always)]
             || {
-                for (row, line) in rows.clone().zip(values.chunks_exact_mut(terms.len())) {
+                for (row, line) in rows.clone().zip(values.chunks_exact_mut(slots.len())) {
                     match self.window.map_or(Some(row), |window| window.source_row(row, tap)) {
                         Some(source) => {
-                            a.prefetch(source + 2 * tile::ROWS, terms.start, terms.len());
-                            a.read(source, terms.start, line);
+                            a.prefetch(source + 2 * tile::ROWS, slots.start, slots.len());
+                            a.read(source, slots.start, line);
                         }
                         None => line.fill(0.0),
                     }
                 }
+                if self.format == Format::Integers {
+                    for (line, unit) in values.chunks_exact_mut(slots.len()).zip(units.iter_mut()) {
+                        *unit = integers::round_row(line);
+                    }
+                }
             },
         );
-        Left::new(values, rows.len(), terms.len()).holding_pairs(self.paired)
+        Left::new(values, rows.len(), slots.len()).holding(self.format, units)
     }
 
     #[inline(always)]

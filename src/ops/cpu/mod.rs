@@ -4,6 +4,7 @@ mod attention;
 mod contraction;
 mod dequantise;
 mod elementwise;
+mod integers;
 mod low_rank;
 mod math;
 mod matmul;
@@ -19,7 +20,7 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
-use crate::device::{DType, Tensor};
+use crate::device::Tensor;
 
 pub trait CpuKernel {
     fn on_cpu(&self);
@@ -32,11 +33,6 @@ const TASK_VALUES: usize = 1 << 14;
 #[inline(always)]
 fn vectorised<R>(work: impl FnOnce() -> R) -> R {
     pulp::Arch::new().dispatch(work)
-}
-
-/// Whether products with `operand` use bf16 dot products.
-fn is_paired(operand: &Tensor) -> bool {
-    operand.dtype() == DType::BF16 && operand.device().fast_kernels().get().packed
 }
 
 /// Part `index` of `0..length`, cut into `parts` nearly equal parts at multiples of `grain`.

@@ -3,11 +3,36 @@
 use std::ops::Range;
 
 use super::pairs::pair;
-use super::{tile, vectorised};
+use super::{integers, tile, vectorised};
 use crate::device::HostView;
 
 /// Values in a cache line.
 const LINE: usize = 16;
+
+/// What the 32 bits of a slot hold.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Format {
+    #[default]
+    Floats,
+    /// Two neighbouring terms, from a bf16 source.
+    Pairs,
+    /// The same, rounded to 16-bit integers.
+    Integers,
+}
+
+impl Format {
+    pub fn terms_in_a_slot(self) -> usize {
+        if self == Self::Floats { 1 } else { 2 }
+    }
+
+    /// `source` and some of its columns, counted in slots. Neighbours in a row are pairs already.
+    pub fn slots<'a>(self, source: &HostView<'a>, columns: Range<usize>) -> (HostView<'a>, Range<usize>) {
+        match self {
+            Self::Floats => (*source, columns),
+            Self::Pairs | Self::Integers => (source.as_pairs(), columns.start / 2..columns.end / 2),
+        }
+    }
+}
 
 /// fp32 scratch space that starts on a cache line.
 #[derive(Default)]
@@ -37,19 +62,24 @@ pub struct Right {
     depth: usize,
     pitch: usize,
     strip: usize,
-    /// Whether to pack bf16 pairs, from a bf16 source.
-    pub paired: bool,
+    pub format: Format,
+    units: Vec<f32>,
     terms: usize,
 }
 
 impl Right {
-    pub fn new(paired: bool) -> Self {
-        Self { paired, ..Self::default() }
+    pub fn new(format: Format) -> Self {
+        Self { format, ..Self::default() }
     }
 
-    /// If it holds pairs, the terms in them.
-    pub fn paired_terms(&self) -> Option<usize> {
-        self.paired.then_some(self.terms)
+    pub fn terms(&self) -> usize {
+        self.terms
+    }
+
+    /// For integers, the value of one unit in each column.
+    #[cfg(target_arch = "x86_64")]
+    pub fn units(&self) -> &[f32] {
+        &self.units
     }
 
     /// Slots in a column.
@@ -72,9 +102,27 @@ impl Right {
 
     fn resize(&mut self, terms: usize, width: usize) {
         self.terms = terms;
-        let depth = if self.paired { terms.div_ceil(2) } else { terms };
+        self.depth = terms.div_ceil(self.format.terms_in_a_slot());
         self.strip = tile::strip(width);
-        (self.depth, self.pitch) = (depth, width.next_multiple_of(self.strip));
+        self.pitch = width.next_multiple_of(self.strip);
+    }
+
+    /// Rounds the pairs that were packed, if the format is integers.
+    fn round(&mut self) {
+        if self.format != Format::Integers {
+            return;
+        }
+        self.units.resize(self.pitch, 0.0);
+        let strips = self.values.take(self.depth * self.pitch).chunks_exact_mut(self.depth * self.strip);
+        let units = self.units.chunks_exact_mut(self.strip);
+        vectorised(
+            #[inline(always)]
+            || {
+                for (strip, units) in strips.zip(units) {
+                    integers::round_columns(strip, units);
+                }
+            },
+        );
     }
 
     /// Packs a block of `source` whose rows are the terms.
@@ -91,7 +139,7 @@ impl Right {
         find: impl Fn(usize) -> Option<usize>,
     ) {
         self.resize(rows.len(), columns.len());
-        let (depth, strip, paired) = (self.depth, self.strip, self.paired);
+        let (depth, strip, paired) = (self.depth, self.strip, self.format != Format::Floats);
         let (packed, line) = (self.values.take(depth * self.pitch), self.rows.take(self.pitch));
         line[columns.len()..].fill(0.0);
         vectorised(
@@ -126,11 +174,12 @@ impl Right {
                 }
             },
         );
+        self.round();
     }
 
     /// Packs `terms` rows of fp32, which `fill(term, zeros)` writes.
     pub fn fill(&mut self, terms: usize, width: usize, fill: impl Fn(usize, &mut [f32])) {
-        self.paired = false;
+        self.format = Format::Floats;
         self.resize(terms, width);
         let packed = self.values.take(terms * self.pitch);
         let line = self.rows.take(self.pitch);
@@ -146,8 +195,7 @@ impl Right {
     /// Packs a block of `source` whose columns are the terms. Rows past its end are zeros.
     pub fn pack_transposed(&mut self, source: &HostView, rows: Range<usize>, columns: Range<usize>) {
         self.resize(columns.len(), rows.len());
-        let (source, columns) =
-            if self.paired { (source.as_pairs(), columns.start / 2..columns.end / 2) } else { (*source, columns) };
+        let (source, columns) = self.format.slots(source, columns);
         let (depth, strip) = (self.depth, self.strip);
         let (packed, lines) = (self.values.take(depth * self.pitch), self.rows.take(8 * depth));
         let end = rows.end.min(source.rows);
@@ -163,6 +211,7 @@ impl Right {
                 }
             },
         );
+        self.round();
     }
 }
 

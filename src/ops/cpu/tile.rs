@@ -1,12 +1,12 @@
-//! The product of two blocks of fp32 values: the inner loop of matmul, convolution and attention.
+//! The product of two blocks of values: the inner loop of matmul, convolution and attention.
 
 use std::cell::RefCell;
 
 use pulp::{Arch, Simd, WithSimd};
 
-use super::pack::{Right, Scratch};
+use super::pack::{Format, Right, Scratch};
 use super::pairs::{self, round_pair};
-use super::vectorised;
+use super::{integers, vectorised};
 
 /// Rows of the result that stay in registers.
 pub const ROWS: usize = 6;
@@ -51,21 +51,23 @@ pub struct Left<'a> {
     rows: usize,
     row_step: usize,
     term_step: usize,
-    holds_pairs: bool,
+    format: Format,
+    /// For integers, the value of one unit in each row.
+    units: &'a [f32],
 }
 
 impl<'a> Left<'a> {
     pub fn new(values: &'a [f32], rows: usize, pitch: usize) -> Self {
-        Self { values, rows, row_step: pitch, term_step: 1, holds_pairs: false }
+        Self { values, rows, row_step: pitch, term_step: 1, format: Format::Floats, units: &[] }
     }
 
     /// The stored columns are its `rows`.
     pub fn transposed(values: &'a [f32], rows: usize, pitch: usize) -> Self {
-        Self { values, rows, row_step: 1, term_step: pitch, holds_pairs: false }
+        Self { values, rows, row_step: 1, term_step: pitch, format: Format::Floats, units: &[] }
     }
 
-    pub fn holding_pairs(self, holds_pairs: bool) -> Self {
-        Self { holds_pairs, ..self }
+    pub fn holding(self, format: Format, units: &'a [f32]) -> Self {
+        Self { format, units, ..self }
     }
 
     /// Its first `terms` terms as pairs of bf16.
@@ -106,12 +108,14 @@ pub fn multiply(left: Left, right: &Right, out: &mut [f32], accumulate: bool) {
     if left.rows == 0 || right.depth() == 0 {
         return;
     }
-    match right.paired_terms() {
-        None => Arch::new().dispatch(Product::new(left, right, out, accumulate)),
-        Some(_) if left.holds_pairs => pairs::multiply(Product::new(left, right, out, accumulate)),
-        Some(terms) => PAIRS.with_borrow_mut(|scratch| {
-            pairs::multiply(Product::new(left.in_pairs(terms, scratch), right, out, accumulate))
+    match (left.format, right.format) {
+        (Format::Floats, Format::Floats) => Arch::new().dispatch(Product::new(left, right, out, accumulate)),
+        (Format::Floats, Format::Pairs) => PAIRS.with_borrow_mut(|scratch| {
+            pairs::multiply(Product::new(left.in_pairs(right.terms(), scratch), right, out, accumulate))
         }),
+        (Format::Pairs, Format::Pairs) => pairs::multiply(Product::new(left, right, out, accumulate)),
+        (Format::Integers, Format::Integers) => integers::multiply(Product::new(left, right, out, accumulate)),
+        formats => unreachable!("no kernel multiplies {formats:?}"),
     }
 }
 
@@ -126,18 +130,31 @@ impl WithSimd for Product<'_> {
     type Output = ();
 
     #[inline(always)]
-    fn with_simd<S: Simd>(mut self, simd: S) {
-        self.by_strips(
-            simd,
-            #[inline(always)]
-            |left, right, sums| simd.mul_add_e_f32s(left, right, sums),
-        );
+    fn with_simd<S: Simd>(self, simd: S) {
+        self.by_strips(simd, Fp32);
     }
 }
 
-/// Multiplies two vectors, and adds the result to a third.
-pub trait MultiplyAdd<S: Simd>: Copy + Fn(S::f32s, S::f32s, S::f32s) -> S::f32s {}
-impl<S: Simd, F: Copy + Fn(S::f32s, S::f32s, S::f32s) -> S::f32s> MultiplyAdd<S> for F {}
+/// What the inner loop does with the bits in its vectors.
+pub trait Arithmetic<S: Simd>: Copy {
+    fn multiply_add(self, simd: S, left: S::f32s, right: S::f32s, sums: S::f32s) -> S::f32s;
+
+    /// The sums in fp32, given their row and their place in it.
+    #[inline(always)]
+    fn finish(self, _simd: S, sums: S::f32s, _row: usize, _vector: usize) -> S::f32s {
+        sums
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Fp32;
+
+impl<S: Simd> Arithmetic<S> for Fp32 {
+    #[inline(always)]
+    fn multiply_add(self, simd: S, left: S::f32s, right: S::f32s, sums: S::f32s) -> S::f32s {
+        simd.mul_add_e_f32s(left, right, sums)
+    }
+}
 
 impl<'a> Product<'a> {
     fn new(left: Left<'a>, right: &'a Right, out: &'a mut [f32], accumulate: bool) -> Self {
@@ -145,18 +162,24 @@ impl<'a> Product<'a> {
         Self { left, right, out, accumulate }
     }
 
+    /// For integers, the value of one unit in each row, and in each column.
+    #[cfg(target_arch = "x86_64")]
+    pub fn units(&self) -> (&'a [f32], &'a [f32]) {
+        (self.left.units, self.right.units())
+    }
+
     #[inline(always)]
-    pub fn by_strips<S: Simd>(&mut self, simd: S, step: impl MultiplyAdd<S>) {
+    pub fn by_strips<S: Simd>(mut self, simd: S, arithmetic: impl Arithmetic<S>) {
         match self.right.strip() / S::F32_LANES {
-            1 => self.by_rows::<S, 1>(simd, step),
-            2 => self.by_rows::<S, 2>(simd, step),
-            4 => self.by_rows::<S, 4>(simd, step),
-            _ => self.by_rows::<S, 8>(simd, step),
+            1 => self.by_rows::<S, 1>(simd, arithmetic),
+            2 => self.by_rows::<S, 2>(simd, arithmetic),
+            4 => self.by_rows::<S, 4>(simd, arithmetic),
+            _ => self.by_rows::<S, 8>(simd, arithmetic),
         }
     }
 
     #[inline(always)]
-    fn by_rows<S: Simd, const V: usize>(&mut self, simd: S, step: impl MultiplyAdd<S>) {
+    fn by_rows<S: Simd, const V: usize>(&mut self, simd: S, arithmetic: impl Arithmetic<S>) {
         for (index, strip) in self.right.strips().enumerate() {
             let strip = S::as_simd_f32s(strip).0.as_chunks::<V>().0;
             let column = index * V * S::F32_LANES;
@@ -164,12 +187,12 @@ impl<'a> Product<'a> {
             while row < self.left.rows {
                 // A last tile of one or two rows would wait on its own sums, so eight rows go as four and four.
                 row += match self.left.rows - row {
-                    1 => self.in_registers::<S, 1, V>(simd, step, row, column, strip),
-                    2 => self.in_registers::<S, 2, V>(simd, step, row, column, strip),
-                    3 => self.in_registers::<S, 3, V>(simd, step, row, column, strip),
-                    4 | 7 | 8 => self.in_registers::<S, 4, V>(simd, step, row, column, strip),
-                    5 => self.in_registers::<S, 5, V>(simd, step, row, column, strip),
-                    _ => self.in_registers::<S, ROWS, V>(simd, step, row, column, strip),
+                    1 => self.in_registers::<S, 1, V>(simd, arithmetic, row, column, strip),
+                    2 => self.in_registers::<S, 2, V>(simd, arithmetic, row, column, strip),
+                    3 => self.in_registers::<S, 3, V>(simd, arithmetic, row, column, strip),
+                    4 | 7 | 8 => self.in_registers::<S, 4, V>(simd, arithmetic, row, column, strip),
+                    5 => self.in_registers::<S, 5, V>(simd, arithmetic, row, column, strip),
+                    _ => self.in_registers::<S, ROWS, V>(simd, arithmetic, row, column, strip),
                 };
             }
         }
@@ -180,29 +203,32 @@ impl<'a> Product<'a> {
     fn in_registers<S: Simd, const R: usize, const V: usize>(
         &mut self,
         simd: S,
-        step: impl MultiplyAdd<S>,
+        arithmetic: impl Arithmetic<S>,
         row: usize,
         column: usize,
         strip: &[[S::f32s; V]],
     ) -> usize {
         let Left { values, row_step, term_step, .. } = self.left;
         let mut sums = [[simd.splat_f32s(0.0); V]; R];
-        let mut terms = values.as_ptr().wrapping_add(row * row_step);
+        // Seen through, the rows' addresses are added up again for each term.
+        let starts: [_; R] = std::hint::black_box(std::array::from_fn(|r| values[(row + r) * row_step..].as_ptr()));
+        let mut term = 0;
         for right in strip {
-            for (r, sums) in sums.iter_mut().enumerate() {
+            for r in 0..R {
                 // SAFETY: `new` checked the last row's last term. A check here would halve the speed.
-                let factor = simd.splat_f32s(unsafe { *terms.add(r * row_step) });
+                let factor = simd.splat_f32s(unsafe { *starts[r].add(term) });
                 for v in 0..V {
-                    sums[v] = step(factor, right[v], sums[v]);
+                    sums[r][v] = arithmetic.multiply_add(simd, factor, right[v], sums[r][v]);
                 }
             }
-            terms = terms.wrapping_add(term_step);
+            term += term_step;
         }
         let pitch = self.right.pitch();
-        for (r, sums) in sums.into_iter().enumerate() {
+        for r in 0..R {
             let out = S::as_mut_simd_f32s(&mut self.out[(row + r) * pitch + column..][..V * S::F32_LANES]).0;
             for v in 0..V {
-                out[v] = if self.accumulate { simd.add_f32s(out[v], sums[v]) } else { sums[v] };
+                let sums = arithmetic.finish(simd, sums[r][v], row + r, column / S::F32_LANES + v);
+                out[v] = if self.accumulate { simd.add_f32s(out[v], sums) } else { sums };
             }
         }
         R
