@@ -24,7 +24,7 @@ def photo(size: tuple[int, int]) -> bytes:
 
 
 def write_dataset(folder: Path, count: int, size: tuple[int, int]) -> None:
-    """The pictures are hard links, which need no room; each is still read and decoded."""
+    """The images are hard links, which need no room; each is still read and decoded."""
     folder.mkdir()
     (folder / "0.jpg").write_bytes(photo(size))
     for index in range(count):

@@ -18,13 +18,17 @@
 #![warn(missing_docs)]
 
 mod adapters;
+mod cache;
 mod cli;
+mod components;
 mod config;
 mod data;
 mod device;
 mod error;
+mod events;
+mod families;
 mod library;
-mod models;
+mod networks;
 mod nn;
 mod ops;
 mod optim;
@@ -34,6 +38,7 @@ mod random;
 mod replicas;
 mod report;
 mod sample;
+mod stamp;
 #[cfg(test)]
 mod testing;
 mod text_file;
@@ -42,7 +47,8 @@ mod weights;
 
 pub use adapters::formula::{Layer, Matrix, Start};
 pub use cli::run;
-pub use library::{Error, ErrorKind, Observer, Trained, Training};
+pub use events::Command;
+pub use library::{Error, ErrorKind, Observer, Step, Trained, Training};
 // Only so that its documentation can prove what does not compile.
 #[doc(hidden)]
 pub use precision::Trainable;

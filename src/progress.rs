@@ -1,33 +1,59 @@
-//! How long work tells the user what it is doing. Only `cli` prints.
+//! The listener that long work sends its events to. Only `cli` prints.
 
 use std::cell::{Cell, RefCell};
+use std::collections::BTreeSet;
 use std::ffi::OsStr;
 
-pub trait Progress {
-    /// A fact worth a line.
-    fn note(&self, text: &str);
-    fn warn(&self, text: &str);
-    /// Starts a phase of `total` units of work, or of unknown length.
-    fn begin(&self, phase: &str, total: Option<usize>);
-    /// One more unit is done; `detail` is shown beside the count.
-    fn advance(&self, detail: &str);
-    /// Changes what is shown beside the count.
-    fn show(&self, _detail: &str) {}
+use crate::events::{Command, Event};
 
-    /// Whether the user has asked to stop. From the first call on, the caller must heed it.
-    fn should_stop(&self) -> bool {
-        false
+pub trait Progress {
+    fn send(&self, event: Event);
+
+    /// The next command for the run, if one waits.
+    fn command(&self) -> Option<Command> {
+        None
+    }
+
+    fn note(&self, text: &str) {
+        self.send(Event::Note(text));
+    }
+
+    fn warn(&self, text: &str) {
+        self.send(Event::Warning(text));
+    }
+
+    fn begin(&self, name: &str, total: Option<usize>) {
+        self.send(Event::Phase { name, total });
+    }
+
+    fn advance(&self, detail: &str) {
+        self.send(Event::Advanced(detail));
     }
 }
 
-/// For work that is only rehearsed.
+/// The commands that have come, and that have not been carried out.
+#[derive(Default)]
+pub struct Commands(RefCell<BTreeSet<Command>>);
+
+impl Commands {
+    pub fn receive(&self, from: &dyn Progress) {
+        while from.command().is_some_and(|command| self.0.borrow_mut().insert(command)) {}
+    }
+
+    pub fn has(&self, command: Command) -> bool {
+        self.0.borrow().contains(&command)
+    }
+
+    pub fn take(&self, command: Command) -> bool {
+        self.0.borrow_mut().remove(&command)
+    }
+}
+
+/// For work that is only run on the meta device.
 pub struct Silent;
 
 impl Progress for Silent {
-    fn note(&self, _: &str) {}
-    fn warn(&self, _: &str) {}
-    fn begin(&self, _: &str, _: Option<usize>) {}
-    fn advance(&self, _: &str) {}
+    fn send(&self, _: Event) {}
 }
 
 /// For work in the middle of a phase. It is shown beside that phase's count.
@@ -44,24 +70,20 @@ impl<'a> Aside<'a> {
 }
 
 impl Progress for Aside<'_> {
-    fn note(&self, text: &str) {
-        self.outer.note(text);
-    }
-
-    fn warn(&self, text: &str) {
-        self.outer.warn(text);
-    }
-
-    fn begin(&self, phase: &str, total: Option<usize>) {
-        self.outer.show(phase);
-        self.phase.replace((phase.to_owned(), total.unwrap_or(0)));
-        self.done.set(0);
-    }
-
-    fn advance(&self, _: &str) {
-        let (phase, total) = &*self.phase.borrow();
-        self.done.update(|done| done + 1);
-        self.outer.show(&format!("{phase} {}/{total}", self.done.get()));
+    fn send(&self, event: Event) {
+        match event {
+            Event::Phase { name, total } => {
+                self.outer.send(Event::Detail(name));
+                self.phase.replace((name.to_owned(), total.unwrap_or(0)));
+                self.done.set(0);
+            }
+            Event::Advanced(_) => {
+                let (phase, total) = &*self.phase.borrow();
+                self.done.update(|done| done + 1);
+                self.outer.send(Event::Detail(&format!("{phase} {}/{total}", self.done.get())));
+            }
+            other => self.outer.send(other),
+        }
     }
 }
 

@@ -30,6 +30,7 @@ pub enum Purpose {
     Wildcard = 24,
     TagOrder = 25,
     TagDropout = 26,
+    CaptionVariant = 27,
     NewTokens = 30,
 }
 

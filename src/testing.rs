@@ -43,7 +43,8 @@ pub fn gpu() -> Device {
 pub fn copy_folder(from: &Path, to: &Path) {
     fs::create_dir_all(to).unwrap();
     for entry in fs::read_dir(from).unwrap().map(Result::unwrap) {
-        let (from, to) = (entry.path(), to.join(entry.file_name()));
+        let from = entry.path();
+        let to = to.join(entry.file_name());
         if from.is_dir() { copy_folder(&from, &to) } else { _ = fs::copy(from, to).unwrap() }
     }
 }
@@ -57,7 +58,8 @@ pub fn fixture(name: &str) -> Weights {
 }
 
 pub fn options(toml: &str) -> Options {
-    let (mut given, mut problems) = (Given::default(), Problems::default());
+    let mut given = Given::default();
+    let mut problems = Problems::default();
     given.add_toml("network_dim = 4", "the usual").unwrap();
     given.add_toml(toml, "the test").unwrap();
     let (options, warnings) = given.options(&mut problems);

@@ -8,7 +8,8 @@ use crate::error::{Error, Result};
 
 /// UTF-8, or UTF-16 with its mark. `kind` says what the file should be.
 pub fn read(path: &Path, kind: &str, most_megabytes: u64) -> Result<String> {
-    let (mut bytes, limit) = (Vec::new(), most_megabytes << 20);
+    let mut bytes = Vec::new();
+    let limit = most_megabytes << 20;
     let read = File::open(path).and_then(|file| file.take(limit + 1).read_to_end(&mut bytes));
     if read.map_err(|cause| Error::unreadable(path, cause))? as u64 > limit {
         return Err(Error::input(format!(

@@ -20,12 +20,12 @@ TRAINING_PICTURES, UNSEEN_PICTURES = 600, 100
 
 def write_pairs(folder: Path, count: int, rng: random.Random) -> None:
     """The captions name a shape and its colours. Only the edges say where it and its marks are."""
-    for part in ("pictures", "edges"):
+    for part in ("images", "edges"):
         (folder / part).mkdir(parents=True, exist_ok=True)
     for number in range(count):
         scene = scenes.shape_scene(rng, marked=True, jitter=0.1)
-        scene.picture.save(folder / f"pictures/{number}.png")
-        (folder / f"pictures/{number}.txt").write_text(scene.caption)
+        scene.picture.save(folder / f"images/{number}.png")
+        (folder / f"images/{number}.txt").write_text(scene.caption)
         edges = scene.picture.filter(ImageFilter.FIND_EDGES).convert("L")
         # The filter only copies the outermost pixels.
         edges = ImageOps.expand(ImageOps.crop(edges, 1), 1)
@@ -34,7 +34,7 @@ def write_pairs(folder: Path, count: int, rng: random.Random) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="where the pictures and the results go")
+    parser.add_argument("folder", type=Path, help="where the images and the results go")
     parser.add_argument("--lorakiln", default="lorakiln", help="the program")
     parser.add_argument("--backend", default="auto")
     parser.add_argument("--kinds", nargs="+", default=["controlnet", "lllite"])
@@ -47,10 +47,10 @@ def main() -> None:
         other = (number + 1) % UNSEEN_PICTURES
         shutil.copy(folder / f"unseen/edges/{other}.png", folder / f"unseen/shuffled/{number}.png")
 
-    def train(kind: str, output: str, pictures: str, controls: str, *flags: str) -> dict:
+    def train(kind: str, output: str, images: str, controls: str, *flags: str) -> dict:
         paths = {
             "pretrained_model_name_or_path": HERE.parent / "demo/base.safetensors",
-            "train_data_dir": folder / pictures,
+            "train_data_dir": folder / images,
             "conditioning_data_dir": folder / controls,
             "output_dir": folder / output,
         }
@@ -70,13 +70,13 @@ def main() -> None:
         start = "--network_weights" if kind == "lllite" else "--controlnet_model_name_or_path"
         flags = [f"{start}={adapter}", "--max_train_steps=1", "--learning_rate=1e-30"]
         flags += ["--validation_split=0.9", "--min_snr_gamma=0"]
-        outcome = train(kind, f"{kind}-{controls}", "unseen/pictures", f"unseen/{controls}", *flags)
+        outcome = train(kind, f"{kind}-{controls}", "unseen/images", f"unseen/{controls}", *flags)
         return outcome["best"]["validation_loss"]
 
     for kind in arguments.kinds:
-        previews = ["--validation_prompt", (folder / "unseen/pictures/0.txt").read_text()]
+        previews = ["--validation_prompt", (folder / "unseen/images/0.txt").read_text()]
         previews += ["--validation_image", str(folder / "unseen/edges/0.png")]
-        adapter = train(kind, kind, "training/pictures", "training/edges", *previews)["adapter"]
+        adapter = train(kind, kind, "training/images", "training/edges", *previews)["adapter"]
         right, shuffled = (unseen_loss(kind, adapter, controls) for controls in ("edges", "shuffled"))
         print(f"{kind}: {right:.4f} right, {shuffled:.4f} shuffled: {1 - right / shuffled:.0%} lower")
 

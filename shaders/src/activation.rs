@@ -44,7 +44,7 @@ pub const LEAST_SQUARE: f32 = 1e-14;
 fn gate(x: Quad<f32>, #[comptime] kind: Activation) -> (Quad<f32>, Quad<f32>) {
     let one = splat(1.0f32);
     let mut value = one;
-    let mut slope = splat(0.0f32);
+    let mut gate_derivative = splat(0.0f32);
     if comptime![kind == Activation::Gelu] {
         let bell = (x * x * splat(-0.5f32)).exp();
         let t = one / fma(x.abs(), splat(NORMAL_TAIL_STRETCH), one);
@@ -54,23 +54,24 @@ fn gate(x: Quad<f32>, #[comptime] kind: Activation) -> (Quad<f32>, Quad<f32>) {
             tail = (tail + splat(comptime![NORMAL_TAIL[i]])) * t;
         }
         value = select_many(x.less_than(&splat(0.0f32)), tail * bell, one - tail * bell);
-        slope = bell * splat(NORMAL_PEAK);
+        gate_derivative = bell * splat(NORMAL_PEAK);
     } else if comptime![kind == Activation::InverseRoot] {
         let square = max(x, splat(LEAST_SQUARE));
         value = square.inverse_sqrt() / square;
-        slope = value / square * splat(-1.5f32);
+        gate_derivative = value / square * splat(-1.5f32);
     } else if comptime![kind == Activation::TanhGelu] {
-        let (linear, cubic) = (splat(comptime![TANH_GELU[0]]), x * x * splat(comptime![TANH_GELU[1]]));
+        let linear = splat(comptime![TANH_GELU[0]]);
+        let cubic = x * x * splat(comptime![TANH_GELU[1]]);
         value = one / (one + min(-x * (linear + cubic), splat(80.0f32)).exp());
-        slope = value * (one - value) * fma(cubic, splat(3.0f32), linear);
+        gate_derivative = value * (one - value) * fma(cubic, splat(3.0f32), linear);
     } else if comptime![kind == Activation::Relu] {
         value = select_many(x.greater_than(&splat(0.0f32)), one, splat(0.0f32));
     } else if comptime![kind != Activation::Identity] {
         let steepness = splat(comptime![if kind == Activation::Silu { 1.0 } else { QUICK_GELU_SLOPE }]);
         value = one / (one + min(-x * steepness, splat(80.0f32)).exp());
-        slope = value * (one - value) * steepness;
+        gate_derivative = value * (one - value) * steepness;
     }
-    (value, slope)
+    (value, gate_derivative)
 }
 
 #[cube]
@@ -94,8 +95,8 @@ pub(crate) fn derivative(x: Quad<f32>, #[comptime] kind: Activation) -> Quad<f32
         let value = hyperbolic_tangent(x);
         splat(1.0f32) - value * value
     } else {
-        let (value, slope) = gate(x, kind);
-        fma(x, slope, value)
+        let (value, gate_derivative) = gate(x, kind);
+        fma(x, gate_derivative, value)
     }
 }
 

@@ -15,10 +15,10 @@ pub const RATIOS: usize = (24 << (23 - RATIO_SHIFT)) + 1;
 
 #[derive(CubeLaunch, CubeType)]
 pub struct Update {
-    /// A row a block: first quad, quads, cohort. They are whole numbers, exact in fp32.
+    /// A row a block: first quad, quads, parameter group. They are whole numbers, exact in fp32.
     pub blocks: Matrix<f32>,
-    /// A row a cohort: 1 if it moves, decay factor, step size, second moment's correction.
-    pub cohorts: Matrix<f32>,
+    /// A row a group: 1 if it moves, decay factor, step size, second moment's correction.
+    pub param_groups: Matrix<f32>,
     pub gradients: Matrix<f32>,
     pub gradient_scale: f32,
     pub beta1: f32,
@@ -28,15 +28,15 @@ pub struct Update {
 
 #[cube]
 impl Update {
-    fn cohort(&self) -> Quad<f32> {
-        self.cohorts.get(self.blocks.get(CUBE_POS, 0usize).extract(2usize) as usize, 0usize)
+    fn param_group(&self) -> Quad<f32> {
+        self.param_groups.get(self.blocks.get(CUBE_POS, 0usize).extract(2usize) as usize, 0usize)
     }
 
     /// Whether this unit has a quad to update, and which.
     fn own_quad(&self) -> (bool, usize) {
         let block = self.blocks.get(CUBE_POS, 0usize);
         let inside = (UNIT_POS as f32) < block.extract(1usize);
-        let moves = inside && self.cohort().extract(0usize) != 0.0f32;
+        let moves = inside && self.param_group().extract(0usize) != 0.0f32;
         (moves, block.extract(0usize) as usize + UNIT_POS as usize)
     }
 
@@ -48,13 +48,13 @@ impl Update {
         mean: Quad<f32>,
         square: Quad<f32>,
     ) -> (Quad<f32>, Quad<f32>) {
-        let cohort = self.cohort();
+        let param_group = self.param_group();
         let gradient = self.gradients.get(0usize, quad) * splat(self.gradient_scale);
         let mean = mean * splat(self.beta1) + gradient * splat(1.0f32 - self.beta1);
         let square = square * splat(self.beta2) + gradient * gradient * splat(1.0f32 - self.beta2);
-        let spread = square.sqrt() * splat(cohort.extract(3usize)) + splat(self.epsilon);
-        let decayed = values.get(0usize, quad) * splat(cohort.extract(1usize));
-        values.set(0usize, quad, decayed - mean / spread * splat(cohort.extract(2usize)));
+        let spread = square.sqrt() * splat(param_group.extract(3usize)) + splat(self.epsilon);
+        let decayed = values.get(0usize, quad) * splat(param_group.extract(1usize));
+        values.set(0usize, quad, decayed - mean / spread * splat(param_group.extract(2usize)));
         (mean, square)
     }
 }

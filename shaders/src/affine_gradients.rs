@@ -19,7 +19,8 @@ pub fn affine_gradients<E: Float>(
     #[define(E)] _type: ElemType,
 ) {
     let (run, quad) = own_place(normal.width);
-    let (gain, bias) = (affine.get(0usize, quad), affine.get(1usize, quad));
+    let gain = affine.get(0usize, quad);
+    let bias = affine.get(1usize, quad);
     let mut to_gain = splat(0.0f32);
     let mut to_bias = splat(0.0f32);
     for row in run * RUN..(run + 1) * RUN {

@@ -92,7 +92,7 @@ pub fn attention<E: Float, O: Float>(
     let first_query = (heads.first_tile + CUBE_POS_X as usize) * comptime![tiling.rows()];
     let mut left = Shared::<[Quad<E>]>::new_slice(comptime![tiling.rows() * tiling.left_pitch()]);
     let mut right = Shared::<[Quad<E>]>::new_slice(SIDE * SIDE_QUADS);
-    // One figure from each of the units that share a row.
+    // One statistic from each of the units that share a row.
     let mut shares = Shared::<[f32]>::new_slice(comptime![tiling.rows() * UNITS_ACROSS]);
     let share = UNIT_POS as usize % UNITS_ACROSS;
 

@@ -48,7 +48,8 @@ pub fn contraction(
     #[comptime] split: usize,
 ) {
     let unit = UNIT_POS as usize;
-    let (result, part) = ((CUBE_POS * UNITS + unit) / split, unit % split);
+    let result = (CUBE_POS * UNITS + unit) / split;
+    let part = unit % split;
     let (a_first, b_first, place) = offsets(kept, result);
     let mut sum = 0.0f32;
     if result < results {

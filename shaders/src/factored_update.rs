@@ -6,8 +6,8 @@ use crate::UNITS;
 use crate::matrix::Matrix;
 use crate::reduce::cube_sum;
 
-/// What stays the same for every cohort.
-#[derive(CubeLaunch, CubeType)]
+/// The settings of Adafactor or, with `confidence`, of CAME.
+#[derive(Clone, Copy, CubeLaunch, CubeType)]
 pub struct Factoring {
     pub gradient_scale: f32,
     pub epsilon: f32,
@@ -17,8 +17,9 @@ pub struct Factoring {
     pub decay: f32,
     pub beta1: f32,
     pub beta3: f32,
-    /// 1 to scale the rate by the matrix's own size, else 0.
-    pub by_size: f32,
+    /// Scale the learning rate by each matrix's own size.
+    #[cube(comptime)]
+    pub by_size: bool,
     #[cube(comptime)]
     pub momentum: bool,
     #[cube(comptime)]
@@ -89,8 +90,8 @@ impl Place {
 
     /// The inverse root of the square that the averages expect at `index`.
     fn weight(&self, averages: &mut [f32], first: usize, mean: f32, index: usize) -> f32 {
-        let (row, column) =
-            (averages[first + index / self.columns], averages[first + self.rows + index % self.columns]);
+        let row = averages[first + index / self.columns];
+        let column = averages[first + self.rows + index % self.columns];
         (row / mean).inverse_sqrt() * column.inverse_sqrt()
     }
 }
@@ -103,32 +104,37 @@ fn barrier() {
 }
 
 /// One cube updates one row of `matrices`: first value, rows, columns, pitch, then first average
-/// and cohort. A row of `cohorts` holds 1 if it moves, the rate and beta2. The gradients are used up.
+/// and parameter group. A row of `param_groups` holds 1 if it moves, the learning rate and beta2. The gradients are used up.
 #[cube(launch_unchecked)]
 pub fn factored_update(
     matrices: &Matrix<f32>,
-    cohorts: &Matrix<f32>,
+    param_groups: &Matrix<f32>,
     values: &mut [f32],
     gradients: &mut [f32],
     averages: &mut [f32],
     momenta: &mut [f32],
     with: &Factoring,
 ) {
-    let (head, tail) = (matrices.get(CUBE_POS, 0usize), matrices.get(CUBE_POS, 1usize));
-    let cohort = cohorts.get(tail.extract(1usize) as usize, 0usize);
+    let head = matrices.get(CUBE_POS, 0usize);
+    let tail = matrices.get(CUBE_POS, 1usize);
+    let param_group = param_groups.get(tail.extract(1usize) as usize, 0usize);
     // A matrix that rests has no rows, so that every unit still reaches every barrier.
-    let moves = cohort.extract(0usize) != 0.0f32;
+    let moves = param_group.extract(0usize) != 0.0f32;
     let place = Place {
         start: head.extract(0usize) as usize,
         rows: select(moves, head.extract(1usize) as usize, 0usize),
         columns: select(moves, head.extract(2usize) as usize, 0usize),
         pitch: head.extract(3usize) as usize,
     };
-    let (first, count) = (tail.extract(0usize) as usize, place.rows * place.columns);
+    let first = tail.extract(0usize) as usize;
+    let count = place.rows * place.columns;
 
-    let size = max(place.root_mean_square(values), with.second_epsilon);
-    let rate = cohort.extract(1usize) * select(with.by_size != 0.0f32, size, 1.0f32);
-    let mean = place.average(gradients, with.gradient_scale, averages, first, cohort.extract(2usize), with.epsilon);
+    let mut lr = param_group.extract(1usize);
+    if comptime![with.by_size] {
+        lr *= max(place.root_mean_square(values), with.second_epsilon);
+    }
+    let mean =
+        place.average(gradients, with.gradient_scale, averages, first, param_group.extract(2usize), with.epsilon);
     for index in range_stepped(UNIT_POS as usize, count, UNITS) {
         gradients[place.at(index)] *= with.gradient_scale * place.weight(averages, first, mean, index);
     }
@@ -141,12 +147,12 @@ pub fn factored_update(
             momenta[at] = with.beta1 * momenta[at] + (1.0f32 - with.beta1) * step;
             gradients[at] = step - momenta[at];
         } else {
-            step *= rate;
+            step *= lr;
             if comptime![with.momentum] {
                 step = with.beta1 * momenta[at] + (1.0f32 - with.beta1) * step;
                 momenta[at] = step;
             }
-            values[at] -= with.decay * rate * values[at] + step;
+            values[at] -= with.decay * lr * values[at] + step;
         }
     }
     if comptime![with.confidence] {
@@ -155,7 +161,7 @@ pub fn factored_update(
         let mean = place.average(gradients, 1.0f32, averages, second, with.beta3, with.second_epsilon);
         for index in range_stepped(UNIT_POS as usize, count, UNITS) {
             let at = place.at(index);
-            values[at] -= rate * (with.decay * values[at] + momenta[at] * place.weight(averages, second, mean, index));
+            values[at] -= lr * (with.decay * values[at] + momenta[at] * place.weight(averages, second, mean, index));
         }
     }
 }

@@ -1,7 +1,7 @@
 //! Group normalisation with its activation, and the gradient of both.
 //!
-//! Each direction takes three launches: figures for runs of pixels, figures for groups, and the
-//! result. Figures come in pairs of rows, with a column for each channel.
+//! Each direction takes three launches: statistics for runs of pixels, statistics for groups, and the
+//! result. Statistics come in pairs of rows, with a column for each channel.
 
 use cubecl::prelude::*;
 
@@ -23,7 +23,7 @@ fn rows_of_run(run: usize, pixels: usize) -> (usize, usize) {
 
 /// Writes each run's mean, and its sum of squares about that mean.
 #[cube(launch_unchecked)]
-pub fn run_moments<E: Float>(x: &Matrix<E>, figures: &mut Matrix<f32>, pixels: usize, #[define(E)] _type: ElemType) {
+pub fn run_moments<E: Float>(x: &Matrix<E>, statistics: &mut Matrix<f32>, pixels: usize, #[define(E)] _type: ElemType) {
     let (run, quad) = own_place(x.width);
     let (first, count) = rows_of_run(run, pixels);
     // Sums about a typical value do not cancel.
@@ -36,8 +36,8 @@ pub fn run_moments<E: Float>(x: &Matrix<E>, figures: &mut Matrix<f32>, pixels: u
         squares = fma(value, value, squares);
     }
     let mean = sum / splat(count as f32);
-    figures.set(run * 2, quad, pivot + mean);
-    figures.set(run * 2 + 1, quad, squares - sum * mean);
+    statistics.set(run * 2, quad, pivot + mean);
+    statistics.set(run * 2 + 1, quad, squares - sum * mean);
 }
 
 /// Merges the runs of a group. Launch (groups, samples) cubes.
@@ -45,7 +45,7 @@ pub fn run_moments<E: Float>(x: &Matrix<E>, figures: &mut Matrix<f32>, pixels: u
 /// With `moments` it writes the mean and the inverse deviation; without, two plain means.
 #[cube(launch_unchecked)]
 pub fn merge_runs(
-    figures: &[f32],
+    statistics: &[f32],
     merged: &mut [f32],
     pixels: usize,
     channels: usize,
@@ -53,7 +53,8 @@ pub fn merge_runs(
     #[comptime] moments: bool,
 ) {
     let size = channels / CUBE_COUNT_X as usize;
-    let (sample, first_channel) = (CUBE_POS_Y as usize, CUBE_POS_X as usize * size);
+    let sample = CUBE_POS_Y as usize;
+    let first_channel = CUBE_POS_X as usize * size;
     let runs = pixels.div_ceil(RUN);
     let values = (pixels * size) as f32;
 
@@ -61,7 +62,7 @@ pub fn merge_runs(
     for i in range_stepped(UNIT_POS as usize, runs * size, UNITS) {
         let run = sample * runs + i / size;
         let (_, count) = rows_of_run(run, pixels);
-        sum += figures[run * 2 * channels + first_channel + i % size] * count as f32;
+        sum += statistics[run * 2 * channels + first_channel + i % size] * count as f32;
     }
     let mean = cube_sum(sum, UNITS) / values;
 
@@ -69,10 +70,10 @@ pub fn merge_runs(
     for i in range_stepped(UNIT_POS as usize, runs * size, UNITS) {
         let run = sample * runs + i / size;
         let at = run * 2 * channels + first_channel + i % size;
-        second_sum += figures[at + channels];
+        second_sum += statistics[at + channels];
         if moments {
             let (_, count) = rows_of_run(run, pixels);
-            second_sum += (figures[at] - mean) * (figures[at] - mean) * count as f32;
+            second_sum += (statistics[at] - mean) * (statistics[at] - mean) * count as f32;
         }
     }
     let mut second = cube_sum(second_sum, UNITS) / values;
@@ -112,7 +113,7 @@ impl Normaliser {
     }
 
     /// The derivative of the result by the normalised value.
-    fn slope(&self, normal: Quad<f32>, quad: usize) -> Quad<f32> {
+    fn chain_factor(&self, normal: Quad<f32>, quad: usize) -> Quad<f32> {
         derivative(self.shifted(normal, quad), comptime![self.activation]) * self.affine.get(0usize, quad)
     }
 }
@@ -130,7 +131,7 @@ pub fn run_gradients<E: Float>(
     x: &Matrix<E>,
     norm: &Normaliser,
     out_gradient: &Matrix<E>,
-    figures: &mut Matrix<f32>,
+    statistics: &mut Matrix<f32>,
     #[define(E)] _type: ElemType,
 ) {
     let (run, quad) = own_place(x.width);
@@ -139,15 +140,15 @@ pub fn run_gradients<E: Float>(
     let mut weighted = splat(0.0f32);
     for row in first..first + count {
         let normal = norm.normal(x.get(row, quad), first, quad);
-        let incoming = out_gradient.get(row, quad) * norm.slope(normal, quad);
+        let incoming = out_gradient.get(row, quad) * norm.chain_factor(normal, quad);
         sum += incoming;
         weighted = fma(incoming, normal, weighted);
     }
-    figures.set(run * 2, quad, sum / splat(count as f32));
-    figures.set(run * 2 + 1, quad, weighted);
+    statistics.set(run * 2, quad, sum / splat(count as f32));
+    statistics.set(run * 2 + 1, quad, weighted);
 }
 
-/// `means` holds the merged figures of `run_gradients`.
+/// `means` holds the merged statistics of `run_gradients`.
 #[cube(launch_unchecked)]
 pub fn group_norm_backward<E: Float>(
     x: &Matrix<E>,
@@ -160,7 +161,7 @@ pub fn group_norm_backward<E: Float>(
     let (row, quad) = own_place(x.width);
     let pair = row / norm.pixels * 2;
     let normal = norm.normal(x.get(row, quad), row, quad);
-    let incoming = out_gradient.get(row, quad) * norm.slope(normal, quad);
+    let incoming = out_gradient.get(row, quad) * norm.chain_factor(normal, quad);
     let centred = incoming - means.get(pair, quad) - normal * means.get(pair + 1, quad);
     gradient.set(row, quad, centred * norm.inverse_deviation(row, quad));
 }

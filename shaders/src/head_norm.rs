@@ -7,21 +7,21 @@ use crate::reduce::cube_sum;
 
 pub const UNITS: usize = 32;
 
-/// Turns each pair of `value` by the cosine and sine in its place in `turns`; back, if `sign` is -1.
+/// Rotates each pair of `value` by the cosine and sine in its place in `rope`; back, if `sign` is -1.
 #[cube]
-fn turn(value: Quad<f32>, turns: &Matrix<f32>, row: usize, quad: usize, sign: f32) -> Quad<f32> {
-    let angles = turns.get(row, quad);
-    let mut turned = splat(0.0f32);
+fn rotation(value: Quad<f32>, rope: &Matrix<f32>, row: usize, quad: usize, sign: f32) -> Quad<f32> {
+    let angles = rope.get(row, quad);
+    let mut rotated = splat(0.0f32);
     #[unroll]
     for pair in 0..2usize {
         let first = comptime![pair * 2];
         let second = comptime![pair * 2 + 1];
         let cosine = angles.extract(first);
         let sine = angles.extract(second) * sign;
-        turned.insert(first, value.extract(first) * cosine - value.extract(second) * sine);
-        turned.insert(second, value.extract(second) * cosine + value.extract(first) * sine);
+        rotated.insert(first, value.extract(first) * cosine - value.extract(second) * sine);
+        rotated.insert(second, value.extract(second) * cosine + value.extract(first) * sine);
     }
-    turned
+    rotated
 }
 
 /// A row of `x` is `query_width` quads of queries, and then keys and values of one width. A group is as wide as
@@ -31,7 +31,7 @@ fn turn(value: Quad<f32>, turns: &Matrix<f32>, row: usize, quad: usize, sign: f3
 pub fn head_norm<E: Float>(
     x: &Matrix<E>,
     gains: &Matrix<f32>,
-    turns: &Matrix<f32>,
+    rope: &Matrix<f32>,
     out_gradient: &Matrix<E>,
     out: &mut Matrix<E>,
     query_width: usize,
@@ -58,7 +58,7 @@ pub fn head_norm<E: Float>(
         let value = x.get(row, first + quad);
         squares = fma(value, value, squares);
         if backward {
-            let incoming = turn(out_gradient.get(row, first + quad), turns, row, quad, -1.0f32);
+            let incoming = rotation(out_gradient.get(row, first + quad), rope, row, quad, -1.0f32);
             weighted = fma(incoming * gains.get(gain, quad), value, weighted);
         }
     }
@@ -67,19 +67,19 @@ pub fn head_norm<E: Float>(
         inverse = splat(cube_sum(lane_sum(squares), UNITS) / count + epsilon).inverse_sqrt();
     }
     if backward {
-        let mut slope = splat(0.0f32);
+        let mut derivative = splat(0.0f32);
         if normalises {
-            slope = splat(cube_sum(lane_sum(weighted), UNITS) / count) * inverse * inverse;
+            derivative = splat(cube_sum(lane_sum(weighted), UNITS) / count) * inverse * inverse;
         }
         for quad in range_stepped(UNIT_POS as usize, gains.width, UNITS) {
-            let incoming = turn(out_gradient.get(row, first + quad), turns, row, quad, -1.0f32);
-            let along = x.get(row, first + quad) * slope;
+            let incoming = rotation(out_gradient.get(row, first + quad), rope, row, quad, -1.0f32);
+            let along = x.get(row, first + quad) * derivative;
             out.set(row, first + quad, (incoming * gains.get(gain, quad) - along) * inverse);
         }
     } else {
         for quad in range_stepped(UNIT_POS as usize, gains.width, UNITS) {
             let normal = x.get(row, first + quad) * inverse * gains.get(gain, quad);
-            out.set(row, first + quad, turn(normal, turns, row, quad, 1.0f32));
+            out.set(row, first + quad, rotation(normal, rope, row, quad, 1.0f32));
         }
     }
 }

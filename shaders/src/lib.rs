@@ -1,7 +1,7 @@
 //! The GPU kernels of lorakiln: one CubeCL source for every vendor.
 //!
 //! Every kernel works on row-major [`Matrix`] views, four values at a time, guards its own edges,
-//! and takes its sizes at run time, so that a new picture size compiles no new shader.
+//! and takes its sizes at run time, so that a new image size compiles no new shader.
 //!
 //! This crate is an internal part of lorakiln and has no stable interface of its own.
 

@@ -24,7 +24,7 @@ const LOADS: usize = TILE * DEPTH_QUADS / UNITS;
 ///
 /// `weight` is `[outputs, taps * inputs]`. With `transposed` the product maps inputs to outputs;
 /// without, it maps outputs back to inputs and visits the taps in reverse.
-/// Launch (column tiles, row tiles) cubes; `first_row` is where this band of rows starts.
+/// Launch (column tiles, row tiles) cubes; `first_row` is where this launch starts.
 #[cube(launch_unchecked)]
 pub fn matmul<E: Float, W: Float, O: Float>(
     x: &Matrix<E>,
@@ -40,7 +40,8 @@ pub fn matmul<E: Float, W: Float, O: Float>(
     let tiling = comptime![tiling(summed)];
     let first_row = first_row + CUBE_POS_Y as usize * TILE;
     let first_quad = CUBE_POS_X as usize * (TILE / 4);
-    let (down, across) = (UNIT_POS as usize / DEPTH_QUADS, UNIT_POS as usize % DEPTH_QUADS);
+    let down = UNIT_POS as usize / DEPTH_QUADS;
+    let across = UNIT_POS as usize % DEPTH_QUADS;
     let taps = window.size * window.size;
 
     let mut left = Shared::<[Quad<E>]>::new_slice(TILE * DEPTH_QUADS);

@@ -20,14 +20,17 @@ fn dot(values: &Matrix<f32>, first: usize, width: usize, i: usize, j: usize) -> 
 #[cube(launch_unchecked)]
 pub fn max_norm(values: &mut Matrix<f32>, pairs: &Matrix<f32>, limit: f32) {
     let pair = pairs.get(CUBE_POS, 0usize);
-    let (down, rank) = (pair.extract(0usize) as usize, pair.extract(1usize) as usize);
-    let (inputs, outputs) = (pair.extract(2usize) as usize, pair.extract(3usize) as usize);
+    let down = pair.extract(0usize) as usize;
+    let rank = pair.extract(1usize) as usize;
+    let inputs = pair.extract(2usize) as usize;
+    let outputs = pair.extract(3usize) as usize;
     let up = down + rank * inputs;
 
     // The squared norm of the product is the dot product of the factors' Gram matrices.
     let mut sum = 0.0f32;
     for entry in range_stepped(UNIT_POS as usize, rank * rank, UNITS) {
-        let (i, j) = (entry / rank, entry % rank);
+        let i = entry / rank;
+        let j = entry % rank;
         sum += dot(&*values, down, inputs, i, j) * dot(&*values, up, outputs, i, j);
     }
     let norm = max(cube_sum(sum, UNITS), 0.0f32).sqrt() * pairs.get(CUBE_POS, 1usize).extract(0usize);

@@ -12,7 +12,8 @@ fn across_cube(value: f32, #[comptime] units: usize, #[comptime] largest: bool) 
     for level in 0..comptime![units.ilog2() as usize] {
         let half = comptime![units >> (level + 1)];
         if unit < half {
-            let (own, other) = (values[unit], values[unit + half]);
+            let own = values[unit];
+            let other = values[unit + half];
             if largest {
                 values[unit] = max(own, other);
             } else {

@@ -81,7 +81,8 @@ pub fn thin_matmul<A: Float, B: Float, O: Float>(
     let slot = if b_transposed { unit / split } else { unit % blocks };
     let part = if b_transposed { unit % split } else { unit / blocks };
     let index = CUBE_POS * blocks + slot;
-    let (down, across) = (index / out.width, index % out.width);
+    let down = index / out.width;
+    let across = index % out.width;
 
     let mut sums = zeros::<f32>(4usize);
     for step in 0..depth.div_ceil(split) {

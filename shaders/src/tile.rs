@@ -75,7 +75,8 @@ pub fn stage<E: Float, T: Float>(
     #[comptime] pitch: usize,
     #[comptime] units: usize,
 ) {
-    let (down, across) = (UNIT_POS as usize / width, UNIT_POS as usize % width);
+    let down = UNIT_POS as usize / width;
+    let across = UNIT_POS as usize % width;
     let stride = comptime![units / width];
     let loads = comptime![rows / stride];
     let mut loaded = Array::<Quad<E>>::new(loads);
@@ -118,7 +119,8 @@ pub fn stage_right_transposed<E: Float, T: Float>(
     let width = comptime![tiling.width()];
     let stride = comptime![tiling.units() / width];
     let blocks = comptime![tiling.depth / 4 / stride];
-    let (term, across) = (UNIT_POS as usize / width, UNIT_POS as usize % width);
+    let term = UNIT_POS as usize / width;
+    let across = UNIT_POS as usize % width;
     let mut loaded = Array::<Quad<E>>::new(comptime![blocks * 4]);
     #[unroll]
     for block in 0..blocks {

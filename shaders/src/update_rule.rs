@@ -11,15 +11,15 @@ pub enum Rule {
     Lion,
     Sgd,
     ScheduleFree,
-    /// Updates Prodigy's averages, and sums the two figures that its step size needs.
+    /// Updates Prodigy's averages, and sums the two statistics that its step size needs.
     ProdigyMeasure,
     ProdigyMove,
 }
 
-/// What a rule is told for one cohort in one step. The last three mean what each rule says.
+/// What a rule is told for one parameter group in one step. The last three mean what each rule says.
 #[derive(CubeType, Clone, Copy, Default)]
 pub struct Settings {
-    pub rate: f32,
+    pub lr: f32,
     pub decay: f32,
     pub epsilon: f32,
     pub beta1: f32,
@@ -31,15 +31,15 @@ pub struct Settings {
 }
 
 impl Settings {
-    /// A row of the table of cohorts, for one that moves.
+    /// A row of the table of parameter groups, for one that moves.
     pub fn to_row(self) -> [f32; 12] {
-        let Self { rate, decay, epsilon, beta1, beta2, beta3, gain, share, correction } = self;
-        [1.0, rate, decay, epsilon, beta1, beta2, beta3, gain, share, correction, 0.0, 0.0]
+        let Self { lr, decay, epsilon, beta1, beta2, beta3, gain, share, correction } = self;
+        [1.0, lr, decay, epsilon, beta1, beta2, beta3, gain, share, correction, 0.0, 0.0]
     }
 
     pub fn from_row(row: &[f32; 12]) -> Self {
-        let [_, rate, decay, epsilon, beta1, beta2, beta3, gain, share, correction, ..] = *row;
-        Self { rate, decay, epsilon, beta1, beta2, beta3, gain, share, correction }
+        let [_, lr, decay, epsilon, beta1, beta2, beta3, gain, share, correction, ..] = *row;
+        Self { lr, decay, epsilon, beta1, beta2, beta3, gain, share, correction }
     }
 }
 
@@ -68,17 +68,17 @@ pub fn apply(point: &Point, gradient: f32, with: &Settings, #[comptime] rule: Ru
     if comptime![rule == Rule::Lion] {
         let mixed = with.beta1 * first + (1.0f32 - with.beta1) * gradient;
         let sign = select(mixed > 0.0f32, 1.0f32, select(mixed < 0.0f32, -1.0f32, 0.0f32));
-        value -= with.rate * (with.decay * value + sign);
+        value -= with.lr * (with.decay * value + sign);
         first = with.beta2 * first + (1.0f32 - with.beta2) * gradient;
     } else if comptime![rule == Rule::Sgd] {
         // `share` of the step is the gradient, and `correction` the momentum.
         let decayed = gradient + with.decay * value;
         first = with.beta1 * first + with.gain * decayed;
-        value -= with.rate * (with.share * decayed + with.correction * first);
+        value -= with.lr * (with.share * decayed + with.correction * first);
     } else if comptime![rule == Rule::ScheduleFree] {
         // `first` is how far the fast iterate leads the value; `share` is this step's part of the average.
         second = with.beta2 * second + (1.0f32 - with.beta2) * gradient * gradient;
-        let step = with.rate * (gradient / (second.sqrt() * with.correction + with.epsilon) + with.decay * value);
+        let step = with.lr * (gradient / (second.sqrt() * with.correction + with.epsilon) + with.decay * value);
         let moved = with.share * first + (with.beta1 * (1.0f32 - with.share) - 1.0f32) * step;
         value += moved;
         first -= step + moved;
@@ -92,7 +92,7 @@ pub fn apply(point: &Point, gradient: f32, with: &Settings, #[comptime] rule: Ru
         sum = decayed * fourth;
         other_sum = third.abs();
     } else {
-        let step = with.rate * (with.decay * value + first / (second.sqrt() + with.epsilon));
+        let step = with.lr * (with.decay * value + first / (second.sqrt() + with.epsilon));
         value -= step;
         fourth += step;
     }
@@ -104,7 +104,7 @@ pub fn apply(point: &Point, gradient: f32, with: &Settings, #[comptime] rule: Ru
 #[cube(launch_unchecked)]
 pub fn update_rule(
     blocks: &Matrix<f32>,
-    cohorts: &Matrix<f32>,
+    param_groups: &Matrix<f32>,
     gradients: &Matrix<f32>,
     values: &mut Matrix<f32>,
     state: &mut Matrix<f32>,
@@ -113,10 +113,13 @@ pub fn update_rule(
     #[comptime] rule: Rule,
 ) {
     let block = blocks.get(CUBE_POS, 0usize);
-    let (quad, cohort) = (block.extract(0usize) as usize + UNIT_POS as usize, block.extract(2usize) as usize);
-    let (head, middle, tail) = (cohorts.get(cohort, 0usize), cohorts.get(cohort, 1usize), cohorts.get(cohort, 2usize));
+    let quad = block.extract(0usize) as usize + UNIT_POS as usize;
+    let param_group = block.extract(2usize) as usize;
+    let head = param_groups.get(param_group, 0usize);
+    let middle = param_groups.get(param_group, 1usize);
+    let tail = param_groups.get(param_group, 2usize);
     let with = Settings {
-        rate: head.extract(1usize),
+        lr: head.extract(1usize),
         decay: head.extract(2usize),
         epsilon: head.extract(3usize),
         beta1: middle.extract(0usize),

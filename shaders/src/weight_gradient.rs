@@ -51,11 +51,14 @@ pub fn weight_gradient<G: Float, E: Float, T: Float>(
     #[define(G, E, T)] _types: [ElemType; 3],
 ) {
     let tiling = comptime![tiling(summed)];
-    let (width, depth_quads) = (comptime![tiling.width()], comptime![tiling.depth / 4]);
-    let (first_input, first_output) = (CUBE_POS_X as usize * width, CUBE_POS_Y as usize * width);
+    let width = comptime![tiling.width()];
+    let depth_quads = comptime![tiling.depth / 4];
+    let first_input = CUBE_POS_X as usize * width;
+    let first_output = CUBE_POS_Y as usize * width;
     let tap = parts.tap();
     // Each unit copies one 4 x 4 block of each operand.
-    let (down, across) = (UNIT_POS as usize / width, UNIT_POS as usize % width);
+    let down = UNIT_POS as usize / width;
+    let across = UNIT_POS as usize % width;
     let mut left = Shared::<[Quad<T>]>::new_slice(comptime![TILE * depth_quads]);
     let mut right = Shared::<[Quad<T>]>::new_slice(comptime![TILE * depth_quads]);
     let mut sums = zeros::<f32>(comptime![tiling.sums()]);

@@ -4,8 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::Value;
 
-use super::design::ALPHA;
-use super::layout::{DIFFUSERS_PAIR, KOHYA_PAIR};
+use super::names::{ALPHA, DIFFUSERS_PAIR, KOHYA_PAIR};
 use crate::error::Result;
 use crate::weights::{Stored, Weights};
 
@@ -40,11 +39,11 @@ const KINDS: [(&str, &str); 9] = [
 
 pub struct Contents<'a> {
     pub weights: &'a Weights,
-    pub modules: Vec<Held<'a>>,
+    pub modules: Vec<SavedModule<'a>>,
 }
 
 /// One module of a file.
-pub struct Held<'a> {
+pub struct SavedModule<'a> {
     pub name: &'a str,
     /// Each tensor with its whole name, by the ending that kohya would give it.
     pub tensors: BTreeMap<&'a str, (&'a str, &'a Stored)>,
@@ -86,9 +85,9 @@ impl<'a> Contents<'a> {
         }
         let settings = weights.metadata.get(PEFT_SETTINGS).and_then(|text| serde_json::from_str::<Value>(text).ok());
         let modules = sorted.into_iter().map(|(name, tensors)| {
-            let held = Held { name, tensors, peft_scale: None };
+            let held = SavedModule { name, tensors, peft_scale: None };
             let peft_scale = settings.as_ref().and_then(|settings| peft_scale(settings, name, held.rank()?));
-            Held { peft_scale, ..held }
+            SavedModule { peft_scale, ..held }
         });
         Self { weights, modules: modules.collect() }
     }
@@ -98,7 +97,7 @@ impl<'a> Contents<'a> {
     }
 
     /// The module's own alpha. Without one, it is applied as it is, or at its `peft_scale`.
-    pub fn alpha(&self, module: &Held) -> Result<Option<f32>> {
+    pub fn alpha(&self, module: &SavedModule) -> Result<Option<f32>> {
         let read = |(name, stored): &(&str, &Stored)| {
             stored.scalar().ok_or_else(|| self.weights.problem(&format!("holds {name}, which is not one number")))
         };
@@ -106,7 +105,7 @@ impl<'a> Contents<'a> {
     }
 }
 
-impl Held<'_> {
+impl SavedModule<'_> {
     pub fn shape(&self, ending: &str) -> Option<&[usize]> {
         self.tensors.get(ending).map(|(_, stored)| &*stored.shape).filter(|shape| !shape.contains(&0))
     }

@@ -1,4 +1,4 @@
-//! Control networks: ordinary layers with weights of their own, which read a control picture.
+//! Control networks: ordinary layers with weights of their own, which read a control image.
 
 use std::rc::Rc;
 
@@ -38,11 +38,11 @@ impl Control {
 
     pub fn new(kind: impl ControlKind + 'static, weights: Weights) -> Result<Self> {
         let control = Self { kind: Rc::new(kind), weights };
-        control.attach(&mut Adapters::default(), &Loader::new(&Device::cpu().rehearsal(), Policy::FULL), 1.0)?;
+        control.attach(&mut Adapters::default(), &Loader::new(&Device::cpu().meta(), Policy::FULL), 1.0)?;
         Ok(control)
     }
 
-    /// Loads it frozen, to draw with.
+    /// Loads it frozen, to sample with.
     pub fn attach(&self, adapters: &mut Adapters, loader: &Loader, strength: f32) -> Result<()> {
         let builder = loader.builder(&self.weights, "", Role::Ordinary);
         self.kind.attach(&builder, adapters, strength, 0.0)?;

@@ -9,20 +9,15 @@ use sha2::{Digest, Sha256};
 use super::contents::Contents;
 use super::dora::Dora;
 use super::factor::{Factor, Start};
-use super::layout::{plain_name, plain_names};
 use super::loha::Loha;
 use super::lokr::Lokr;
 use super::lora::Lora;
-use super::module::Module;
+use super::names::{ALPHA, plain_name, plain_names};
 use super::own::Own;
 use super::{Kind, Shapes, Target};
-use crate::config::{Algorithm, Dropout, MOST_RANK, NetworkPlan, Rank};
-use crate::device::Device;
+use crate::config::{Algorithm, MOST_RANK, NetworkPlan, Rank};
 use crate::error::{Error, Result};
-use crate::nn::Adapters;
 use crate::weights::{Weights, family_of_layers};
-
-pub const ALPHA: &str = "alpha";
 
 #[derive(Clone)]
 pub struct Design {
@@ -49,12 +44,13 @@ impl Design {
         self.kind.rank().map_or(1.0, |rank| self.alpha / rank as f32)
     }
 
-    pub fn rate(&self, plan: &NetworkPlan) -> f64 {
-        plan.rate(self.target.part) * self.target.block.map_or(1.0, |block| plan.block_weight(block))
+    pub fn lr(&self, plan: &NetworkPlan) -> f64 {
+        plan.lr(self.target.part) * self.target.block.map_or(1.0, |block| plan.block_weight(block))
     }
 
     fn planned(target: &Target, plan: &NetworkPlan) -> Option<Self> {
-        let (site, form) = (&target.site, plan.form);
+        let site = &target.site;
+        let form = plan.form;
         target.layer.filter(|&layer| plan.adapts(target.part, layer, &site.path))?;
         let Rank { rank, alpha } =
             if site.taps() > 1 { plan.convolutions? } else { Rank { rank: plan.rank, alpha: plan.alpha } };
@@ -100,7 +96,7 @@ impl Design {
 /// The modules that `plan` trains, with the values that they start from.
 pub fn designs(targets: &[Target], plan: &NetworkPlan) -> Result<Vec<Design>> {
     let mut designs: Vec<_> = targets.iter().filter_map(|target| Design::planned(target, plan)).collect();
-    designs.retain(|design| design.rate(plan) > 0.0);
+    designs.retain(|design| design.lr(plan) > 0.0);
     if let Some(kind) = &plan.own_kind {
         for design in &mut designs {
             let own = Own::new(kind, &design.target.site, design.kind.rank().unwrap_or(plan.rank))?;
@@ -111,13 +107,14 @@ pub fn designs(targets: &[Target], plan: &NetworkPlan) -> Result<Vec<Design>> {
         let refusal = |what: String| Error::input(format!("network_weights ({}) {what}", path.display()));
         let AdapterFile(given) = AdapterFile::open(path, targets)?;
         if *decides {
-            designs = given.iter().filter(|design| design.rate(plan) > 0.0).cloned().collect();
+            designs = given.iter().filter(|design| design.lr(plan) > 0.0).cloned().collect();
         }
         for old in given {
             let planned = designs.iter_mut().find(|design| design.number == old.number);
             let alpha = planned.as_ref().map_or(old.alpha, |design| design.alpha);
             let old = if alpha == old.alpha { old } else { old.unfolded(alpha) };
-            let (name, outline) = (old.target.name.clone(), old.outline());
+            let name = old.target.name.clone();
+            let outline = old.outline();
             match planned {
                 Some(design) if design.outline() == outline => *design = old,
                 Some(design) => {
@@ -141,14 +138,20 @@ pub fn designs(targets: &[Target], plan: &NetworkPlan) -> Result<Vec<Design>> {
             design.target.name
         ))),
         None if designs.is_empty() => {
-            Err(Error::input("These options adapt no layer of this model. Check network_args and the rates."))
+            Err(Error::input("These options adapt no layer of this model. Check network_args and the learning rates."))
         }
         None => Ok(designs),
     }
 }
 
+/// Those of the model's layers that `plan` gives an adapter.
+pub fn adapted_paths(targets: &[Target], plan: &NetworkPlan) -> Result<Vec<String>> {
+    let designs = if plan.control.is_some() { Vec::new() } else { designs(targets, plan)? };
+    Ok(designs.into_iter().map(|design| design.target.site.path).collect())
+}
+
 /// A file in either layout, whose every tensor fits a layer of the model.
-pub struct AdapterFile(Vec<Design>);
+pub struct AdapterFile(pub(super) Vec<Design>);
 
 impl AdapterFile {
     pub fn open(path: &Path, targets: &[Target]) -> Result<Self> {
@@ -170,8 +173,8 @@ impl AdapterFile {
             Error::input(format!("{} {what}. Give an adapter that was trained for this model.", path.display()))
         };
         let modules: HashMap<_, _> = file.modules.iter().map(|module| (plain_name(module.name), module)).collect();
-        let (mut unread, mut designs) =
-            (weights.tensors.keys().map(String::as_str).collect::<BTreeSet<_>>(), Vec::new());
+        let mut unread = weights.tensors.keys().map(String::as_str).collect::<BTreeSet<_>>();
+        let mut designs = Vec::new();
         for target in targets {
             let Some(module) = plain_names(target).iter().find_map(|name| modules.get(name)) else { continue };
             let shapes = |ending: &str| module.shape(ending).map(<[_]>::to_vec);
@@ -180,7 +183,8 @@ impl AdapterFile {
                 let Some(&(name, _)) = module.tensors.get(factor.ending) else {
                     return Err(weights.problem(&format!("has no {} for {}", factor.ending, module.name)));
                 };
-                let (stored, wanted) = (weights.get(name)?.clone(), &factor.file_shape);
+                let stored = weights.get(name)?.clone();
+                let wanted = &factor.file_shape;
                 if stored.shape.first() != wanted.first() || stored.count() != wanted.iter().product::<usize>() {
                     return Err(refusal(format!(
                         "holds {name} as {:?}, but the model's layer needs {wanted:?}",
@@ -204,12 +208,6 @@ impl AdapterFile {
             }
             None if designs.is_empty() => Err(refusal("holds no tensors".to_owned())),
             None => Ok(Self(designs)),
-        }
-    }
-
-    pub fn attach(&self, adapters: &mut Adapters, device: &Device, strength: f32) {
-        for module in Module::place(device, self.0.clone(), None, Dropout::default()).1 {
-            adapters.attach(&module.design.target.site.path.clone(), Module { strength, ..module });
         }
     }
 }

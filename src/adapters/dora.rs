@@ -23,7 +23,9 @@ impl Dora {
 
     /// The magnitudes start as the frozen weight's own.
     pub fn factor(self, site: &Site) -> Factor {
-        let (weight, inputs, taps) = (site.weight.clone(), site.inputs, site.taps());
+        let weight = site.weight.clone();
+        let inputs = site.inputs;
+        let taps = site.taps();
         let count = if self.on_output { site.outputs } else { inputs };
         let start = Start::Given(Rc::new(move || {
             let mut squares = vec![0.0; count];
@@ -43,7 +45,9 @@ impl Dora {
     }
 
     pub fn rescale(self, tape: &Tape, weight: &Var, magnitudes: &Var) -> Var {
-        let (rows, columns, count) = (weight.value.rows(), weight.value.columns(), magnitudes.value.columns());
+        let rows = weight.value.rows();
+        let columns = weight.value.columns();
+        let count = magnitudes.value.columns();
         // Each axis: its size, its step in the weight, and its step among the magnitudes.
         let axes = if self.on_output {
             [(columns, 1, 0), (rows, columns, 1)]

@@ -26,7 +26,7 @@ pub struct Factor {
     pub ending: &'static str,
     pub file_shape: Vec<usize>,
     pub start: Start,
-    /// Whether LoRA+ raises its rate.
+    /// Whether LoRA+ raises its learning rate.
     pub boosted: bool,
     pub rows: usize,
     /// The device holds each row as `[outer, inner]`, where the file holds `[inner, outer]`.
@@ -39,7 +39,8 @@ pub struct Factor {
 impl Factor {
     /// `[rows, inputs, taps...]` in the file, and `[rows, taps * inputs]` on the device.
     pub fn new(ending: &'static str, file_shape: Vec<usize>, taps: usize, start: Start) -> Self {
-        let (rows, length) = (file_shape[0], file_shape[1..].iter().product::<usize>());
+        let rows = file_shape[0];
+        let length = file_shape[1..].iter().product::<usize>();
         Self { ending, file_shape, start, boosted: false, rows, outer: taps, inner: length / taps, transposed: false }
     }
 
@@ -67,7 +68,8 @@ impl Factor {
 
     /// For each value in the file's order, its place on the device, where rows are padded to four.
     fn places(&self) -> impl Iterator<Item = usize> + use<> {
-        let (&Self { rows, outer, inner, transposed, .. }, columns) = (self, self.columns());
+        let &Self { rows, outer, inner, transposed, .. } = self;
+        let columns = self.columns();
         (0..rows * columns).map(move |index| {
             let (row, within) =
                 if transposed { (index % rows, index / rows) } else { (index / columns, index % columns) };
@@ -80,7 +82,8 @@ impl Factor {
     }
 
     pub fn trainable(&self, key: Key) -> Trainable {
-        let (places, start) = (self.places(), self.start.clone());
+        let places = self.places();
+        let start = self.start.clone();
         let bound = (self.file_shape[1..].iter().product::<usize>() as f32).sqrt().recip();
         Trainable::new(self.rows, self.columns(), move |values| {
             let mut generator = key.generator(Purpose::Initialise);

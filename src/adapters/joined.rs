@@ -4,8 +4,7 @@
 use std::collections::BTreeMap;
 
 use super::Target;
-use super::design::ALPHA;
-use super::layout::KOHYA_PAIR;
+use super::names::{ALPHA, KOHYA_PAIR};
 use crate::weights::Saved;
 
 /// `tensors` are those of plain LoRAs.
@@ -20,7 +19,8 @@ pub fn join_parts(tensors: Vec<Saved>, targets: &[Target]) -> Vec<Saved> {
             let (_, first) = part.site.within.as_ref().filter(|(whole, _)| *whole == site.path)?;
             let [down, up, alpha] =
                 [KOHYA_PAIR[0], KOHYA_PAIR[1], ALPHA].map(|ending| left.remove(&format!("{}.{ending}", part.name)));
-            let (down, up) = (down?, up?);
+            let down = down?;
+            let up = up?;
             Some((*first, alpha?.values[0] / down.shape[0] as f32, down, up))
         });
         let parts: Vec<_> = parts.collect();
@@ -28,10 +28,11 @@ pub fn join_parts(tensors: Vec<Saved>, targets: &[Target]) -> Vec<Saved> {
             continue;
         };
         let rank: usize = parts.iter().map(|(_, _, down, _)| down.shape[0]).sum();
-        let (mut downs, mut ups) = (Vec::new(), vec![0.0; site.outputs * rank]);
+        let mut downs = Vec::new();
+        let mut ups = vec![0.0; site.outputs * rank];
         for (first, scale, down, up) in parts {
-            let (before, ratio) =
-                (downs.len() / site.inputs, if scale == shared_scale { 1.0 } else { scale / shared_scale });
+            let before = downs.len() / site.inputs;
+            let ratio = if scale == shared_scale { 1.0 } else { scale / shared_scale };
             for (row, own) in ups.chunks_mut(rank).skip(first).zip(up.values.chunks(down.shape[0])) {
                 row[before..].iter_mut().zip(own).for_each(|(value, own)| *value = own * ratio);
             }

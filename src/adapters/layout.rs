@@ -3,14 +3,11 @@
 use std::collections::{HashMap, HashSet};
 
 use super::Target;
-use super::design::{ALPHA, designs};
+use super::design::designs;
+use super::names::{ALPHA, DIFFUSERS_PAIR, KOHYA_PAIR};
 use crate::config::{AdapterLayout, NetworkPlan};
 use crate::error::{Error, Result};
 use crate::weights::Saved;
-
-/// The endings of `down` and `up`.
-pub const KOHYA_PAIR: [&str; 2] = ["lora_down.weight", "lora_up.weight"];
-pub const DIFFUSERS_PAIR: [&str; 2] = ["lora_A.weight", "lora_B.weight"];
 
 fn cannot_hold(tensor: &str) -> Error {
     Error::input(format!(
@@ -55,15 +52,4 @@ pub fn arrange(tensors: Vec<Saved>, layout: AdapterLayout, targets: &[Target]) -
         Ok(Saved { name: format!("{path}.{}", DIFFUSERS_PAIR[index]), shape, values })
     };
     factors.into_iter().map(rename).collect()
-}
-
-/// A module's name, without what differs between the spellings of one layout.
-pub fn plain_name(module: &str) -> String {
-    module.replace('.', "_").replace("_text_model_", "_")
-}
-
-/// The plain names that a file may give the module of `target`: kohya's, diffusers', and the mix of the two that
-/// diffusers' scripts write for other programs.
-pub fn plain_names(target: &Target) -> [String; 3] {
-    [target.name.as_str(), &target.site.path, &format!("lora_{}", target.site.path)].map(plain_name)
 }

@@ -1,6 +1,6 @@
 //! kohya's ControlNet-LLLite: small networks that add to the inputs of a denoiser's attention.
 
-use super::module::draw_kept;
+use super::module::sample_kept;
 use super::{Control, ControlKind, Fresh};
 use crate::config::LlliteSizes;
 use crate::error::{Error, Result};
@@ -9,7 +9,7 @@ use crate::ops::{self, Activation, Var};
 use crate::random::Purpose;
 use crate::weights::Weights;
 
-/// A Linear that reads a row for each patch of the picture.
+/// A Linear that reads a row for each patch of the image.
 #[derive(Clone)]
 pub struct LlliteSite {
     pub path: String,
@@ -43,7 +43,8 @@ impl Lllite {
 
     /// A network that changes nothing yet. Sizes that are not given are those of kohya's published ones.
     pub fn fresh(self, sizes: LlliteSizes, seed: u64) -> Result<Control> {
-        let (embedding, rank) = (sizes.embedding.unwrap_or(32), sizes.rank.unwrap_or(64));
+        let embedding = sizes.embedding.unwrap_or(32);
+        let rank = sizes.rank.unwrap_or(64);
         let mut fresh = Fresh { weights: Weights { origin: "The new LLLite".into(), ..Weights::default() }, seed };
         for site in self.0.iter().filter(|site| site.is_usual) {
             let Some(kernels) = site.kernels() else { continue };
@@ -70,7 +71,8 @@ impl ControlKind for Lllite {
     fn attach(&self, builder: &Builder, adapters: &mut Adapters, strength: f32, dropout: f64) -> Result<()> {
         for (number, site) in self.0.iter().enumerate() {
             let Some((builder, kernels)) = builder.optional(&site.name).zip(site.kernels()) else { continue };
-            let (mut embed, mut width) = (Vec::new(), 3);
+            let mut embed = Vec::new();
+            let mut width = 3;
             for (index, &side) in kernels.iter().enumerate() {
                 embed.push(Conv::new(&builder.at("conditioning1").at(2 * index), width, None, side)?);
                 width = embed[index].outputs();
@@ -105,15 +107,18 @@ impl Adapter for Module {
     }
 
     fn change_input(&self, step: &Step, x: Var) -> Var {
-        let Some(guide) = step.guide else { return x };
-        let (tape, relu) = (step.tape, |x: Var| ops::activate(step.tape, &x, Activation::Relu));
-        let first = self.embed[0].over_patches(step, &guide.in_patches(self.kernels).into());
+        let Some(controls) = step.controls else { return x };
+        let tape = step.tape;
+        let relu = |x: Var| ops::activate(step.tape, &x, Activation::Relu);
+        let first = self.embed[0].over_patches(step, &controls.in_patches(self.kernels).into());
         let embedded = self.embed[1..].iter().fold(first, |hidden, conv| conv.over_patches(step, &relu(hidden)));
         let mut hidden = ops::join_columns(tape, &embedded, &relu(self.down.forward(step, &x)));
         hidden = relu(self.mid.forward(step, &hidden));
 
-        let (rows, columns) = (hidden.value.rows(), hidden.value.columns());
-        if let Some(kept) = draw_kept(self.number, step.choices, Purpose::NeuronDropout, self.dropout, rows * columns) {
+        let rows = hidden.value.rows();
+        let columns = hidden.value.columns();
+        if let Some(kept) = sample_kept(self.number, step.choices, Purpose::NeuronDropout, self.dropout, rows * columns)
+        {
             let kept = x.value.device().upload(&kept, columns, x.value.dtype()).into();
             hidden = ops::gate(tape, &ops::join_columns(tape, &hidden, &kept), Activation::Identity);
         }

@@ -20,7 +20,8 @@ impl Loha {
 
 impl Kind for Loha {
     fn factors(&self) -> Vec<Factor> {
-        let (unit, small) = (|| Start::Normal(1.0), || Start::Normal(0.1));
+        let unit = || Start::Normal(1.0);
+        let small = || Start::Normal(0.1);
         let first = self.0.flat_factors([("hada_w1_b", unit()), ("hada_w1_a", small()), ("hada_t1", small())]);
         let mut second = self.0.flat_factors([("hada_w2_b", unit()), ("hada_w2_a", Start::Zero), ("hada_t2", small())]);
         second[1].boosted = true;

@@ -30,7 +30,8 @@ fn split(width: usize, factor: Option<usize>) -> [usize; 2] {
 
 impl Lokr {
     pub fn new(site: &Site, rank: usize, form: Form) -> Self {
-        let (outputs, inputs) = (split(site.outputs, form.factor), split(site.inputs, form.factor));
+        let outputs = split(site.outputs, form.factor);
+        let inputs = split(site.inputs, form.factor);
         let is_whole = |half: usize| form.full_matrix || 2 * rank >= outputs[half].max(inputs[half]);
         Self::of_sizes(
             site,
@@ -64,7 +65,8 @@ impl Lokr {
 
 impl Kind for Lokr {
     fn factors(&self) -> Vec<Factor> {
-        let (small, large) = (self.small.product, self.large.product);
+        let small = self.small.product;
+        let large = self.large.product;
         let mut factors = if self.small.is_whole {
             vec![Factor::new("lokr_w1", vec![small.outputs, small.inputs], 1, Start::Uniform).boosted()]
         } else {
@@ -93,8 +95,10 @@ impl Kind for Lokr {
             if half.is_whole { factors[0].clone() } else { half.product.multiply(tape, factors) }
         };
         let (first, second) = factors.split_at(if self.small.is_whole { 1 } else { 2 });
-        let (first, second, small, large) =
-            (build(self.small, first), build(self.large, second), self.small.product, self.large.product);
+        let first = build(self.small, first);
+        let second = build(self.large, second);
+        let small = self.small.product;
+        let large = self.large.product;
         let inputs = small.inputs * large.inputs;
         let columns = large.taps() * inputs;
         let axes = [

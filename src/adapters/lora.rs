@@ -1,8 +1,8 @@
 //! LoRA (Hu et al., arXiv 2106.09685), which on a convolution is called LoCon.
 
 use super::factor::{Factor, Start};
-use super::layout::KOHYA_PAIR;
 use super::low_rank::Product;
+use super::names::KOHYA_PAIR;
 use super::{Kind, Shapes};
 use crate::nn::Site;
 use crate::ops::{Tape, Var};

@@ -45,9 +45,11 @@ impl Product {
 
     /// `[outputs, taps * inputs]`, each padded to four, from `down`, `up` and any core.
     pub fn multiply(self, tape: &Tape, factors: &[Var]) -> Var {
-        let (down, up) = (&factors[0], &factors[1]);
+        let down = &factors[0];
+        let up = &factors[1];
         let Some(core) = factors.get(2).filter(|_| self.tucker) else { return outer_product(tape, up, down) };
-        let (Self { inputs, rank, .. }, columns) = (self, self.taps() * self.inputs);
+        let Self { inputs, rank, .. } = self;
+        let columns = self.taps() * self.inputs;
         let axes = [
             Axis { size: inputs, a: 0, b: 1, out: 1 },
             Axis { size: rank, a: 1, b: down.value.columns(), out: 0 },

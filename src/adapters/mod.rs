@@ -2,7 +2,6 @@
 
 mod contents;
 mod control;
-mod cut;
 mod design;
 mod dora;
 mod factor;
@@ -15,20 +14,22 @@ mod lokr;
 mod lora;
 mod low_rank;
 mod module;
+mod names;
 mod network;
 mod own;
+mod resize;
 mod summary;
 #[cfg(test)]
 mod tests;
 mod tokens;
 
 pub use control::{Control, ControlKind, Fresh};
-pub use cut::{Cut, cut};
-pub use design::AdapterFile;
+pub use design::{AdapterFile, adapted_paths};
 use factor::Factor;
 pub use layout::check_layout;
 pub use lllite::{Lllite, LlliteSite};
 pub use network::Network;
+pub use resize::{Resized, resize};
 pub use summary::Summary;
 pub use tokens::{Encoder, TokenNames, TokenRows, Tokens, Vocabulary};
 

@@ -5,11 +5,11 @@ use std::rc::Rc;
 
 use rand::Rng;
 
-use super::design::Design;
+use super::design::{AdapterFile, Design};
 use super::factor::Start;
 use crate::config::Dropout;
 use crate::device::{DType, Device};
-use crate::nn::{Adapter, Changes, Choices, Dropping};
+use crate::nn::{Adapter, Adapters, Changes, Choices, Dropping};
 use crate::ops::{self, Axis, LowRank, Tape, Var};
 use crate::precision::{Parameter, Parameters};
 use crate::random::{Key, Purpose};
@@ -30,7 +30,7 @@ pub fn components(own: usize, (used, whole): (usize, usize)) -> usize {
 /// Draws what module `number` multiplies each of `count` things by, so that their mean stays 1. `None` keeps all.
 ///
 /// The things are divided among the samples. Those of the samples on earlier replicas are passed over.
-pub fn draw_kept(number: usize, choices: Choices, purpose: Purpose, chance: f64, count: usize) -> Option<Vec<f32>> {
+pub fn sample_kept(number: usize, choices: Choices, purpose: Purpose, chance: f64, count: usize) -> Option<Vec<f32>> {
     let Dropping { key, before, samples } = choices.dropout.filter(|_| chance > 0.0)?;
     let mut generator = key.generator(purpose);
     generator.set_stream(number as u64);
@@ -80,20 +80,21 @@ impl Module {
             .change(tape, &self.own_factors().iter().map(|factor| ops::parameter(tape, factor)).collect::<Vec<_>>())
     }
 
-    fn draw_kept(&self, choices: Choices, purpose: Purpose, chance: f64, count: usize) -> Option<Vec<f32>> {
-        draw_kept(self.design.number, choices, purpose, chance, count)
+    fn sample_kept(&self, choices: Choices, purpose: Purpose, chance: f64, count: usize) -> Option<Vec<f32>> {
+        sample_kept(self.design.number, choices, purpose, chance, count)
     }
 
     fn is_dropped(&self, choices: Choices) -> bool {
-        self.draw_kept(as_one_sample(choices), Purpose::ModuleDropout, self.dropout.module, 1)
+        self.sample_kept(as_one_sample(choices), Purpose::ModuleDropout, self.dropout.module, 1)
             .is_some_and(|kept| kept == [0.0])
     }
 
     /// For each row and component: neuron dropout draws for each, and rank dropout for each sample.
     fn mask(&self, choices: Choices, rows: usize, components: usize) -> Option<Vec<f32>> {
-        let (width, samples) = (components.next_multiple_of(4), choices.dropout?.samples);
-        let by_neuron = self.draw_kept(choices, Purpose::NeuronDropout, self.dropout.neuron, rows * width);
-        let by_rank = self.draw_kept(choices, Purpose::RankDropout, self.dropout.rank, samples * width);
+        let width = components.next_multiple_of(4);
+        let samples = choices.dropout?.samples;
+        let by_neuron = self.sample_kept(choices, Purpose::NeuronDropout, self.dropout.neuron, rows * width);
+        let by_rank = self.sample_kept(choices, Purpose::RankDropout, self.dropout.rank, samples * width);
         let mut mask = by_neuron.or_else(|| by_rank.as_ref().map(|_| vec![1.0; rows * width]))?;
         for (sample, kept) in
             mask.chunks_mut(rows.div_ceil(samples) * width).zip(by_rank.iter().flat_map(|kept| kept.chunks(width)))
@@ -113,9 +114,11 @@ impl Adapter for Module {
         if self.is_dropped(choices) {
             return weight;
         }
-        let (mut change, rows, columns) = (self.change(tape), weight.value.rows(), weight.value.columns());
+        let mut change = self.change(tape);
+        let rows = weight.value.rows();
+        let columns = weight.value.columns();
         // Without components to drop, rank dropout drops outputs, as in kohya and LyCORIS.
-        if let Some(kept) = self.draw_kept(as_one_sample(choices), Purpose::RankDropout, self.dropout.rank, rows) {
+        if let Some(kept) = self.sample_kept(as_one_sample(choices), Purpose::RankDropout, self.dropout.rank, rows) {
             let by_row =
                 [Axis { size: columns, a: 1, b: 0, out: 1 }, Axis { size: rows, a: columns, b: 1, out: columns }];
             change = ops::contract(
@@ -150,5 +153,13 @@ impl Adapter for Module {
         let [down, up] = [0, 1].map(|index| self.factors[index].first_rows(rank));
         let scale = self.design.alpha * self.strength / rank as f32;
         Some(LowRank { down, up, scale, mask: self.mask(choices, rows, rank), columns })
+    }
+}
+
+impl AdapterFile {
+    pub fn attach(&self, adapters: &mut Adapters, device: &Device, strength: f32) {
+        for module in Module::place(device, self.0.clone(), None, Dropout::default()).1 {
+            adapters.attach(&module.design.target.site.path.clone(), Module { strength, ..module });
+        }
     }
 }

@@ -3,19 +3,20 @@
 use rand::Rng;
 use sha2::{Digest, Sha256};
 
-use super::design::{ALPHA, designs};
+use super::design::designs;
 use super::joined::join_parts;
 use super::layout::arrange;
 use super::module::{Module, components};
+use super::names::ALPHA;
 use super::tokens::TrainedTokens;
 use super::{Control, Target, Tokens};
 use crate::config::{AdapterLayout, NetworkPlan, OutputPlan, Part};
 use crate::device::{DType, Device, Tensor};
 use crate::error::Result;
 use crate::nn::{Adapters, Loader, Trained};
-use crate::ops::kernels::{Combine, Kernel, MaxNorm};
-use crate::ops::{SquareSum, Tape};
-use crate::precision::{Cohort, Parameters, Role};
+use crate::ops::kernels::{Combine, MaxNorm};
+use crate::ops::{Kernel, SquareSum, Tape};
+use crate::precision::{ParamGroup, Parameters, Role};
 use crate::random::{Key, Purpose};
 use crate::weights::{Export, Saved};
 
@@ -49,7 +50,8 @@ impl Network {
             });
             (modules[0].factors[0].chunk, device.upload(&rows.collect::<Vec<_>>(), 8, DType::F32))
         });
-        let (plan, pairs) = (plan.clone(), pairs.collect());
+        let plan = plan.clone();
+        let pairs = pairs.collect();
         Ok(Self {
             parameters,
             adapters,
@@ -71,15 +73,16 @@ impl Network {
         self
     }
 
-    /// Trains every tensor of `control`, at the denoiser's rate.
+    /// Trains every tensor of `control`, at the denoiser's learning rate.
     pub fn of_control(loader: &Loader, control: &Control, plan: &NetworkPlan) -> Result<Self> {
-        let ((parameters, whole), mut adapters) =
-            (Trained::place(&loader.device, &control.weights), Adapters::default());
+        let (parameters, whole) = Trained::place(&loader.device, &control.weights);
+        let mut adapters = Adapters::default();
         // A loader remembers its layers' tensors, and so would keep their file mapped.
         let loader = loader.afresh();
         let builder = loader.builder(&control.weights, "", Role::Ordinary).training(&whole);
         control.kind.attach(&builder, &mut adapters, 1.0, plan.dropout.neuron)?;
-        let (plan, whole_modules) = (plan.clone(), control.kind.modules(&control.weights));
+        let plan = plan.clone();
+        let whole_modules = control.kind.modules(&control.weights);
         Ok(Self {
             parameters,
             adapters,
@@ -105,59 +108,68 @@ impl Network {
         factors.map(|factor| factor.rows * factor.columns()).chain(whole).chain(tokens).sum()
     }
 
-    /// Hashes of each module's name, shapes and scale, and of which values share a cohort.
+    /// Hashes of each module's name, shapes and scale, and of which values share a parameter group.
     pub fn fingerprints(&self) -> [String; 2] {
         let outlines =
             self.modules.iter().map(|module| format!("{} {}\n", module.design.target.name, module.design.outline()));
         let outlines =
             outlines.chain(self.whole.outline().into_iter().map(|(name, shape)| format!("{name} {shape:?}\n")));
         let outlines = outlines.chain(self.tokens.iter().map(TrainedTokens::outline));
-        let starts = |cohort: Cohort| {
-            format!("{:?}", cohort.spans.iter().map(|span| (span.chunk, span.start)).collect::<Vec<_>>())
+        let starts = |param_group: ParamGroup| {
+            format!("{:?}", param_group.spans.iter().map(|span| (span.chunk, span.start)).collect::<Vec<_>>())
         };
-        [outlines.collect::<String>(), self.cohorts().into_iter().map(starts).collect()]
+        [outlines.collect::<String>(), self.param_groups().into_iter().map(starts).collect()]
             .map(|text| format!("{:x}", Sha256::digest(text)))
     }
 
     /// The rank that the step with this key trains: each multiple of the unit is as likely.
-    pub fn draw_rank(&self, key: Key) -> usize {
+    pub fn sample_rank(&self, key: Key) -> usize {
         self.plan.unit() * key.generator(Purpose::Rank).random_range(1..=self.plan.rank / self.plan.unit())
     }
 
-    /// A cohort for each rate and each unit of rank.
-    pub fn cohorts(&self) -> Vec<Cohort> {
-        let (unit, whole, mut cohorts) = (self.plan.unit(), self.plan.rank, Vec::<Cohort>::new());
+    /// A parameter group for each learning rate and each unit of rank.
+    pub fn param_groups(&self) -> Vec<ParamGroup> {
+        let unit = self.plan.unit();
+        let whole = self.plan.rank;
+        let mut param_groups = Vec::<ParamGroup>::new();
         let share = self.plan.share;
         for least_rank in (unit..=whole).step_by(unit) {
             for Module { design, factors, .. } in &self.modules {
                 for (factor, placed) in design.factors.iter().zip(factors) {
-                    let rate = design.rate(&self.plan)
-                        * if factor.boosted { self.plan.boost(design.target.part) } else { 1.0 };
+                    let lr =
+                        design.lr(&self.plan) * if factor.boosted { self.plan.boost(design.target.part) } else { 1.0 };
                     let rows = components(factor.rows, (least_rank - unit, whole))
                         ..components(factor.rows, (least_rank, whole));
                     let span = (!rows.is_empty()).then(|| placed.span(rows));
-                    match cohorts.iter_mut().rfind(|cohort| (cohort.rate, cohort.least_rank) == (rate, least_rank)) {
-                        Some(cohort) => cohort.spans.extend(span),
-                        None => cohorts.push(Cohort { rate, least_rank, share, spans: span.into_iter().collect() }),
+                    match param_groups
+                        .iter_mut()
+                        .rfind(|param_group| (param_group.lr, param_group.least_rank) == (lr, least_rank))
+                    {
+                        Some(param_group) => param_group.spans.extend(span),
+                        None => {
+                            param_groups.push(ParamGroup { lr, least_rank, share, spans: span.into_iter().collect() })
+                        }
                     }
                 }
             }
         }
         if self.whole_modules > 0 {
-            cohorts.push(Cohort {
-                rate: self.plan.rate(Part::Denoiser),
+            param_groups.push(ParamGroup {
+                lr: self.plan.lr(Part::Denoiser),
                 least_rank: 0,
                 share,
                 spans: self.whole.spans(),
             });
         }
-        cohorts.extend(self.tokens.iter().flat_map(TrainedTokens::cohorts));
-        cohorts
+        param_groups.extend(self.tokens.iter().flat_map(TrainedTokens::param_groups));
+        param_groups
     }
 
     /// Keeps what trains within its bounds, after the step that follows `share_done` of the run.
     pub fn constrain(&self, share_done: f64) -> Result<()> {
-        self.tokens.iter().try_for_each(|tokens| tokens.hold_size(share_done))?;
+        if let Some(tokens) = &self.tokens {
+            tokens.hold_size(share_done)?;
+        }
         self.limit_norms()
     }
 
@@ -210,7 +222,7 @@ impl Network {
         }
         let mut tensors = self.export(chunks)?;
         let designs = || self.modules.iter().map(|module| &module.design);
-        // A DyLoRA's parts stay apart, so that each can be cut.
+        // A DyLoRA's parts stay apart, so that each can be resized.
         let can_join =
             self.plan.dynamic_unit.is_none() && designs().all(|design| design.kind.is_pair() && design.dora.is_none());
         if output.layout == AdapterLayout::Kohya

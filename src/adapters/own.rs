@@ -4,9 +4,9 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use super::Kind;
-use super::design::ALPHA;
 use super::factor::{self, Factor};
 use super::formula::{Layer, Matrix, Start, Term};
+use super::names::ALPHA;
 use crate::config::OwnKind;
 use crate::device::DType;
 use crate::error::{Error, Result};
@@ -37,8 +37,8 @@ impl Own {
     pub fn new(kind: &OwnKind, site: &Site, rank: usize) -> Result<Self> {
         let layer = Layer { path: site.path.clone(), outputs: site.outputs, inputs: site.taps() * site.inputs, rank };
         let change = kind.formula.downcast_ref::<Formula>().expect("only `OwnKind::new` makes one")(&layer);
-        let (mut own, wanted) =
-            (Self { change: change.clone(), trainables: Vec::new(), rank }, (layer.outputs, layer.inputs));
+        let mut own = Self { change: change.clone(), trainables: Vec::new(), rank };
+        let wanted = (layer.outputs, layer.inputs);
         let what = match own.check(&change) {
             Ok(shape) if shape == wanted => return Ok(own),
             Ok(shape) => format!("gives a matrix of {shape:?}, and the layer's weight is {wanted:?}"),
@@ -65,7 +65,8 @@ impl Own {
             Term::Transposed(inner) => self.check(inner).map(|(rows, columns)| (columns, rows))?,
             Term::Scaled(inner, _) => self.check(inner)?,
             term @ (Term::Sum(left, right) | Term::ByValue(left, right) | Term::Product(left, right)) => {
-                let (a, b) = (self.check(left)?, self.check(right)?);
+                let a = self.check(left)?;
+                let b = self.check(right)?;
                 let meet = |a: usize, b: usize| a == b || a.min(b) == 1;
                 match term {
                     Term::Sum(..) if a == b => a,
@@ -94,12 +95,13 @@ impl Own {
             Term::Scaled(inner, factor) => by_value(tape, &compute(inner), false, &number(*factor)),
             Term::ByValue(left, right) => by_value(tape, &compute(left), false, &compute(right)),
             Term::Sum(left, right) => {
-                let (Value(left, shape), Value(right, _)) = (compute(left), compute(right));
+                let Value(left, shape) = compute(left);
+                let Value(right, _) = compute(right);
                 Value(ops::add(tape, &left, &right, 1.0), shape)
             }
             Term::Product(left, right) => {
-                let (Value(left, (_, rows)), Value(right, (_, columns))) =
-                    (times_one(compute(left), true), compute(right));
+                let Value(left, (_, rows)) = times_one(compute(left), true);
+                let Value(right, (_, columns)) = compute(right);
                 let product = Value(ops::outer_product(tape, &left, &right), (rows, columns));
                 if product.0.value.rows() == rows { product } else { times_one(product, false) }
             }
@@ -120,9 +122,11 @@ impl Value {
 
 /// `a`, or its transpose if it is `turned`, times `b`.
 fn by_value(tape: &Tape, a: &Value, turned: bool, b: &Value) -> Value {
-    let ([first, second], [b_rows, b_columns]) = (a.sides(), b.sides());
+    let [first, second] = a.sides();
+    let [b_rows, b_columns] = b.sides();
     let (a_rows, a_columns) = if turned { (second, first) } else { (first, second) };
-    let (rows, columns) = (a_rows.0.max(b_rows.0), a_columns.0.max(b_columns.0));
+    let rows = a_rows.0.max(b_rows.0);
+    let columns = a_columns.0.max(b_columns.0);
     let axes = [
         Axis { size: columns, a: a_columns.1, b: b_columns.1, out: 1 },
         Axis { size: rows, a: a_rows.1, b: b_rows.1, out: columns.next_multiple_of(4) },
@@ -141,7 +145,7 @@ impl Kind for Own {
                 Start::Normal(deviation) => factor::Start::Normal(deviation),
                 Start::Constant(value) => factor::Start::Given(Rc::new(move || vec![value; rows * columns])),
             };
-            // As in a LoRA, LoRA+ raises the rate of what starts at zero.
+            // As in a LoRA, LoRA+ raises the learning rate of what starts at zero.
             let boosted = matches!(start, factor::Start::Zero);
             let factor = Factor::new(name, vec![rows, columns], 1, start);
             if boosted { factor.boosted() } else { factor }

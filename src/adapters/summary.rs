@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 
-use super::contents::{Contents, Held};
-use super::cut::is_dylora;
+use super::contents::{Contents, SavedModule};
+use super::resize::is_dylora;
 use crate::config::AdapterLayout;
 use crate::error::Result;
 use crate::weights::Weights;
@@ -51,7 +51,7 @@ impl Summary {
         }
         alphas.sort_by(f32::total_cmp);
         alphas.dedup();
-        let part = |module: &&Held| {
+        let part = |module: &&SavedModule| {
             let fitting = PARTS.iter().find(|(_, starts)| starts.iter().any(|start| module.name.starts_with(start)));
             fitting.map_or("denoiser", |(part, _)| part)
         };

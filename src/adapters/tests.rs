@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::{Network, Target};
 use crate::config::{Layer, Part};
 use crate::device::DType;
-use crate::nn::{Conv, Linear, Loader, Pictures, Step};
+use crate::nn::{Conv, FeatureMaps, Linear, Loader, Step};
 use crate::ops::{Grid, Tape, Var};
 use crate::precision::{Policy, Role};
 use crate::testing::{assert_close, fixture, on_each_device, step_plan};
@@ -21,7 +21,9 @@ struct Case {
 
 /// `[samples, channels, ...]` as a row for each pixel.
 fn channels_last(stored: &Stored) -> Vec<f32> {
-    let (values, channels, pixels) = (stored.to_vec(), stored.shape[1], stored.shape[2..].iter().product::<usize>());
+    let values = stored.to_vec();
+    let channels = stored.shape[1];
+    let pixels = stored.shape[2..].iter().product::<usize>();
     (0..values.len())
         .map(|i| values[(i / channels / pixels * channels + i % channels) * pixels + i / channels % pixels])
         .collect()
@@ -29,11 +31,13 @@ fn channels_last(stored: &Stored) -> Vec<f32> {
 
 on_each_device! {
     fn outputs_and_gradients_match_lycoris(device) {
-        let (file, folder) = (fixture("adapters.safetensors"), tempfile::tempdir().unwrap());
+        let file = fixture("adapters.safetensors");
+        let folder = tempfile::tempdir().unwrap();
         for (name, case) in serde_json::from_str::<BTreeMap<String, Case>>(&file.metadata["cases"]).unwrap() {
             let loader = Loader::new(&device, Policy::FULL);
             let builder = loader.builder(&file, &case.layer, Role::Ordinary);
-            let (linear, conv) = (Linear::new(&builder, 32, 24), Conv::new(&builder, 16, 24, 3));
+            let linear = Linear::new(&builder, 32, 24);
+            let conv = Conv::new(&builder, 16, 24, 3);
             let site = loader.into_sites().remove(0);
             let targets = [Target { site, name: name.clone(), part: Part::Denoiser, layer: Some(Layer::Resnet), block: None }];
 
@@ -49,11 +53,12 @@ on_each_device! {
 
             let tensor = |name: String| file.get(&name).unwrap();
             let upload = |stored: &Stored| device.upload(&channels_last(stored), stored.shape[1], DType::F32);
-            let (tape, x) = (Tape::recording(0), Var::leaf(upload(tensor(format!("{layer}.x")))));
+            let tape = Tape::recording(0);
+            let x = Var::leaf(upload(tensor(format!("{layer}.x"))));
             let step = Step::plain(&tape, &network.adapters);
             let y = match linear {
                 Ok(linear) => linear.forward(&step, &x),
-                Err(_) => conv.unwrap().forward(&step, &Pictures { pixels: x.clone(), grid: Grid { samples: 2, height: 5, width: 3 } }).pixels,
+                Err(_) => conv.unwrap().forward(&step, &FeatureMaps { pixels: x.clone(), grid: Grid { samples: 2, height: 5, width: 3 } }).pixels,
             };
             assert_close(&name, &y.value.to_vec().unwrap(), &channels_last(tensor(format!("{name}.y"))), 1e-5);
             tape.backward(y, upload(tensor(format!("{layer}.dy"))));

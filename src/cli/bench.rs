@@ -7,33 +7,26 @@ use clap::{ArgMatches, Args, Command, value_parser};
 use indicatif::BinaryBytes;
 
 use super::{Console, compare, flags};
-use crate::config::{Backend, Options};
+use crate::config::{Backend, ModelPlan, Options, StepPlan};
 use crate::error::{Error, Problems, Result};
-use crate::models::{Checkpoint, Size};
+use crate::families::{Checkpoint, FAMILIES, PublishedSize, Registration, random_flux};
+use crate::networks::Size;
 use crate::progress::Progress;
 use crate::replicas::{Replicas, launch};
 use crate::train::{Bench, Timing, open_device};
 
-/// What `--family` calls each size, what its family calls itself, and the config whose step is timed.
-const RUNS: [(&str, &str, &str); 9] = [
-    ("sdxl", "SDXL", include_str!("../../configs/sdxl-dylora-12gb.toml")),
-    ("sd15", "SD 1.5", include_str!("../../configs/sd15-lora-4gb.toml")),
-    ("flux1", "Flux", include_str!("../../configs/flux-lora-12gb.toml")),
-    ("flux2", "Flux.2", include_str!("../../configs/flux2-lora-12gb.toml")),
-    ("klein-4b", "Flux.2 Klein", include_str!("../../configs/klein-4b-lora-12gb.toml")),
-    ("klein-9b", "Flux.2 Klein", include_str!("../../configs/klein-9b-lora-12gb.toml")),
-    ("z-image", "Z-Image", include_str!("../../configs/z-image-lora-12gb.toml")),
-    ("qwen-image", "Qwen-Image", include_str!("../../configs/qwen-image-lora-12gb.toml")),
-    ("hidream", "HiDream", include_str!("../../configs/hidream-lora-12gb.toml")),
-];
 const CONTROL_RUN: &str = "resolution = 1024\nmixed_precision = 'fp16'\nlearning_rate = 1e-5";
 const STEPS: u16 = 3;
+
+fn sizes() -> impl Iterator<Item = (&'static Registration, &'static PublishedSize)> {
+    FAMILIES.iter().flat_map(|family| family.sizes.iter().map(move |size| (family, size)))
+}
 
 /// Time a training step of a model at full size, with random weights
 #[derive(Args, Default)]
 struct Arguments {
     /// The model, as its preset in configs/ trains it [default: sdxl]
-    #[arg(long, value_parser = PossibleValuesParser::new(RUNS.map(|(name, ..)| name)))]
+    #[arg(long, value_parser = PossibleValuesParser::new(sizes().map(|(_, size)| size.id)))]
     family: Option<String>,
     /// Time this model instead, with its family's preset
     #[arg(long, conflicts_with = "family")]
@@ -88,25 +81,35 @@ pub fn of_family(name: &str, matches: &ArgMatches, console: &Console) -> Result<
 
 impl Arguments {
     fn checkpoint(&self, console: &Console) -> Result<Checkpoint> {
-        match (&self.model, self.family.as_deref(), &self.blocks[..]) {
-            (Some(model), ..) => Checkpoint::open(&model.into(), console),
-            (None, Some("flux1"), &[double, single]) => Checkpoint::random_flux([double, single].map(usize::from)),
-            (None, family, []) => Checkpoint::random(family.unwrap_or("sdxl")),
-            _ => Err(Error::input("--blocks shortens only --family flux1. Remove it.")),
+        if let Some(model) = &self.model {
+            return Checkpoint::open(&model.into(), console);
         }
+        let (family, size) = self.size(None)?;
+        let source = match self.blocks[..] {
+            [] => (size.random)(size.id)?,
+            [double, single] if size.id == "flux1" => random_flux(double.into(), single.into()),
+            _ => return Err(Error::input("--blocks shortens only --family flux1. Remove it.")),
+        };
+        Checkpoint::check(family.open(source, &ModelPlan::default(), console)?)
+    }
+
+    /// The one that `--family` names, or else the first of the family `name`, or else the first of all.
+    fn size(&self, name: Option<&str>) -> Result<(&'static Registration, &'static PublishedSize)> {
+        let is_asked = |(family, size): &(&Registration, &PublishedSize)| match &self.family {
+            Some(id) => id == size.id,
+            None => name.is_none_or(|name| name == family.name),
+        };
+        sizes().find(is_asked).ok_or_else(|| Error::input("There is no such family. Choose one with --family."))
     }
 
     /// In TOML.
-    fn config(&self, checkpoint: &Checkpoint) -> String {
+    fn config(&self, checkpoint: &Checkpoint) -> Result<String> {
         if let Some(module) = &self.control {
-            return format!("network_module = '{module}'\n{CONTROL_RUN}");
+            return Ok(format!("network_module = '{module}'\n{CONTROL_RUN}"));
         }
-        let own = checkpoint.family.facts().name;
-        let is_asked =
-            |&(name, family, _): &(&str, &str, &str)| self.family.as_ref().map_or(own == family, |asked| asked == name);
-        let (.., preset) = RUNS.into_iter().find(is_asked).unwrap_or(RUNS[0]);
+        let preset = self.size(Some(checkpoint.family.spec().name))?.1.preset;
         let as_lora = if self.lora { "[plain]\nnetwork_module = 'networks.lora'\nnetwork_args = []" } else { "" };
-        format!("{preset}\n{as_lora}")
+        Ok(format!("{preset}\n{as_lora}"))
     }
 }
 
@@ -115,7 +118,7 @@ fn measure(arguments: &Arguments, more: &str, matches: &ArgMatches, console: &Co
     // A wrong flag is refused before a model is downloaded.
     flags::options("", matches)?;
     let checkpoint = arguments.checkpoint(console)?;
-    let options = flags::options(&format!("{}\n{more}", arguments.config(&checkpoint)), matches)?;
+    let options = flags::options(&format!("{}\n{more}", arguments.config(&checkpoint)?), matches)?;
     let mut timing = None;
     let lead = |replicas: &Replicas| time(arguments, &options, &checkpoint, replicas, console).map(|own| timing = own);
     let follow = |replicas: &Replicas| {
@@ -135,10 +138,9 @@ fn time(
 ) -> Result<Option<Timing>> {
     let mut problems = Problems::default();
     let (width, height) = options.resolution(&mut problems);
-    let mut plan = options.step(&mut problems);
-    checkpoint.fit(&mut plan.network, &mut problems);
-    plan.caches_text |= checkpoint.family.facts().text_values.is_none();
-    problems.keep(checkpoint.family.facts().check_sides("--resolution", &[width, height]));
+    let plan = options.step(&mut problems);
+    let plan = StepPlan { network: checkpoint.fit(&plan.network, &mut problems), ..plan };
+    problems.keep(checkpoint.family.spec().check_sides("--resolution", &[width, height]));
     problems.finish()?;
     let device = open_device(&options.devices(), replicas)??;
     console.note(&format!("Device: {}", device.description()));
@@ -182,7 +184,7 @@ pub fn describe(timing: &Timing) -> String {
     }
     lines.extend(timing.together.as_ref().map(|all| {
         format!(
-            "{} replicas: {:.3} s a step, {:.2} times the pictures; summing gradients takes {:.3} s, {:.1}% of it",
+            "{} replicas: {:.3} s a step, {:.2} times the images; summing gradients takes {:.3} s, {:.1}% of it",
             all.replicas,
             all.seconds_per_step_together,
             all.scaling,
@@ -191,7 +193,8 @@ pub fn describe(timing: &Timing) -> String {
         )
     }));
     if let Some(ops) = &timing.ops {
-        let (total, mut ops) = (ops.values().map(|op| op.seconds).sum::<f64>(), ops.iter().collect::<Vec<_>>());
+        let total = ops.values().map(|op| op.seconds).sum::<f64>();
+        let mut ops = ops.iter().collect::<Vec<_>>();
         ops.sort_by(|a, b| b.1.seconds.total_cmp(&a.1.seconds));
         lines.push(format!("\n{:<20}{:>7}{:>10}{:>7}{:>10}", "op", "calls", "seconds", "share", "TFLOP/s"));
         lines.extend(ops.into_iter().map(|(name, op)| {

@@ -5,14 +5,17 @@ use std::io::{self, IsTerminal, Write};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
+use indicatif::{BinaryBytes, HumanDuration, ProgressBar, ProgressStyle};
 use serde::Serialize;
 
 use crate::error::Error;
+use crate::events::{Command, Event};
 use crate::progress::Progress;
 
 /// Between two lines of progress in a log file, which cannot show a bar.
 const LOG_INTERVAL: Duration = Duration::from_secs(10);
+
+static WAS_INTERRUPTED: AtomicBool = AtomicBool::new(false);
 
 pub struct Console {
     json: bool,
@@ -41,28 +44,28 @@ impl Console {
         }
     }
 
+    /// Under `--json`, bad input also gives its problems as the result.
     pub fn fail(&self, error: &Error) {
         self.bar.borrow().finish_and_clear();
         match error {
-            Error::Input(problems) => problems.iter().for_each(|problem| self.note(&format!("error: {problem}"))),
-            Error::Run(cause) => self.note(&format!("error: {cause}")),
-            Error::Interrupted(how_to_go_on) => self.note(how_to_go_on),
+            Error::Input(problems) => {
+                problems.iter().for_each(|problem| self.print(&format!("error: {problem}")));
+                if self.json {
+                    self.result(&serde_json::json!({"problems": problems}), "");
+                }
+            }
+            Error::Run(cause) => self.print(&format!("error: {cause}")),
+            Error::Interrupted(how_to_go_on) => self.print(how_to_go_on),
         }
     }
-}
 
-impl Progress for Console {
-    fn note(&self, text: &str) {
+    fn print(&self, text: &str) {
         if !self.is_mute {
             let _ = self.bar.borrow().suspend(|| writeln!(io::stderr(), "{text}"));
         }
     }
 
-    fn warn(&self, text: &str) {
-        self.note(&format!("warning: {text}"));
-    }
-
-    fn begin(&self, phase: &str, total: Option<usize>) {
+    fn start_bar(&self, phase: &str, total: Option<usize>) {
         if self.is_mute {
             return;
         }
@@ -76,26 +79,13 @@ impl Progress for Console {
         if io::stderr().is_terminal() {
             bar.enable_steady_tick(Duration::from_millis(200));
         } else {
-            self.note(phase);
+            self.print(phase);
         }
         self.bar.replace(bar);
         self.last_logged.set(Instant::now());
     }
 
-    fn should_stop(&self) -> bool {
-        static STOP: AtomicBool = AtomicBool::new(false);
-        // It fails from the second call on, when the handler is there already.
-        let _ = ctrlc::set_handler(|| {
-            if STOP.swap(true, Ordering::Relaxed) {
-                std::process::exit(130);
-            }
-            let _ =
-                writeln!(io::stderr(), "\nFinishing this step, and then saving. Press Ctrl-C again to stop at once.");
-        });
-        STOP.load(Ordering::Relaxed)
-    }
-
-    fn advance(&self, detail: &str) {
+    fn count(&self, detail: &str) {
         self.bar.borrow().inc(1);
         self.show(detail);
     }
@@ -104,13 +94,48 @@ impl Progress for Console {
         let bar = self.bar.borrow();
         bar.set_message(detail.to_owned());
         if !io::stderr().is_terminal() && self.last_logged.get().elapsed() >= LOG_INTERVAL {
-            let (done, total) = (bar.position(), bar.length().unwrap_or_default());
+            let done = bar.position();
+            let total = bar.length().unwrap_or_default();
             let left =
                 (done > 0 && total > 0).then(|| bar.elapsed().mul_f64(total.saturating_sub(done) as f64 / done as f64));
             let left = left.map(|left| format!(", {} left", HumanDuration(left))).unwrap_or_default();
             let count = if bar.length().is_some() { format!(" {done}/{total}") } else { String::new() };
-            self.note(&format!("{}{left}", format!("{}{count} {detail}", bar.prefix()).trim_end()));
+            self.print(&format!("{}{left}", format!("{}{count} {detail}", bar.prefix()).trim_end()));
             self.last_logged.set(Instant::now());
         }
+    }
+}
+
+/// Until this is called, Ctrl-C ends the program at once.
+fn catch_ctrl_c() {
+    // It fails for each replica after the first, when the handler is there already.
+    let _ = ctrlc::set_handler(|| {
+        if WAS_INTERRUPTED.swap(true, Ordering::Relaxed) {
+            std::process::exit(130);
+        }
+        let _ = writeln!(io::stderr(), "\nFinishing this step, and then saving. Press Ctrl-C again to stop at once.");
+    });
+}
+
+impl Progress for Console {
+    fn send(&self, event: Event) {
+        match event {
+            Event::Note(text) => self.print(text),
+            Event::Warning(text) => self.print(&format!("warning: {text}")),
+            Event::Phase { name, total } => self.start_bar(name, total),
+            Event::Advanced(detail) => self.count(detail),
+            Event::Detail(detail) => self.show(detail),
+            Event::Started => catch_ctrl_c(),
+            Event::Step { metrics, mean_loss } => {
+                let memory = BinaryBytes(metrics.peak_bytes);
+                self.count(&format!("loss {mean_loss:.4}, {:.2} s/step, {memory}", metrics.seconds));
+            }
+            Event::Saved { path, .. } => self.print(&format!("Saved {}", path.display())),
+            Event::Sample { .. } | Event::Best(_) | Event::Ended(_) => {}
+        }
+    }
+
+    fn command(&self) -> Option<Command> {
+        WAS_INTERRUPTED.load(Ordering::Relaxed).then_some(Command::Stop)
     }
 }

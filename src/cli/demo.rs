@@ -16,7 +16,7 @@ use crate::sample::save_png;
 use crate::train::Outcome;
 use crate::weights::write_atomically;
 
-macro_rules! pictures {
+macro_rules! images {
     ($($stem:literal)*) => {
         [$((
             $stem,
@@ -28,8 +28,7 @@ macro_rules! pictures {
 
 const MODEL: &[u8] = include_bytes!("../../examples/demo/base.safetensors");
 const CONFIG: &str = include_str!("../../examples/demo/demo.toml");
-const PICTURES: [(&str, &[u8], &[u8]); 6] =
-    pictures!("smiley-1" "smiley-2" "smiley-3" "smiley-4" "smiley-5" "smiley-6");
+const IMAGES: [(&str, &[u8], &[u8]); 6] = images!("smiley-1" "smiley-2" "smiley-3" "smiley-4" "smiley-5" "smiley-6");
 /// The last shows that what the model knew is still there.
 const PROMPTS: [&str; 4] = [
     "a yellow smiley on a blue background",
@@ -39,10 +38,10 @@ const PROMPTS: [&str; 4] = [
 ];
 const SIDE: usize = 64;
 
-/// Teach a tiny built-in model to draw a smiley; needs no download and no GPU
+/// Teach a tiny built-in model to generate a smiley; needs no download and no GPU
 #[derive(Args)]
 struct Arguments {
-    /// Where the model, the pictures and the results go
+    /// Where the model, the images and the results go
     #[arg(long = "output_dir", id = "folder", value_name = "DIR", default_value = "lorakiln-demo")]
     folder: PathBuf,
 }
@@ -66,18 +65,18 @@ pub fn run(matches: &ArgMatches, console: &Console) -> Result<()> {
         }
         opened => opened?,
     };
-    let pictures = folder.join("demo-pictures");
+    let images = folder.join("demo-pictures");
     let model = write_model(&folder).map_err(|error| Error::input(format!("{error} Choose another --output_dir.")))?;
-    for (stem, picture, caption) in PICTURES {
-        write_atomically(&pictures.join(format!("{stem}.png")), picture)?;
-        write_atomically(&pictures.join(format!("{stem}.txt")), caption)?;
+    for (stem, image, caption) in IMAGES {
+        write_atomically(&images.join(format!("{stem}.png")), image)?;
+        write_atomically(&images.join(format!("{stem}.txt")), caption)?;
     }
 
     let mut given = Given::default();
     given.add_toml(CONFIG, "the demo's config")?;
     flags::add_to(&mut given, matches);
     for (name, path) in
-        [("pretrained_model_name_or_path", &model), ("train_data_dir", &pictures), ("output_dir", &folder)]
+        [("pretrained_model_name_or_path", &model), ("train_data_dir", &images), ("output_dir", &folder)]
     {
         given.add_flag(name, path.to_string_lossy().as_ref().into());
     }
@@ -108,15 +107,15 @@ pub fn run(matches: &ArgMatches, console: &Console) -> Result<()> {
     Ok(())
 }
 
-/// The pictures, enlarged, in rows on white.
+/// The images, enlarged, in rows on white.
 fn sheet(rows: &[Vec<RgbImage>]) -> RgbImage {
     const CELL: u32 = 3 * SIDE as u32;
     const GAP: u32 = 8;
     let corner = |index: usize| GAP + index as u32 * (CELL + GAP);
     let mut sheet = RgbImage::from_pixel(corner(PROMPTS.len()), corner(rows.len()), Rgb([255; 3]));
-    for (row, pictures) in rows.iter().enumerate() {
-        for (column, picture) in pictures.iter().enumerate() {
-            let enlarged = imageops::resize(picture, CELL, CELL, FilterType::CatmullRom);
+    for (row, images) in rows.iter().enumerate() {
+        for (column, image) in images.iter().enumerate() {
+            let enlarged = imageops::resize(image, CELL, CELL, FilterType::CatmullRom);
             imageops::replace(&mut sheet, &enlarged, corner(column).into(), corner(row).into());
         }
     }

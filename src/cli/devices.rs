@@ -39,7 +39,8 @@ pub fn run(_: &ArgMatches, console: &Console) -> Result<()> {
     lines.extend(rows.iter().map(|Row { description: device, default }| {
         let dtypes = device.dtypes.iter().map(ToString::to_string).collect::<Vec<_>>().join(" ");
         let [memory, free] = [device.memory_bytes, device.free_bytes].map(|bytes| BinaryBytes(bytes).to_string());
-        let (mark, software) = (if *default { '*' } else { ' ' }, if device.software { ", software" } else { "" });
+        let mark = if *default { '*' } else { ' ' };
+        let software = if device.software { ", software" } else { "" };
         format!(
             "{mark} {:<8}{:<8}{memory:<12}{free:<12}{dtypes:<16}{} ({}{software})",
             device.backend, device.index, device.name, device.driver

@@ -12,7 +12,8 @@ use super::{Console, demo, flags, full_report};
 use crate::config::Precision;
 use crate::device::{self, DType, Description, Device, FastKernels};
 use crate::error::{Error, Problems, Result};
-use crate::models::{Checkpoint, Size};
+use crate::families::Checkpoint;
+use crate::networks::Size;
 use crate::ops::check::{self, Check};
 use crate::optim;
 use crate::precision::Policy;
@@ -23,7 +24,7 @@ use crate::train::compare_step;
 const TIMEOUT: Duration = Duration::from_secs(180);
 const SOFTWARE_TIMEOUT: Duration = Duration::from_secs(900);
 
-/// A step that uses every kernel. The rate is high enough for the first step to show in the second.
+/// A step that uses every kernel. The learning rate is high enough for the first step to show in the second.
 const STEP: &str = r#"
     network_module = "networks.dylora"
     network_dim = 8

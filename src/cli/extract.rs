@@ -6,12 +6,12 @@ use clap::{ArgMatches, Args, Command, value_parser};
 use serde_json::json;
 
 use super::{Console, flags};
-use crate::adapters::{Cut, cut};
+use crate::adapters::{Resized, resize};
 use crate::error::{Error, Result};
 use crate::progress::Progress;
 use crate::weights::{Weights, write_atomically};
 
-/// Cut an adapter down to a lower rank: exactly for a DyLoRA, by SVD for another LoRA
+/// Resize an adapter to a lower rank: exactly for a DyLoRA, by SVD for another LoRA
 #[derive(Args)]
 struct Arguments {
     /// A LoRA, LoCon or DyLoRA, in kohya's layout or diffusers'
@@ -33,12 +33,14 @@ pub fn run(matches: &ArgMatches, console: &Console) -> Result<()> {
     check_out(&out, &file)?;
     let weights = Weights::open(&file)?;
     console.begin("Cutting", None);
-    let Cut { bytes, modules, from_rank, kept, warning } = cut(&weights, rank.into())?;
-    warning.iter().for_each(|warning| console.warn(warning));
+    let Resized { bytes, modules, from_rank, kept, warning } = resize(&weights, rank.into())?;
+    if let Some(warning) = &warning {
+        console.warn(warning);
+    }
     write_atomically(&out, &bytes)?;
 
     let how = match &kept {
-        None => "It is a DyLoRA, so the cut computes what training at that rank computed.".to_owned(),
+        None => "It is a DyLoRA, so the result computes what training at that rank computed.".to_owned(),
         Some(kept) => format!(
             "By SVD, it keeps {:.1}% of the change to the weights (by squared norm); the least is {:.1}%, in {}.",
             100.0 * kept.overall,
@@ -70,7 +72,7 @@ fn check_out(out: &Path, file: &Path) -> Result<()> {
         Err(_) => path.join(part),
     });
     let what = if file.canonicalize().is_ok_and(|file| file == resolved) {
-        "which is the adapter itself, and a cut cannot be undone. Give another file"
+        "which is the adapter itself, and resizing cannot be undone. Give another file"
     } else if out.extension().is_none_or(|ending| !ending.eq_ignore_ascii_case("safetensors"))
         || out.is_dir()
         || out.ancestors().skip(1).any(Path::is_file)

@@ -5,14 +5,14 @@ use std::ffi::OsString;
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
 use toml::Value;
 
-use crate::config::{ALIASES, Arity, DEFINITIONS, Definition, FOREIGN, Given, Options};
+use crate::config::{ALIASES, Arity, Definition, FOREIGN, Given, Options, PartOption, definitions};
 use crate::error::{Error, Problems, Result};
 
 /// The options of every command that uses a device.
 pub const DEVICE: [&str; 3] = ["backend", "device", "max_memory"];
 
 /// The parts of a model that may come as files of their own.
-pub const PARTS: [&str; 4] = ["vae", "ae", "clip_l", "t5xxl"];
+pub const PARTS: &[&str] = PartOption::NAMES;
 
 /// `quantize`, and kohya's names for one of its values.
 pub const QUANTIZE: [&str; 3] = ["quantize", "fp8_base", "fp8_base_unet"];
@@ -49,7 +49,7 @@ pub fn with_our_manners(command: Command) -> Command {
 }
 
 fn all_options() -> impl Iterator<Item = (&'static str, Arity)> {
-    DEFINITIONS.iter().map(|definition| (definition.name, definition.arity)).chain(foreign_options())
+    definitions().map(|definition| (definition.name, definition.kind.arity())).chain(foreign_options())
 }
 
 fn foreign_options() -> impl Iterator<Item = (&'static str, Arity)> {
@@ -67,12 +67,12 @@ pub fn flag(name: &'static str, arity: Arity) -> Arg {
 }
 
 fn own_flag(definition: &Definition) -> Arg {
-    flag(definition.name, definition.arity).help(definition.describe()).help_heading(definition.heading)
+    flag(definition.name, definition.kind.arity()).help(definition.describe()).help_heading(definition.topic)
 }
 
 /// A flag for every option, with hidden ones for those of other trainers.
 pub fn every_flag() -> impl Iterator<Item = Arg> {
-    DEFINITIONS.iter().map(own_flag).chain(foreign_options().map(|(name, arity)| flag(name, arity).hide(true)))
+    definitions().map(own_flag).chain(foreign_options().map(|(name, arity)| flag(name, arity).hide(true)))
 }
 
 pub fn flags_named<'a>(names: &'a [&str]) -> impl Iterator<Item = Arg> + 'a {
@@ -81,10 +81,10 @@ pub fn flags_named<'a>(names: &'a [&str]) -> impl Iterator<Item = Arg> + 'a {
 
 /// The option `name` as the flag `long`. Its value is checked at once, so that an error names that flag.
 pub fn renamed(name: &'static str, long: &'static str) -> impl Iterator<Item = Arg> {
-    DEFINITIONS.iter().filter(move |definition| definition.name == name).map(move |definition| {
+    definitions().filter(move |definition| definition.name == name).map(move |definition| {
         let checked = |text: &str| match definition.accepts(text) {
             true => Ok(text.to_owned()),
-            false => Err(format!("it must be {}", (definition.expected)())),
+            false => Err(format!("it must be {}", definition.kind)),
         };
         own_flag(definition).long(long).help_heading(None).value_parser(checked)
     })
@@ -108,7 +108,8 @@ pub fn add_to(given: &mut Given, matches: &ArgMatches) {
 
 /// The options of a command that has no config file: `defaults` in TOML, and then its flags.
 pub fn options(defaults: &str, matches: &ArgMatches) -> Result<Options> {
-    let (mut given, mut problems) = (Given::default(), Problems::default());
+    let mut given = Given::default();
+    let mut problems = Problems::default();
     given.add_toml(defaults, "the defaults")?;
     add_to(&mut given, matches);
     let (options, _) = given.options(&mut problems);

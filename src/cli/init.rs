@@ -13,10 +13,10 @@ use crate::error::{Error, Result};
 use crate::progress::as_argument;
 use crate::train::{Run, suggest};
 
-/// Write a first config that suits these pictures, this model and this device
+/// Write a first config that suits these images, this model and this device
 #[derive(Args)]
 struct Arguments {
-    /// The pictures, each with its caption in a .txt file of the same name
+    /// The images, each with its caption in a .txt file of the same name
     folder: PathBuf,
     /// A .safetensors file, a diffusers folder or a Hub id
     #[arg(long)]
@@ -32,7 +32,7 @@ fn kept_flags() -> Vec<&'static str> {
 }
 
 pub fn command() -> Command {
-    flags::command::<Arguments>("init", &[&flags::PARTS[..], &kept_flags()].concat())
+    flags::command::<Arguments>("init", &[flags::PARTS, &kept_flags()].concat())
 }
 
 pub fn run(matches: &ArgMatches, console: &Console) -> Result<()> {
@@ -40,7 +40,7 @@ pub fn run(matches: &ArgMatches, console: &Console) -> Result<()> {
     // A wrong value is refused under its flag's name.
     flags::options("", matches)?;
     let real = folder.canonicalize().ok().filter(|real| real.is_dir()).ok_or_else(|| {
-        Error::input(format!("{} is no folder. Give the folder that holds the pictures.", folder.display()))
+        Error::input(format!("{} is no folder. Give the folder that holds the images.", folder.display()))
     })?;
     let out =
         out.unwrap_or_else(|| Path::new(real.file_name().unwrap_or("lora".as_ref())).with_added_extension("toml"));
@@ -53,7 +53,7 @@ pub fn run(matches: &ArgMatches, console: &Console) -> Result<()> {
 
     let typed = |name: &'static str| Some((name, matches.get_one::<String>(name)?.clone()));
     let mut given = vec![("pretrained_model_name_or_path", path_or_hub_id(&model)?)];
-    for (name, text) in flags::PARTS.into_iter().filter_map(typed) {
+    for (name, text) in flags::PARTS.iter().copied().filter_map(typed) {
         given.push((name, path_or_hub_id(text.as_ref())?));
     }
     given.extend([
@@ -64,11 +64,12 @@ pub fn run(matches: &ArgMatches, console: &Console) -> Result<()> {
     given.extend(kept_flags().into_iter().filter_map(typed));
 
     let draft = suggest(given, console)?;
-    let (config, mut given) = (draft.to_string(), Given::default());
+    let config = draft.to_string();
+    let mut given = Given::default();
     given.add_toml(&config, &out.display().to_string())?;
     let report = |run: Run, console: &Console| {
         let plan = run.summary();
-        if run.leads() {
+        if run.is_rank_zero() {
             write_new(&out, &config).map_err(|cause| not_written(&out, &cause))?;
         }
         let text = format!(

@@ -11,9 +11,9 @@ use serde_json::{Map, Value, json};
 use super::{Console, flags};
 use crate::adapters::{Control, Summary, TokenNames};
 use crate::error::{Error, Result};
-use crate::models::Checkpoint;
+use crate::families::Checkpoint;
 use crate::progress::Silent;
-use crate::train::STATE_KEY;
+use crate::train::{STATE_KEY, StateHeader};
 use crate::weights::Weights;
 
 /// Say what a checkpoint, an adapter or a resume state is, and how it was trained
@@ -36,9 +36,9 @@ const STORY: [(&str, &str); 24] = [
     ("Predicts", "modelspec.prediction_type"),
     ("Network module", "ss_network_module"),
     ("Network arguments", "ss_network_args"),
-    ("Cut from", "lorakiln.cut_from"),
+    ("Resized from", "lorakiln.cut_from"),
     ("Resolution", "ss_resolution"),
-    ("Pictures an epoch", "ss_num_train_images"),
+    ("Images an epoch", "ss_num_train_images"),
     ("Batch size", "ss_batch_size_per_device"),
     ("Steps", "ss_steps"),
     ("Epoch", "ss_epoch"),
@@ -85,9 +85,10 @@ pub fn command() -> Command {
 
 pub fn run(matches: &ArgMatches, console: &Console) -> Result<()> {
     let Arguments { file: path } = flags::arguments(matches)?;
-    let (weights, mut sheet) = (Weights::all_at(&path)?, Sheet::default());
-    if let Some(header) = weights.metadata.get(STATE_KEY) {
-        state(&mut sheet, header, &weights)?;
+    let weights = Weights::all_at(&path)?;
+    let mut sheet = Sheet::default();
+    if weights.metadata.contains_key(STATE_KEY) {
+        state(&mut sheet, StateHeader::read(&weights)?);
     } else if let Some(summary) = Summary::of(&weights)? {
         adapter(&mut sheet, &summary, &weights);
     } else if let Some(names) = TokenNames::of_file(&weights) {
@@ -99,13 +100,17 @@ pub fn run(matches: &ArgMatches, console: &Console) -> Result<()> {
     }
 
     let stored = || weights.tensors.values();
-    let (values, bytes): (usize, usize) =
-        (stored().map(|one| one.count()).sum(), stored().map(|one| one.bytes().len()).sum());
-    let (tensors, dtypes) = (weights.tensors.len(), stored().map(|one| one.dtype_name()).collect::<BTreeSet<_>>());
-    let (count, size) = (HumanCount(values as u64), BinaryBytes(bytes as u64));
+    let values: usize = stored().map(|one| one.count()).sum();
+    let bytes: usize = stored().map(|one| one.bytes().len()).sum();
+    let tensors = weights.tensors.len();
+    let dtypes = stored().map(|one| one.dtype_name()).collect::<BTreeSet<_>>();
+    let count = HumanCount(values as u64);
+    let size = BinaryBytes(bytes as u64);
     sheet.line("Size", format!("{count} values in {tensors} tensors of {}; {size}", listed(&dtypes)));
     for (label, key) in STORY {
-        weights.metadata.get(key).into_iter().for_each(|text| sheet.line(label, text));
+        if let Some(text) = weights.metadata.get(key) {
+            sheet.line(label, text);
+        }
     }
     sheet
         .line("Commonest tags", listed(commonest_tags(&weights).iter().map(|(tag, count)| format!("{tag} ({count})"))));
@@ -131,8 +136,8 @@ fn adapter(sheet: &mut Sheet, summary: &Summary, weights: &Weights) {
 }
 
 fn model(sheet: &mut Sheet, path: &Path, weights: &Weights) {
-    let opened = Checkpoint::open(&path.into(), &Silent).map(|checkpoint| checkpoint.family.facts());
-    let family = opened.as_ref().ok().map(|facts| facts.name).or(weights.family());
+    let opened = Checkpoint::open(&path.into(), &Silent).map(|checkpoint| checkpoint.family.spec());
+    let family = opened.as_ref().ok().map(|spec| spec.name).or(weights.family());
     let (label, kind) = match family {
         _ if Control::is_controlnet(weights) => ("ControlNet", "controlnet"),
         Some(_) => ("Checkpoint", "checkpoint"),
@@ -140,7 +145,7 @@ fn model(sheet: &mut Sheet, path: &Path, weights: &Weights) {
         None => ("Tensors", "unknown"),
     };
     sheet.line(label, family.unwrap_or("of an unknown family"));
-    let prediction = opened.as_ref().ok().map(|facts| if facts.predicts_velocity { "v" } else { "epsilon" });
+    let prediction = opened.as_ref().ok().map(|spec| if spec.predicts_velocity { "v" } else { "epsilon" });
     let problem = opened.as_ref().err().map(Error::to_string);
     if kind == "checkpoint" {
         let usable = prediction.map(|prediction| format!("Yes, with {prediction} prediction"));
@@ -152,16 +157,11 @@ fn model(sheet: &mut Sheet, path: &Path, weights: &Weights) {
     sheet.add(json!({"type": kind, "family": family, "trainable": opened.is_ok(), "prediction_type": prediction, "problem": problem}));
 }
 
-fn state(sheet: &mut Sheet, header: &str, weights: &Weights) -> Result<()> {
-    let header: Value = serde_json::from_str(header).map_err(|_| weights.problem("is a damaged resume state"))?;
-    // A hash tells a user nothing.
-    let identity = header["identity"].as_object().into_iter().flatten();
-    let settings: BTreeMap<_, _> =
-        identity.filter_map(|(what, value)| Some((what, value.as_str().filter(|value| value.len() < 64)?))).collect();
-    sheet.line("Resume state", format!("after step {}; give its folder to --resume", header["step"]));
-    sheet.line("Settings", listed(settings.iter().map(|(what, value)| format!("{what} {value}"))));
-    sheet.add(json!({"type": "state", "format": header["format"], "step": header["step"], "seed": header["seed"], "settings": settings}));
-    Ok(())
+fn state(sheet: &mut Sheet, StateHeader { format, step, seed, identity: mut settings, .. }: StateHeader) {
+    settings.retain(|setting, _| !setting.is_hash());
+    sheet.line("Resume state", format!("after step {step}; give its folder to --resume"));
+    sheet.line("Settings", listed(settings.iter().map(|(setting, value)| format!("{setting} {value}"))));
+    sheet.add(json!({"type": "state", "format": format, "step": step, "seed": seed, "settings": settings}));
 }
 
 fn commonest_tags(weights: &Weights) -> Vec<(String, u64)> {

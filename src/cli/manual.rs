@@ -8,7 +8,7 @@ use clap_complete::Shell;
 use serde_json::json;
 
 use super::{Console, flags, program};
-use crate::config::DEFINITIONS;
+use crate::config::definitions;
 use crate::error::{Error, Result};
 
 /// Print the script with which a shell completes commands and options
@@ -36,15 +36,16 @@ pub fn man_command() -> Command {
 
 /// The parser itself lists no choices, since it takes other spellings too.
 fn with_choices(flag: Arg) -> Arg {
-    let definition = DEFINITIONS.iter().find(|definition| flag.get_id() == definition.name);
+    let definition = definitions().find(|definition| flag.get_id() == definition.name);
     match definition.and_then(|definition| definition.choices()) {
-        Some(choices) => flag.value_parser(choices),
+        Some(choices) => flag.value_parser(choices.to_vec()),
         None => flag,
     }
 }
 
 pub fn completions(matches: &ArgMatches, console: &Console) -> Result<()> {
-    let (Completions { shell }, mut script) = (flags::arguments(matches)?, Vec::new());
+    let Completions { shell } = flags::arguments(matches)?;
+    let mut script = Vec::new();
     let mut program = program().mut_subcommands(|command| command.mut_args(with_choices));
     clap_complete::generate(shell, &mut program, "lorakiln", &mut script);
     let script = String::from_utf8_lossy(&script);

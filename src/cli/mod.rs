@@ -1,6 +1,7 @@
 //! The commands. Nothing outside this folder prints.
 
 mod bench;
+mod cache;
 mod compare;
 mod console;
 mod dataset;
@@ -27,7 +28,7 @@ use crate::error::{Error, Result};
 
 type Action = fn(&ArgMatches, &Console) -> Result<()>;
 
-fn commands() -> [(Command, Action); 12] {
+fn commands() -> [(Command, Action); 13] {
     [
         (demo::command(), demo::run),
         (init::command(), init::run),
@@ -36,6 +37,7 @@ fn commands() -> [(Command, Action); 12] {
         (sample::command(), sample::run),
         (extract::command(), extract::run),
         (inspect::command(), inspect::run),
+        (cache::command(), cache::run),
         (devices::command(), devices::run),
         (doctor::command(), doctor::run),
         (bench::command(), bench::run),
@@ -53,7 +55,7 @@ fn program() -> Command {
     Command::new("lorakiln")
         .version(env!("CARGO_PKG_VERSION"))
         .about(env!("CARGO_PKG_DESCRIPTION"))
-        .after_help("To begin, run `lorakiln demo`. For your own pictures, run `lorakiln init FOLDER --model MODEL`.")
+        .after_help("To begin, run `lorakiln demo`. For your own images, run `lorakiln init FOLDER --model MODEL`.")
         .subcommands(commands().map(|(command, _)| flags::with_our_manners(command)))
         .arg(json)
         .subcommand_required(true)

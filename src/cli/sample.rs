@@ -8,23 +8,24 @@ use serde_json::json;
 use super::{Console, flags};
 use crate::adapters::{AdapterFile, Control, Lllite};
 use crate::config::SamplePrompt;
-use crate::data::ControlPicture;
+use crate::data::ControlImage;
 use crate::device;
 use crate::error::{Error, Problems, Result};
-use crate::models::{Checkpoint, Facts, Guidance, Size};
+use crate::families::{Checkpoint, FamilySpec, Guidance};
+use crate::networks::Size;
 use crate::ops::check::calibrate;
 use crate::precision::Policy;
 use crate::progress::Progress;
-use crate::sample::{Artist, Request, save_png};
+use crate::sample::{Request, SamplingPipeline, save_png};
 use crate::weights::Weights;
 
-/// Draw a picture, with or without adapters
+/// Generate an image, with or without adapters
 #[derive(Args)]
 struct Arguments {
     /// A .safetensors file, a diffusers folder or a Hub id
     #[arg(long)]
     model: PathBuf,
-    /// What to draw; (word:1.2) weighs a word as in ComfyUI
+    /// What to generate; (word:1.2) weighs a word as in ComfyUI
     #[arg(long, allow_hyphen_values = true)]
     prompt: String,
     /// The PNG file to write
@@ -36,10 +37,10 @@ struct Arguments {
     /// New tokens from pivotal tuning, a NAME_emb.safetensors. The prompt calls them by their word, or as <s0><s1>
     #[arg(long, value_name = "FILE")]
     embeddings: Option<PathBuf>,
-    /// The picture that a ControlNet or an LLLite follows, or that Kontext or Flux.2 edits. It sets the size, unless --width or --height does
+    /// The image that a ControlNet or an LLLite follows, or that Kontext or Flux.2 edits. It sets the size, unless --width or --height does
     #[arg(long = "control_image", alias = "control-image", visible_alias = "image")]
     control_image: Option<PathBuf>,
-    /// What to steer away from
+    /// The negative prompt: what to avoid
     #[arg(long, allow_hyphen_values = true)]
     negative: Option<String>,
     /// Denoising steps [default: the family's own; 25 for SDXL]
@@ -69,8 +70,9 @@ pub fn command() -> Command {
         &[
             &flags::DEVICE[..],
             &flags::QUANTIZE,
-            &["mixed_precision", "vae", "v_parameterization", "zero_terminal_snr", "clip_skip"],
-            &["ae", "clip_l", "t5xxl", "t5xxl_max_token_length", "apply_t5_attn_mask", "text_encoder", "tokenizer"],
+            &["mixed_precision", "v_parameterization", "zero_terminal_snr", "clip_skip"],
+            flags::PARTS,
+            &["t5xxl_max_token_length", "apply_t5_attn_mask"],
         ]
         .concat(),
     )
@@ -78,8 +80,10 @@ pub fn command() -> Command {
 }
 
 pub fn run(matches: &ArgMatches, console: &Console) -> Result<()> {
-    let (arguments, options) = (flags::arguments::<Arguments>(matches)?, flags::options("", matches)?);
-    let (out, mut problems) = (&arguments.out, Problems::default());
+    let arguments = flags::arguments::<Arguments>(matches)?;
+    let options = flags::options("", matches)?;
+    let out = &arguments.out;
+    let mut problems = Problems::default();
     if out.extension().is_none_or(|ending| !ending.eq_ignore_ascii_case("png"))
         || out.is_dir()
         || out.ancestors().skip(1).any(Path::is_file)
@@ -93,7 +97,8 @@ pub fn run(matches: &ArgMatches, console: &Console) -> Result<()> {
     let Some((device, checkpoint)) = device.zip(problems.keep(Checkpoint::open(&model, console))) else {
         return Err(problems.into_error());
     };
-    let (mut adapters, mut controls) = (Vec::new(), Vec::new());
+    let mut adapters = Vec::new();
+    let mut controls = Vec::new();
     for text in &arguments.adapter {
         match problems.keep(open_adapter(text, &checkpoint)) {
             Some((Opened::Adapter(file), strength)) => adapters.push((file, strength)),
@@ -102,26 +107,26 @@ pub fn run(matches: &ArgMatches, console: &Console) -> Result<()> {
         }
     }
     match (&arguments.control_image, controls.is_empty()) {
-        (None, false) => problems.add("A ControlNet or an LLLite needs a picture to follow. Pass --control_image."),
-        (Some(_), true) if !checkpoint.family.facts().reads_references && adapters.len() == arguments.adapter.len() => {
+        (None, false) => problems.add("A ControlNet or an LLLite needs an image to follow. Pass --control_image."),
+        (Some(_), true) if !checkpoint.family.spec().reads_references && adapters.len() == arguments.adapter.len() => {
             problems.add("--control_image needs a ControlNet or an LLLite to read it. Pass one as --adapter.");
         }
         _ => {}
     }
-    let picture = arguments.control_image.as_deref().and_then(|path| problems.keep(ControlPicture::open(path)));
+    let image = arguments.control_image.as_deref().and_then(|path| problems.keep(ControlImage::open(path)));
     let tokens = arguments.embeddings.as_deref().and_then(|path| problems.keep(checkpoint.open_tokens(path)));
     problems.finish()?;
 
-    let facts = checkpoint.family.facts();
-    let side = |given: Option<u16>| given.map_or(facts.native_side, usize::from);
-    let size = match (&picture, arguments.width, arguments.height) {
-        (Some(picture), None, None) => size_like(picture.size(), facts),
+    let spec = checkpoint.family.spec();
+    let side = |given: Option<u16>| given.map_or(spec.native_side, usize::from);
+    let size = match (&image, arguments.width, arguments.height) {
+        (Some(image), None, None) => size_like(image.size(), spec),
         (_, width, height) => (side(width), side(height)),
     };
     let Arguments { prompt, negative, steps, cfg, seed, .. } = arguments;
     let prompt = SamplePrompt { text: prompt, negative, steps: steps.map(usize::from), guidance: cfg, size, ..usual };
-    let mut request = Request::new(&prompt, seed, facts);
-    request.check(facts, "--width or --height")?;
+    let mut request = Request::new(&prompt, seed, spec);
+    request.check(spec, "--width or --height")?;
     if let Some(names) = tokens.as_ref().map(|tokens| &tokens.names) {
         request.spell_out(names);
         if ![&request.prompt].into_iter().chain(&request.negative).any(|text| names.occur_in(text)) {
@@ -129,9 +134,9 @@ pub fn run(matches: &ArgMatches, console: &Console) -> Result<()> {
                 .warn(&format!("--embeddings does nothing: the prompt has none of its tokens ({}).", names.describe()));
         }
     }
-    request.control = picture.map(|picture| picture.at(request.size)).transpose()?;
+    request.control = image.map(|image| image.at(request.size)).transpose()?;
     let (policy, other_precision) = Policy::choose(options.precision(), &device);
-    let artist = Artist {
+    let pipeline = SamplingPipeline {
         family: &*checkpoint.family,
         adapters: &adapters,
         controls: &controls,
@@ -140,29 +145,28 @@ pub fn run(matches: &ArgMatches, console: &Console) -> Result<()> {
         quantize: options.quantize(),
     };
     console.begin("Planning memory", None);
-    let fit = artist.fit(&request, &device, options.memory().limit)?;
+    let fit = pipeline.fit(&request, &device, options.memory().limit)?;
 
     console.note(&format!("Device: {}", device.description()));
-    let unused = (request.negative.is_some() && !request.is_guided(facts))
-        .then(|| format!("--negative does nothing {}.", facts.why_unguided("--cfg")));
-    let needless = (cfg.is_some() && facts.guidance == Guidance::None)
-        .then(|| format!("--cfg does nothing for this {}, which was distilled to need none.", facts.name));
+    let unused = (request.negative.is_some() && !request.is_guided(spec))
+        .then(|| format!("--negative does nothing {}.", spec.why_unguided("--cfg")));
+    let needless = (cfg.is_some() && spec.guidance == Guidance::None)
+        .then(|| format!("--cfg does nothing for this {}, which was distilled to need none.", spec.name));
     [other_precision, unused, needless]
         .into_iter()
         .flatten()
         .chain(calibrate(&device, policy, console)?)
         .for_each(|warning| console.warn(&warning));
-    save_png(&artist.draw(&[request], &device, fit, console)?[0], out)?;
+    save_png(&pipeline.generate(&[request], &device, fit, console)?[0], out)?;
     console.result(&json!({"picture": out.to_string_lossy(), "seed": seed}), &format!("Saved {}", out.display()));
     Ok(())
 }
 
-/// A control picture's size in whole patches, shrunk to the model's own area if it is larger.
-fn size_like(picture: Size, facts: Facts) -> (usize, usize) {
-    let scale = (facts.native_side as f64 / (picture.area() as f64).sqrt()).min(1.0);
-    let side =
-        |side: usize| ((side as f64 * scale / facts.patch_side as f64).round() as usize).max(1) * facts.patch_side;
-    (side(picture.width), side(picture.height))
+/// A control image's size in whole patches, shrunk to the model's own area if it is larger.
+fn size_like(image: Size, spec: FamilySpec) -> (usize, usize) {
+    let scale = (spec.native_side as f64 / (image.area() as f64).sqrt()).min(1.0);
+    let side = |side: usize| ((side as f64 * scale / spec.patch_side as f64).round() as usize).max(1) * spec.patch_side;
+    (side(image.width), side(image.height))
 }
 
 enum Opened {
@@ -179,7 +183,8 @@ fn open_adapter(text: &str, checkpoint: &Checkpoint) -> Result<(Opened, f32)> {
             "--adapter {path} is no file. Write FILE or FILE:STRENGTH, such as cat.safetensors:0.8."
         )));
     }
-    let (path, file) = (Path::new(path), Weights::all_at(Path::new(path))?);
+    let path = Path::new(path);
+    let file = Weights::all_at(path)?;
     if path.is_dir() || Control::is_controlnet(&file) || file.has(Lllite::PREFIX) {
         return Ok((Opened::Control(checkpoint.open_control(file, path)?), strength));
     }

@@ -52,7 +52,9 @@ pub fn run(matches: &ArgMatches, console: &Console) -> Result<()> {
         })
         .map(drop);
     }
-    train(&given, console)?.into_iter().for_each(|outcome| console.result(&outcome, &conclude(&outcome)));
+    if let Some(outcome) = train(&given, console)? {
+        console.result(&outcome, &conclude(&outcome));
+    }
     Ok(())
 }
 
@@ -68,7 +70,7 @@ pub fn train(given: &Given, console: &Console) -> Result<Option<Outcome>> {
 }
 
 pub fn describe(plan: &Summary) -> String {
-    let lines = plan.facts().into_iter().map(|(topic, line)| format!("{:<10}{line}", format!("{topic}:")));
+    let lines = plan.overview().into_iter().map(|(topic, line)| format!("{:<10}{line}", format!("{topic}:")));
     lines.collect::<Vec<_>>().join("\n")
 }
 

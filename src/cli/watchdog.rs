@@ -4,6 +4,7 @@ use std::io::{self, Write};
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::time::Duration;
 
+use crate::events::Event;
 use crate::progress::Progress;
 
 /// Passes progress on, and takes each report of it as a sign of life.
@@ -46,20 +47,12 @@ fn give_up(last: &str, limit: Duration) -> ! {
 }
 
 impl Progress for Watchdog<'_> {
-    fn note(&self, text: &str) {
-        self.outer.note(text);
-    }
-
-    fn warn(&self, text: &str) {
-        self.outer.warn(text);
-    }
-
-    fn begin(&self, phase: &str, total: Option<usize>) {
-        self.sign(phase);
-        self.outer.begin(phase, total);
-    }
-
-    fn advance(&self, detail: &str) {
-        self.sign(detail);
+    fn send(&self, event: Event) {
+        if let Event::Phase { name: text, .. } | Event::Advanced(text) = event {
+            self.sign(text);
+        }
+        if !matches!(event, Event::Advanced(_)) {
+            self.outer.send(event);
+        }
     }
 }

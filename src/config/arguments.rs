@@ -37,7 +37,7 @@ impl<'a> Arguments<'a> {
             ref several => Value::from(several.to_vec()),
         };
         T::read(&value).or_else(|| {
-            self.problems.add(format!("In {}, {name} is {text}, but must be {}.", self.option, T::expected()));
+            self.problems.add(format!("In {}, {name} is {text}, but must be {}.", self.option, T::KIND));
             None
         })
     }

@@ -1,23 +1,12 @@
 //! kohya's dataset config. A subset inherits from its dataset, that from `[general]`, and that from the run.
 
-use std::path::{self, PathBuf};
-
 use toml::{Table, Value};
 
 use super::document;
-use super::options::{DEFINITIONS, Options};
-use super::read::Reader;
-use super::setting::{Setting, is_blank};
-use crate::error::{Error, Problems, Result};
+use super::options::{DatasetConfig, Options, RENAMED, definitions, option_name};
+use super::reader::Reader;
+use crate::error::{Error, Place, Problems, Result};
 
-/// Keys that stand for an option of another name.
-const RENAMED: [(&str, &str); 4] = [
-    ("image_dir", "train_data_dir"),
-    ("metadata_file", "in_json"),
-    ("num_repeats", "dataset_repeats"),
-    ("batch_size", "train_batch_size"),
-];
-const PATHS: [&str; 3] = ["train_data_dir", "in_json", "conditioning_data_dir"];
 /// Batches mix the subsets of a dataset, so these cannot differ between them.
 const OF_A_DATASET: &str = "train_batch_size resolution enable_bucket min_bucket_reso max_bucket_reso \
     bucket_reso_steps bucket_no_upscale";
@@ -25,50 +14,7 @@ const OF_A_SUBSET: &str = "train_data_dir in_json dataset_repeats conditioning_d
     flip_aug random_crop color_aug resize_interpolation caption_extension caption_column caption_prefix \
     caption_suffix shuffle_caption keep_tokens caption_separator keep_tokens_separator secondary_separator \
     enable_wildcard caption_dropout_rate caption_dropout_every_n_epochs caption_tag_dropout_rate token_warmup_min \
-    image_column conditioning_image_column token_warmup_step validation_split validation_seed";
-
-/// A resolved config holds the dataset config itself, since the paths in the file may be relative.
-#[derive(Clone, Debug)]
-pub enum DatasetConfig {
-    File(PathBuf),
-    Inline(Table),
-}
-
-impl Setting for DatasetConfig {
-    fn expected() -> String {
-        PathBuf::expected()
-    }
-
-    fn read(value: &Value) -> Option<Self> {
-        value.as_table().cloned().map(Self::Inline).or_else(|| PathBuf::read(value).map(Self::File))
-    }
-
-    fn write(&self) -> Option<Value> {
-        match self {
-            Self::File(path) => path.write(),
-            Self::Inline(table) => Some(with_absolute_paths(table).into()),
-        }
-    }
-}
-
-fn option_name(key: &str) -> String {
-    let key = super::read::usual_name(key);
-    RENAMED.iter().find(|(own, _)| *own == key).map_or(key, |(_, option)| (*option).to_owned())
-}
-
-fn with_absolute_paths(table: &Table) -> Table {
-    fn convert(key: &str, value: &Value) -> Value {
-        match value {
-            Value::Table(table) => with_absolute_paths(table).into(),
-            Value::Array(items) => Value::Array(items.iter().map(|item| convert(key, item)).collect()),
-            _ => PathBuf::read(value)
-                .filter(|_| PATHS.contains(&option_name(key).as_str()) && !is_blank(value))
-                .and_then(|path| path::absolute(path).ok()?.write())
-                .unwrap_or_else(|| value.clone()),
-        }
-    }
-    table.iter().map(|(key, value)| (key.clone(), convert(key, value))).collect()
-}
+    image_column conditioning_image_column token_warmup_step caption_variants validation_split validation_seed";
 
 /// What holds at one place in the file.
 #[derive(Clone)]
@@ -98,7 +44,10 @@ impl DatasetConfig {
 
 /// Each dataset with its subsets.
 pub fn levels(table: &Table, origin: &str, run: &Options, reader: &mut Reader) -> Vec<(Level, Vec<Level>)> {
-    let options = Options { train_data_dir: None, in_json: None, dataset_config: None, ..run.clone() };
+    let mut options = run.clone();
+    options.data.train_data_dir = None;
+    options.data.in_json = None;
+    options.data.dataset_config = None;
     let mut general = Level { options, class_tokens: None, is_reg: false, place: origin.to_owned() };
     general = general.below(table, origin.to_owned(), &["general", "datasets"], reader);
     for section in sections(table, "general", origin, reader.problems) {
@@ -147,14 +96,19 @@ impl Level {
         let mut level = Self { place, ..self.clone() };
         let own_names = || OF_A_DATASET.split_whitespace().chain(OF_A_SUBSET.split_whitespace());
         for (key, value) in section.iter().filter(|(key, _)| !children.contains(&key.as_str())) {
-            let (name, place) = (option_name(key), format!("In {}, {key}", level.place));
+            let name = option_name(key);
+            let place = Place::in_file(&level.place, key);
             match name.as_str() {
                 "class_tokens" => level.class_tokens = reader.value(value, &place),
                 "is_reg" => level.is_reg = reader.value(value, &place).unwrap_or(false),
                 // Only a user's own Python code reads these.
                 "custom_attributes" => {}
-                name if DEFINITIONS.iter().any(|option| option.name == name) && !own_names().any(|own| own == name) => {
-                    reader.problems.add(format!("{place} belongs to the whole run. Move it to the training config."));
+                name if definitions().any(|option| option.name == name) && !own_names().any(|own| own == name) => {
+                    reader.refuse(
+                        name,
+                        &place,
+                        format!("{place} belongs to the whole run. Move it to the training config."),
+                    );
                 }
                 name if reader.set(&mut level.options, name, value, &place) => {}
                 _ => {

@@ -1,7 +1,6 @@
 //! The flags of diffusers' training scripts: which option each stands for, and those scripts' defaults.
 
-use super::options::Options;
-use super::plan::{ControlPlan, OptimizerKind, USUAL_LAYERS};
+use super::options::{NetworkModule, OptimizerKind, Options, USUAL_LAYERS};
 use super::setting::Arity;
 
 #[derive(Clone, Copy)]
@@ -82,33 +81,36 @@ pub(super) const SIGNS: [&str; 5] =
 /// Gives diffusers' default to each option that was not `given`.
 pub(super) fn fill_in(options: &mut Options, given: impl Fn(&str) -> bool) {
     if !given("learning_rate") {
-        options.learning_rate = if options.control() == Some(ControlPlan::ControlNet) { 5e-6 } else { 1e-4 };
+        options.optimizer.learning_rate = if options.module() == Some(NetworkModule::ControlNet) { 5e-6 } else { 1e-4 };
     }
-    if options.control().is_some() {
-        options.network_module = options.module();
-        if options.dataset_name.is_some() && options.conditioning_data_dir.is_none() {
-            options.conditioning_image_column.get_or_insert_with(|| "conditioning_image".into());
+    if options.trains_control_network() {
+        options.adapter.network_module = options.module();
+        if options.data.dataset_name.is_some() && options.augmentation.conditioning_data_dir.is_none() {
+            options.data.conditioning_image_column.get_or_insert_with(|| "conditioning_image".into());
         }
         return;
     }
-    if options.network_module.is_none() {
-        options.network_module = Some(super::options::NetworkModule::Lora);
+    if options.adapter.network_module.is_none() {
+        options.adapter.network_module = Some(NetworkModule::Lora);
     }
     if !given("discrete_flow_shift") {
-        options.discrete_flow_shift = 1.0;
+        options.flow_matching.discrete_flow_shift = 1.0;
     }
     if !given("network_alpha") {
-        options.network_alpha = 0.0;
+        options.adapter.network_alpha = 0.0;
     }
     if !given("network_train_unet_only") {
-        options.network_train_unet_only = !options.network_train_text_encoder_only;
+        options.adapter.network_train_unet_only = !options.adapter.network_train_text_encoder_only;
     }
-    // Prodigy finds one rate for all parts.
-    if !given("text_encoder_lr") && options.optimizer_type.0 != OptimizerKind::Prodigy && options.unet_lr.is_none() {
-        options.text_encoder_lr = vec![5e-6];
+    // Prodigy finds one learning rate for all parts.
+    if !given("text_encoder_lr")
+        && options.optimizer.optimizer_type.0 != OptimizerKind::Prodigy
+        && options.optimizer.unet_lr.is_none()
+    {
+        options.optimizer.text_encoder_lr = vec![5e-6];
     }
     let names_layers = |item: &String| ["preset", "conv_dim"].iter().any(|name| item.trim().starts_with(name));
-    if !options.network_args.iter().any(names_layers) {
-        options.lora_layers.get_or_insert_with(|| USUAL_LAYERS.into());
+    if !options.adapter.network_args.iter().any(names_layers) {
+        options.adapter.lora_layers.get_or_insert_with(|| USUAL_LAYERS.into());
     }
 }

@@ -1,10 +1,9 @@
 //! Reads a config, in TOML or JSON, into its keys and values.
 
-use std::collections::BTreeMap;
 use std::path::Path;
 
 use serde_json::Value as Json;
-use toml::{Spanned, Value};
+use toml::Value;
 
 use crate::error::{Error, Result};
 use crate::text_file;
@@ -19,12 +18,13 @@ pub fn is_json(path: &Path) -> bool {
 }
 
 pub fn read(path: &Path) -> Result<Document> {
-    let (text, origin) = (text_file::read(path, "config", MOST_MEGABYTES)?, path.display().to_string());
+    let text = text_file::read(path, "config", MOST_MEGABYTES)?;
+    let origin = path.display().to_string();
     if is_json(path) { from_json(&text, &origin) } else { from_toml(&text, &origin) }
 }
 
 pub fn from_toml(text: &str, origin: &str) -> Result<Document> {
-    let table: BTreeMap<Spanned<String>, Value> = toml::from_str(text).map_err(|cause| {
+    let table: toml::Table = toml::from_str(text).map_err(|cause| {
         let hint = if cause.to_string().contains('\\') {
             "Write Windows paths in 'single quotes'."
         } else {
@@ -32,9 +32,7 @@ pub fn from_toml(text: &str, origin: &str) -> Result<Document> {
         };
         Error::input(format!("{origin} is not valid TOML: {cause}{hint}"))
     })?;
-    let mut entries: Vec<_> = table.into_iter().collect();
-    entries.sort_by_key(|(key, _)| key.span().start);
-    Ok(entries.into_iter().map(|(key, value)| (key.into_inner(), value)).collect())
+    Ok(table.into_iter().collect())
 }
 
 fn from_json(text: &str, origin: &str) -> Result<Document> {

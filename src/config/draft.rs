@@ -6,16 +6,16 @@ use toml::Value;
 
 use super::{Precision, Quantize};
 
-/// With fewer pictures, none can be spared for validation.
+/// With fewer images, none can be spared for validation.
 const FEWEST_TO_VALIDATE: usize = 20;
 const SAVES: usize = 10;
 
 #[derive(Clone)]
 pub struct Draft {
-    /// What the user said, by the names of the options: the model, the pictures, the output and the device.
+    /// What the user said, by the names of the options: the model, the images, the output and the device.
     pub given: Vec<(&'static str, String)>,
-    pub pictures: usize,
-    /// The caption that the samples draw, unless it is empty.
+    pub images: usize,
+    /// The caption that the samples generate, unless it is empty.
     pub caption: String,
     pub side: usize,
     pub precision: Precision,
@@ -28,9 +28,9 @@ impl Draft {
     /// Options whose defaults follow kohya, and which an adapter is better without.
     pub const ADVICE: [&str; 2] = ["timestep_sampling = \"flux_shift\"", "guidance_scale = 1"];
 
-    /// A hundred for each picture of a small set, and two for each of a large one.
+    /// A hundred for each image of a small set, and two for each of a large one.
     fn steps(&self) -> usize {
-        (100 * self.pictures).clamp(500, 3000).max(2 * self.pictures).next_multiple_of(100)
+        (100 * self.images).clamp(500, 3000).max(2 * self.images).next_multiple_of(100)
     }
 
     /// In a prompt, a bare bracket is a weight.
@@ -44,7 +44,8 @@ impl Draft {
 
 impl Display for Draft {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (Self { pictures, side, precision, quantize, .. }, every) = (self, self.steps() / SAVES);
+        let Self { images, side, precision, quantize, .. } = self;
+        let every = self.steps() / SAVES;
         writeln!(out, "# A LoRA, from `lorakiln init`. `lorakiln train --help` lists every option.")?;
         for (name, text) in &self.given {
             writeln!(out, "{name} = {}", Value::from(text.as_str()))?;
@@ -52,20 +53,18 @@ impl Display for Draft {
         writeln!(
             out,
             "
-# Each picture keeps its shape, at about {side}x{side}. A lower resolution trains faster.
+# Each image keeps its shape, at about {side}x{side}. A lower resolution trains faster.
 resolution = {side}
 enable_bucket = true
 max_bucket_reso = {longest}
-cache_latents_to_disk = true
 
 # A higher network_dim learns more detail, in a larger file. The text encoders stay as they are.
 network_module = \"networks.lora\"
 network_dim = 16
 network_alpha = 16
 network_train_unet_only = true
-cache_text_encoder_outputs = true
 
-# A rule of thumb for {pictures} pictures. Raise the steps if the samples still improve at the end.
+# A rule of thumb for {images} images. Raise the steps if the samples still improve at the end.
 max_train_steps = {steps}
 learning_rate = 1e-4
 optimizer_type = \"AdamW8bit\"",
@@ -87,11 +86,11 @@ save_precision = \"fp16\""
         if !self.caption.is_empty() {
             writeln!(out, "validation_prompt = [{}]\nsample_every_n_steps = {every}", Value::from(self.prompt()))?;
         }
-        if *pictures >= FEWEST_TO_VALIDATE {
+        if *images >= FEWEST_TO_VALIDATE {
             writeln!(
                 out,
                 "
-# A tenth of the pictures does not train, and shows which checkpoint is best.
+# A tenth of the images does not train, and shows which checkpoint is best.
 validation_split = 0.1
 validate_every_n_steps = {every}
 max_validation_steps = 20"

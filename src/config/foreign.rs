@@ -4,7 +4,8 @@ use super::setting::Arity;
 
 #[derive(Clone, Copy)]
 pub enum Treatment {
-    /// It concerns the Python stack, the memory plan decides it, or it only adjusts an option that is refused.
+    /// It concerns the Python stack, it is always done, the memory plan decides it,
+    /// or it only adjusts an option that is refused.
     NoEffect,
     /// It leaves the adapter as it is, but the user should know why nothing happens.
     Warn(&'static str),
@@ -35,6 +36,7 @@ pub const FOREIGN: &[Foreign] = &[
         treatment: Treatment::NoEffect,
         arity: Arity::Switch,
         names: "xformers sdpa mem_eff_attn diffusers_xformers enable_xformers_memory_efficient_attention \
+            cache_latents cache_latents_to_disk \
             gradient_checkpointing cpu_offload_checkpointing lowram highvram no_half_vae torch_compile \
             persistent_data_loader_workers disable_mmap_load_safetensors skip_cache_check cache_info allow_tf32 \
             sdxl use_safetensors fused_backward_pass ddp_gradient_as_bucket_view ddp_static_graph async_upload \
@@ -62,7 +64,7 @@ pub const FOREIGN: &[Foreign] = &[
         names: "variant cache_dir",
     },
     Foreign {
-        treatment: Treatment::Warn("samples are drawn from validation_prompt or sample_prompts"),
+        treatment: Treatment::Warn("samples are generated from validation_prompt or sample_prompts"),
         arity: Arity::One,
         names: "final_validation_prompt",
     },

@@ -74,7 +74,7 @@ pub fn is_preset(document: &Document) -> bool {
 
 pub fn translate(document: Document, origin: &str) -> Result<Preset> {
     let mut fields: Table = document.into_iter().collect();
-    let rates = rates(&fields);
+    let lrs = lrs(&fields);
     fields.retain(|key, value| !is_off(value) || (holds(ZERO_IS_A_VALUE, key) && number(value).is_some()));
     let is_flux = fields.remove("flux1_checkbox").is_some();
     if let Some(family) = fields.keys().find(|key| key.ends_with("_checkbox")) {
@@ -86,7 +86,7 @@ pub fn translate(document: Document, origin: &str) -> Result<Preset> {
         let is_of_a_family = holds(OTHER_FAMILIES, key) || FAMILY_PREFIXES.iter().any(|prefix| key.starts_with(prefix));
         !holds(GUI_ONLY, key) && (!is_of_a_family || is_flux && (holds(FLUX, key) || holds(FLUX_ARGUMENTS, key)))
     });
-    fields.extend(rates);
+    fields.extend(lrs);
     if !fields.contains_key("sdxl") {
         fields.remove("sdxl_cache_text_encoder_outputs");
     }
@@ -117,7 +117,8 @@ pub fn translate(document: Document, origin: &str) -> Result<Preset> {
     warm_up(&mut fields, origin)?;
     adapter(&mut fields, origin)?;
 
-    let (epochs, flags) = (fields.remove("epoch"), fields.remove("additional_parameters"));
+    let epochs = fields.remove("epoch");
+    let flags = fields.remove("additional_parameters");
     let flags = flags.map_or(Ok(Vec::new()), |flags| additional(&text(&flags), origin))?;
     Ok(Preset { options: fields.into_iter().chain(flags).collect(), epochs })
 }
@@ -135,9 +136,9 @@ fn text(value: &Value) -> String {
     }
 }
 
-/// A part with no rate is left out, unless neither has one.
-fn rates(fields: &Table) -> Option<(String, Value)> {
-    let only = match ["unet_lr", "text_encoder_lr"].map(|rate| fields.get(rate).map(is_off)) {
+/// A part with no learning rate is left out, unless neither has one.
+fn lrs(fields: &Table) -> Option<(String, Value)> {
+    let only = match ["unet_lr", "text_encoder_lr"].map(|lr| fields.get(lr).map(is_off)) {
         [Some(false), Some(true)] => "network_train_unet_only",
         [Some(true), Some(false)] => "network_train_text_encoder_only",
         _ => return None,
@@ -195,13 +196,18 @@ fn adapter(fields: &mut Table, origin: &str) -> Result<()> {
 
 /// Splits at spaces outside quotes. A backslash is an ordinary character, as in a Windows path.
 fn words(line: &str) -> Vec<String> {
-    let (mut words, mut quote) = (vec![String::new()], None);
+    let mut words = vec![String::new()];
+    let mut quote = None;
     for character in line.chars() {
         match (quote, character) {
             (None, '"' | '\'') => quote = Some(character),
             (Some(open), _) if open == character => quote = None,
             (None, _) if character.is_whitespace() => words.push(String::new()),
-            _ => words.last_mut().into_iter().for_each(|word| word.push(character)),
+            _ => {
+                if let Some(word) = words.last_mut() {
+                    word.push(character);
+                }
+            }
         }
     }
     words.retain(|word| !word.is_empty());

@@ -8,11 +8,13 @@ mod draft;
 mod foreign;
 mod gui_preset;
 mod options;
+mod own_kind;
 #[cfg(test)]
 mod page;
 mod plan;
 mod prompts;
 mod read;
+mod reader;
 mod setting;
 #[cfg(test)]
 mod tests;
@@ -23,9 +25,13 @@ pub use diffusers::ALIASES;
 pub use draft::Draft;
 pub use foreign::FOREIGN;
 pub use options::{
-    AdapterLayout, Backend, DEFINITIONS, Definition, Interpolation, Options, Precision, Quantize, Recompute,
+    AdapterLayout, Backend, Definition, IMAGE_COLUMN, Interpolation, LossType, OptimizerKind, Options, PartOption,
+    Precision, PredictionType, Quantize, Recompute, Sampler, Schedule, Scheduler, TimestepSampling, Weighting,
+    definitions,
 };
+pub use own_kind::OwnKind;
 pub use plan::*;
+pub use prompts::SamplePrompt;
 pub use read::{FORMAT_KEY, Given};
 pub use setting::Arity;
 

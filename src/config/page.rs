@@ -4,14 +4,14 @@ use std::fmt::Write;
 
 use super::diffusers::Meaning;
 use super::foreign::Treatment;
-use super::{ALIASES, DEFINITIONS, FOREIGN};
+use super::{ALIASES, FOREIGN, definitions};
 
 fn page() -> Result<String, std::fmt::Error> {
     let mut page = "# Options\n\nEach is a key in a config and a flag of `lorakiln train`. This page is made from `src/config`: to \
         remake it,\nrun `LORAKILN_WRITE_DOCS=1 tests/run options_page`.\n"
         .to_owned();
-    for section in DEFINITIONS.chunk_by(|a, b| a.heading == b.heading) {
-        writeln!(page, "\n## {}\n\n| Option | Meaning |\n|---|---|", section[0].heading)?;
+    for section in Vec::from_iter(definitions()).chunk_by(|a, b| a.topic == b.topic) {
+        writeln!(page, "\n## {}\n\n| Option | Meaning |\n|---|---|", section[0].topic)?;
         for definition in section {
             writeln!(page, "| `{}` | {} |", definition.name, definition.describe().replace('|', "\\|"))?;
         }
@@ -48,7 +48,8 @@ fn page() -> Result<String, std::fmt::Error> {
 
 #[test]
 fn the_options_page_is_up_to_date() {
-    let (path, page) = (concat!(env!("CARGO_MANIFEST_DIR"), "/docs/options.md"), page().unwrap());
+    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/options.md");
+    let page = page().unwrap();
     if std::env::var_os("LORAKILN_WRITE_DOCS").is_some() {
         std::fs::write(path, &page).unwrap();
     }

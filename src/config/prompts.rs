@@ -1,14 +1,14 @@
 //! kohya's sample prompts: lines with switches such as `--w 768`, or tables in TOML or JSON.
 
-use std::path::{self, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
 use toml::Value;
 
 use super::document;
-use super::plan::{SamplePrompt, SamplerName};
-use super::read::Reader;
-use super::setting::{Count, Setting, Side, Signed};
-use crate::error::{Error, Result};
+use super::options::{Prompts, Sampler, SamplerName, Schedule};
+use super::reader::Reader;
+use super::setting::{Count, Side, Signed};
+use crate::error::{Error, Place, Result};
 use crate::text_file;
 
 const MOST_MEGABYTES: u64 = 1;
@@ -26,28 +26,25 @@ const SWITCHES: [(&str, &str); 9] = [
     ("cn", "controlnet_image"),
 ];
 
-/// A GUI preset holds the lines themselves.
-#[derive(Clone, Debug)]
-pub enum Prompts {
-    File(PathBuf),
-    Listed(Vec<Value>),
-}
-
-impl Setting for Prompts {
-    fn expected() -> String {
-        "the path of a file of prompts, or a list of prompts".into()
-    }
-
-    fn read(value: &Value) -> Option<Self> {
-        value.as_array().cloned().map(Self::Listed).or_else(|| PathBuf::read(value).map(Self::File))
-    }
-
-    fn write(&self) -> Option<Value> {
-        match self {
-            Self::File(file) => path::absolute(file).ok()?.write(),
-            Self::Listed(items) => Some(items.clone().into()),
-        }
-    }
+#[derive(Clone)]
+pub struct SamplePrompt {
+    pub text: String,
+    pub negative: Option<String>,
+    /// Width and height.
+    pub size: (usize, usize),
+    /// Unset, it follows from the run's.
+    pub seed: Option<u64>,
+    /// Unset, these two are the family's.
+    pub guidance: Option<f32>,
+    pub steps: Option<usize>,
+    /// For a distilled model, it beats `guidance`.
+    pub distilled_guidance: Option<f32>,
+    pub sampler: Sampler,
+    pub schedule: Option<Schedule>,
+    /// Its control image.
+    pub control: Option<PathBuf>,
+    /// Such as "line 2 of prompts.txt".
+    pub place: String,
 }
 
 /// The lines of `text` that hold a prompt, each with its number.
@@ -123,7 +120,7 @@ fn read_item(item: &Value, mut prompt: SamplePrompt, reader: &mut Reader) -> Sam
 
 /// `written` is what the user called `key`.
 fn set(prompt: &mut SamplePrompt, key: &str, value: &Value, written: &str, reader: &mut Reader) {
-    let place = format!("In {}, {written}", prompt.place);
+    let place = Place::in_file(&prompt.place, written);
     let side = |reader: &mut Reader| reader.required::<Side>(value, &place).map(|side| side.0);
     match key {
         "prompt" => prompt.text = reader.value(value, &place).unwrap_or_default(),

@@ -7,25 +7,21 @@ use toml::Value;
 
 use super::diffusers::{self, ALIASES, Meaning};
 use super::document::{self, Document};
-use super::foreign::{FOREIGN, Treatment};
+use super::foreign::FOREIGN;
 use super::gui_preset;
-use super::options::{DEFINITIONS, Options};
-use super::plan::OwnKind;
-use super::setting::{Setting, is_blank, is_off, number};
-use crate::error::{Error, Problems, Result};
+use super::options::{Options, definitions};
+use super::own_kind::OwnKind;
+use super::reader::Reader;
+use super::setting::{Setting, is_blank, is_off, usual_name};
+use crate::error::{Error, Place, Problems, Result};
 
 /// A resolved config holds the version of its format under this key.
 pub const FORMAT_KEY: &str = "lorakiln_format";
 pub(super) const FORMAT: i64 = 1;
-/// More unknown keys than these, or longer ones, are no typos.
-const MOST_TYPOS: usize = 200;
-const LONGEST_TYPO: usize = 64;
-
 #[derive(Clone)]
 struct Entry {
     value: Value,
-    /// Where it was written, to start a sentence.
-    place: String,
+    place: Place,
 }
 
 /// Values as the user wrote them. A later one beats an earlier one.
@@ -42,10 +38,11 @@ pub struct Given {
 
 impl Given {
     pub fn add_file(&mut self, path: &Path) -> Result<()> {
-        let (mut document, origin) = (document::read(path)?, path.display().to_string());
+        let mut document = document::read(path)?;
+        let origin = path.display().to_string();
         if document::is_json(path) && gui_preset::is_preset(&document) {
             let preset = gui_preset::translate(document, &origin)?;
-            self.spare_epochs = preset.epochs.map(|value| Entry { value, place: format!("In {origin}, epoch") });
+            self.spare_epochs = preset.epochs.map(|value| Entry { value, place: Place::in_file(&origin, "epoch") });
             document = preset.options;
         }
         self.add_document(document, &origin)
@@ -79,12 +76,12 @@ impl Given {
             Value::Table(section) if key != "dataset_config" || !section.contains_key("datasets") => {
                 section.into_iter().for_each(|(key, value)| self.add_key(&key, value, origin));
             }
-            value => self.add(key, Entry { value, place: format!("In {origin}, {key}") }),
+            value => self.add(key, Entry { value, place: Place::in_file(origin, key) }),
         }
     }
 
     pub fn add_flag(&mut self, name: &str, value: Value) {
-        self.add(name, Entry { value, place: format!("--{name}") });
+        self.add(name, Entry { value, place: Place { file: None, key: name.to_owned() } });
     }
 
     fn add(&mut self, key: &str, mut entry: Entry) {
@@ -108,7 +105,7 @@ impl Given {
                 Some(true) => self.entries.insert(own.into(), Entry { value: value.into(), ..entry }),
                 None if !is_off(&entry.value) => self.entries.insert(own.into(), entry),
                 // Switched off, it takes back only what it set itself.
-                _ if self.entries.get(own).is_some_and(|set| set.place.ends_with(alias.name)) => {
+                _ if self.entries.get(own).is_some_and(|set| usual_name(&set.place.key) == alias.name) => {
                     self.entries.remove(own)
                 }
                 _ => None,
@@ -116,6 +113,16 @@ impl Given {
             Meaning::Argument(..) | Meaning::Beta(_) => self.items.insert(alias.name, entry),
             Meaning::SpareEpochs => self.spare_epochs.replace(entry),
         };
+    }
+
+    /// Tells each problem of an option where that was set.
+    pub fn locate(&self, mut error: Error) -> Error {
+        if let Error::Input(problems) = &mut error {
+            for problem in problems.iter_mut().filter(|problem| problem.place.is_none()) {
+                problem.place = problem.option.as_ref().and_then(|name| Some(self.entries.get(name)?.place.clone()));
+            }
+        }
+        error
     }
 
     fn add_items(&self, options: &mut Options) {
@@ -126,21 +133,22 @@ impl Given {
             };
             let text = String::read(value).unwrap_or_else(|| value.to_string());
             match alias.meaning {
-                Meaning::Argument("network_args", name) => options.network_args.push(format!("{name}={text}")),
-                Meaning::Argument(_, name) => options.optimizer_args.push(format!("{name}={text}")),
+                Meaning::Argument("network_args", name) => options.adapter.network_args.push(format!("{name}={text}")),
+                Meaning::Argument(_, name) => options.optimizer.optimizer_args.push(format!("{name}={text}")),
                 Meaning::Beta(index) => betas.get_or_insert(["0.9".to_owned(), "0.999".to_owned()])[index] = text,
                 _ => {}
             }
         }
-        options.optimizer_args.extend(betas.map(|betas| format!("betas={}", betas.join(","))));
+        options.optimizer.optimizer_args.extend(betas.map(|betas| format!("betas={}", betas.join(","))));
     }
 
     /// The options and the warnings about them. A wrong value is noted in `problems` and left at its default.
     pub fn options(&self, problems: &mut Problems) -> (Options, Vec<String>) {
-        let (mut options, mut reader) = (Options::default(), Reader::new(problems));
+        let mut options = Options::default();
+        let mut reader = Reader::new(problems);
         for (name, Entry { value, place }) in &self.entries {
             if !reader.set(&mut options, name, value, place) {
-                let own = DEFINITIONS.iter().map(|definition| definition.name);
+                let own = definitions().map(|definition| definition.name);
                 reader.unknown(
                     name,
                     own.chain(ALIASES.iter().map(|alias| alias.name))
@@ -149,18 +157,21 @@ impl Given {
             }
         }
         if let (None, None, Some(Entry { value, place })) =
-            (options.max_train_epochs, options.max_train_steps, &self.spare_epochs)
+            (options.length.max_train_epochs, options.length.max_train_steps, &self.spare_epochs)
         {
             reader.set(&mut options, "max_train_epochs", value, place);
         }
         self.add_items(&mut options);
-        let asked_for_text = |entry: &Entry| entry.place.replace('-', "_").ends_with("train_text_encoder");
+        let asked_for_text = |entry: &Entry| usual_name(&entry.place.key) == "train_text_encoder";
         let trains_text = self.entries.get("network_train_unet_only").is_some_and(asked_for_text);
-        if trains_text && !options.network_train_unet_only && options.control().is_some() {
+        if trains_text && !options.adapter.network_train_unet_only && options.trains_control_network() {
             reader.problems.add("train_text_encoder does not apply to a control network. Remove it.");
         }
-        if trains_text && !options.network_train_unet_only && options.train_text_encoder_ti {
-            reader.problems.add("train_text_encoder_ti does not go with train_text_encoder. Remove one of them.");
+        if trains_text && !options.adapter.network_train_unet_only && options.adapter.train_text_encoder_ti {
+            reader.problems.refuse(
+                "train_text_encoder_ti",
+                "train_text_encoder_ti does not go with train_text_encoder. Remove one of them.",
+            );
         }
         if self.is_for_diffusers {
             diffusers::fill_in(&mut options, |name| {
@@ -169,87 +180,4 @@ impl Given {
         }
         (options, reader.warnings("These keys"))
     }
-}
-
-/// kohya still takes an old misspelling.
-pub(super) fn usual_name(key: &str) -> String {
-    key.replace('-', "_").replace("caption_extention", "caption_extension")
-}
-
-/// Reads values into options, and keeps what there is to say about them.
-pub(super) struct Reader<'a> {
-    pub problems: &'a mut Problems,
-    warnings: Vec<String>,
-    /// Each with the nearest known name.
-    unknown: BTreeMap<String, Option<&'static str>>,
-}
-
-impl<'a> Reader<'a> {
-    pub fn new(problems: &'a mut Problems) -> Self {
-        Self { problems, warnings: Vec::new(), unknown: BTreeMap::new() }
-    }
-
-    /// Whether `name` is an option of lorakiln or of another trainer.
-    pub fn set(&mut self, options: &mut Options, name: &str, value: &Value, place: &str) -> bool {
-        if let Some(definition) = DEFINITIONS.iter().find(|definition| definition.name == name) {
-            if options.set(name, value).is_none() {
-                self.problems.add(format!("{place} is {value}, but must be {}.", (definition.expected)()));
-            }
-            return true;
-        }
-        let Some(group) = FOREIGN.iter().find(|group| group.names().any(|known| known == name)) else { return false };
-        match group.treatment {
-            _ if is_off(value) => {}
-            Treatment::Warn(why) => self.warnings.push(format!("{name} does nothing: {why}.")),
-            Treatment::Refuse { unless } if !unless.is_some_and(|usual| is_written(value, usual)) => {
-                let fix = unless.map_or("Remove it".to_owned(), |usual| format!("Set it to {usual}"));
-                self.problems.add(format!(
-                    "{place} is {value}, which lorakiln does not support, and which would change the adapter. {fix}."
-                ));
-            }
-            _ => {}
-        }
-        true
-    }
-
-    /// A value that is no option's. `None` if it is not set, or wrong.
-    pub fn value<T: Setting>(&mut self, value: &Value, place: &str) -> Option<T> {
-        if T::is_unset(value) { None } else { self.required(value, place) }
-    }
-
-    /// `value`, where being blank is wrong too.
-    pub fn required<T: Setting>(&mut self, value: &Value, place: &str) -> Option<T> {
-        T::read(value).or_else(|| {
-            self.problems.add(format!("{place} is {value}, but must be {}.", T::expected()));
-            None
-        })
-    }
-
-    pub fn unknown(&mut self, name: &str, known: impl Iterator<Item = &'static str>) {
-        let may_be_a_typo = self.unknown.len() < MOST_TYPOS && name.len() <= LONGEST_TYPO;
-        self.unknown.entry(name.to_owned()).or_insert_with(|| may_be_a_typo.then(|| nearest(name, known)).flatten());
-    }
-
-    /// `keys` starts the one sentence about all unknown keys.
-    pub fn warnings(mut self, keys: &str) -> Vec<String> {
-        let describe = |(name, near): (String, Option<&str>)| match near {
-            Some(near) => format!("{name} (did you mean {near}?)"),
-            None => name,
-        };
-        let unknown: Vec<_> = self.unknown.into_iter().map(describe).collect();
-        if !unknown.is_empty() {
-            self.warnings.push(format!("{keys} are unknown and do nothing: {}.", unknown.join(", ")));
-        }
-        self.warnings
-    }
-}
-
-fn is_written(value: &Value, text: &str) -> bool {
-    value.as_str().is_some_and(|written| written.trim().eq_ignore_ascii_case(text))
-        || number(value).is_some_and(|number| text.parse() == Ok(number))
-}
-
-fn nearest(name: &str, known: impl Iterator<Item = &'static str>) -> Option<&'static str> {
-    let scored = known.map(|known| (strsim::normalized_damerau_levenshtein(name, known), known));
-    scored.filter(|(likeness, _)| *likeness > 0.6).max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, known)| known)
 }

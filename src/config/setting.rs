@@ -1,5 +1,6 @@
 //! The types that options have, and the many ways in which people write each.
 
+use std::fmt;
 use std::path::PathBuf;
 
 use toml::Value;
@@ -12,11 +13,58 @@ pub enum Arity {
     Many,
 }
 
-pub trait Setting: Sized {
-    const ARITY: Arity = Arity::One;
+/// The values that an option takes.
+#[derive(Clone, Copy)]
+pub enum Kind {
+    Switch,
+    Whole {
+        least: usize,
+        most: Option<usize>,
+    },
+    Number {
+        least: Option<f64>,
+        most: Option<f64>,
+    },
+    Text,
+    Path,
+    Choice(&'static [&'static str]),
+    List(&'static Kind),
+    /// Text in a form of its own, which this describes.
+    Other(&'static str),
+}
 
-    /// What a user should write, to end "... must be".
-    fn expected() -> String;
+impl Kind {
+    pub fn arity(self) -> Arity {
+        match self {
+            Self::Switch => Arity::Switch,
+            Self::List(_) => Arity::Many,
+            _ => Arity::One,
+        }
+    }
+}
+
+/// What a user should write, to end "... must be".
+impl fmt::Display for Kind {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Switch => write!(out, "true or false"),
+            Self::Whole { least, most: None } => write!(out, "a whole number, {least} or more"),
+            Self::Whole { least, most: Some(most) } => write!(out, "a whole number from {least} to {most}"),
+            Self::Number { least: None, .. } => write!(out, "a number"),
+            Self::Number { least: Some(least), most: None } => write!(out, "a number, {least} or more"),
+            Self::Number { least: Some(least), most: Some(most) } => write!(out, "a number from {least} to {most}"),
+            Self::Text => write!(out, "text"),
+            Self::Path => write!(out, "a path"),
+            Self::Choice(names) => write!(out, "one of: {}", names.join(", ")),
+            Self::List(item) => write!(out, "a list, each item {item}"),
+            Self::Other(form) => write!(out, "{form}"),
+        }
+    }
+}
+
+pub trait Setting: Sized {
+    const KIND: Kind;
+
     fn read(value: &Value) -> Option<Self>;
     /// `None` when it is not set.
     fn write(&self) -> Option<Value>;
@@ -47,11 +95,7 @@ pub fn number(value: &Value) -> Option<f64> {
 }
 
 impl<T: Setting> Setting for Option<T> {
-    const ARITY: Arity = T::ARITY;
-
-    fn expected() -> String {
-        T::expected()
-    }
+    const KIND: Kind = T::KIND;
 
     /// Where zero is no value of the type, it means "not set".
     fn read(value: &Value) -> Option<Self> {
@@ -64,11 +108,7 @@ impl<T: Setting> Setting for Option<T> {
 }
 
 impl Setting for bool {
-    const ARITY: Arity = Arity::Switch;
-
-    fn expected() -> String {
-        "true or false".into()
-    }
+    const KIND: Kind = Kind::Switch;
 
     fn read(value: &Value) -> Option<Self> {
         value.as_bool().or_else(|| value.as_str()?.trim().to_lowercase().parse().ok())
@@ -84,9 +124,7 @@ impl Setting for bool {
 }
 
 impl Setting for u64 {
-    fn expected() -> String {
-        "a whole number, 0 or more".into()
-    }
+    const KIND: Kind = Kind::Whole { least: 0, most: None };
 
     fn read(value: &Value) -> Option<Self> {
         let exact =
@@ -108,9 +146,7 @@ impl Setting for u64 {
 pub struct Count<const MOST: usize = 1_000_000_000>(pub usize);
 
 impl<const MOST: usize> Setting for Count<MOST> {
-    fn expected() -> String {
-        format!("a whole number from 1 to {MOST}")
-    }
+    const KIND: Kind = Kind::Whole { least: 1, most: Some(MOST) };
 
     fn read(value: &Value) -> Option<Self> {
         u64::read(value).filter(|count| (1..=MOST as u64).contains(count)).map(|count| Self(count as usize))
@@ -122,9 +158,7 @@ impl<const MOST: usize> Setting for Count<MOST> {
 }
 
 impl Setting for f64 {
-    fn expected() -> String {
-        "a number, 0 or more".into()
-    }
+    const KIND: Kind = Kind::Number { least: Some(0.0), most: None };
 
     fn read(value: &Value) -> Option<Self> {
         number(value).filter(|number| (0.0..=Self::from(f32::MAX)).contains(number))
@@ -140,9 +174,7 @@ impl Setting for f64 {
 pub struct Signed(pub f64);
 
 impl Setting for Signed {
-    fn expected() -> String {
-        "a number".into()
-    }
+    const KIND: Kind = Kind::Number { least: None, most: None };
 
     fn read(value: &Value) -> Option<Self> {
         number(value).map(Self)
@@ -154,9 +186,7 @@ impl Setting for Signed {
 }
 
 impl Setting for String {
-    fn expected() -> String {
-        "text".into()
-    }
+    const KIND: Kind = Kind::Text;
 
     fn read(value: &Value) -> Option<Self> {
         match value {
@@ -176,9 +206,7 @@ impl Setting for String {
 pub struct Chance(pub f64);
 
 impl Setting for Chance {
-    fn expected() -> String {
-        "a number from 0 to 1".into()
-    }
+    const KIND: Kind = Kind::Number { least: Some(0.0), most: Some(1.0) };
 
     fn read(value: &Value) -> Option<Self> {
         f64::read(value).filter(|&chance| chance <= 1.0).map(Self)
@@ -194,9 +222,7 @@ impl Setting for Chance {
 pub struct Separator(pub String);
 
 impl Setting for Separator {
-    fn expected() -> String {
-        String::expected()
-    }
+    const KIND: Kind = Kind::Text;
 
     fn read(value: &Value) -> Option<Self> {
         String::read(value).map(Self)
@@ -212,9 +238,7 @@ impl Setting for Separator {
 }
 
 impl Setting for PathBuf {
-    fn expected() -> String {
-        "a path".into()
-    }
+    const KIND: Kind = Kind::Path;
 
     fn read(value: &Value) -> Option<Self> {
         let written = String::read(value)?;
@@ -234,11 +258,7 @@ impl Setting for PathBuf {
 
 /// One value stands for a list of one.
 impl<T: Setting> Setting for Vec<T> {
-    const ARITY: Arity = Arity::Many;
-
-    fn expected() -> String {
-        format!("a list, each item {}", T::expected())
-    }
+    const KIND: Kind = Kind::List(&T::KIND);
 
     fn read(value: &Value) -> Option<Self> {
         value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice).iter().map(T::read).collect()
@@ -249,7 +269,7 @@ impl<T: Setting> Setting for Vec<T> {
     }
 }
 
-/// The side of a picture, in pixels.
+/// The side of an image, in pixels.
 pub type Side = Count<16_384>;
 
 /// Width and height.
@@ -257,9 +277,7 @@ pub type Side = Count<16_384>;
 pub struct Resolution(pub usize, pub usize);
 
 impl Setting for Resolution {
-    fn expected() -> String {
-        "one side, or \"WIDTH,HEIGHT\", each from 1 to 16384".into()
-    }
+    const KIND: Kind = Kind::Other("one side, or \"WIDTH,HEIGHT\", each from 1 to 16384");
 
     fn read(value: &Value) -> Option<Self> {
         let sides = value.as_str().map(|text| text.trim().trim_matches(['(', ')', '[', ']']).split([',', 'x']));
@@ -281,9 +299,7 @@ impl Setting for Resolution {
 pub struct Indices(pub Vec<usize>);
 
 impl Setting for Indices {
-    fn expected() -> String {
-        "a device's number, or up to 64 of them, as in 0,1".into()
-    }
+    const KIND: Kind = Kind::Other("a device's number, or up to 64 of them, as in 0,1");
 
     fn read(value: &Value) -> Option<Self> {
         let list = value.as_str().map(|text| Value::Array(text.split(',').map(Value::from).collect()));
@@ -300,9 +316,7 @@ impl Setting for Indices {
 pub struct Bytes(pub u64);
 
 impl Setting for Bytes {
-    fn expected() -> String {
-        "a size with its unit, such as 8GiB or 7500MB".into()
-    }
+    const KIND: Kind = Kind::Other("a size with its unit, such as 8GiB or 7500MB");
 
     fn read(value: &Value) -> Option<Self> {
         let text = value.as_str().filter(|text| text.trim_end().ends_with(char::is_alphabetic))?;
@@ -317,9 +331,13 @@ impl Setting for Bytes {
 /// Defines an option's choices. The first name of each is its own; case does not matter.
 macro_rules! choices {
     ($name:ident { $($variant:ident = $own:literal $(| $other:literal)*,)* }) => {
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize)]
         pub enum $name {
             $(#[serde(rename = $own)] $variant,)*
+        }
+
+        impl $name {
+            pub const NAMES: &[&str] = &[$($own),*];
         }
 
         impl std::fmt::Display for $name {
@@ -328,10 +346,8 @@ macro_rules! choices {
             }
         }
 
-        impl Setting for $name {
-            fn expected() -> String {
-                format!("one of: {}", [$($own),*].join(", "))
-            }
+        impl $crate::config::setting::Setting for $name {
+    const KIND: $crate::config::setting::Kind = $crate::config::setting::Kind::Choice(Self::NAMES);
 
             fn read(value: &toml::Value) -> Option<Self> {
                 let text = value.as_str()?.trim();
@@ -348,3 +364,8 @@ macro_rules! choices {
     };
 }
 pub(super) use choices;
+
+/// kohya still takes an old misspelling.
+pub fn usual_name(key: &str) -> String {
+    key.replace('-', "_").replace("caption_extention", "caption_extension")
+}

@@ -7,7 +7,7 @@ use proptest::sample::select;
 use proptest::test_runner::RngSeed;
 use serde_json::{Map, Value, json};
 
-use super::{ALIASES, DEFINITIONS, FOREIGN, Given, Plan};
+use super::{ALIASES, FOREIGN, Given, Plan, definitions};
 use crate::error::Result;
 use crate::progress::Silent;
 
@@ -17,7 +17,7 @@ const RUN: &str =
     "pretrained_model_name_or_path = 'm'\ntrain_data_dir = 'i'\noutput_dir = 'o'\nresolution = 512\nnetwork_dim = 4";
 
 fn key() -> impl Strategy<Value = String> {
-    let own: Vec<_> = DEFINITIONS.iter().map(|definition| definition.name).collect();
+    let own: Vec<_> = definitions().map(|definition| definition.name).collect();
     let foreign: Vec<_> = FOREIGN.iter().flat_map(|group| group.names()).collect();
     let other: Vec<_> = OTHER_KEYS.split_whitespace().chain(ALIASES.iter().map(|alias| alias.name)).collect();
     prop_oneof![4 => select(own), 1 => select(foreign), 3 => select(other)].prop_map(str::to_owned)
@@ -46,7 +46,8 @@ fn object(value: impl Strategy<Value = Value>) -> impl Strategy<Value = Map<Stri
 }
 
 fn plan(name: &str, bytes: &[u8]) -> Result<Plan> {
-    let (folder, mut given) = (tempfile::tempdir().unwrap(), Given::default());
+    let folder = tempfile::tempdir().unwrap();
+    let mut given = Given::default();
     fs::write(folder.path().join(name), bytes).unwrap();
     given.add_toml(RUN, "run")?;
     given.add_file(&folder.path().join(name))?;

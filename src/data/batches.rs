@@ -1,4 +1,4 @@
-//! The order in which pictures are trained. It is a function of the seed and the epoch.
+//! The order in which images are trained. It is a function of the seed and the epoch.
 
 use rand::seq::SliceRandom;
 
@@ -15,7 +15,7 @@ pub struct Order {
     pub steps: usize,
 }
 
-/// The pictures of one optimizer step.
+/// The images of one optimizer step.
 #[derive(Clone)]
 pub struct StepBatches {
     /// From 1, as `epoch` is.
@@ -28,7 +28,7 @@ pub struct StepBatches {
     steps: usize,
 }
 
-/// All that decides how a picture is shown at one place in a run.
+/// All that decides how an image is shown at one place in a run.
 #[derive(Clone, Copy)]
 pub struct Moment {
     pub key: Key,
@@ -38,42 +38,44 @@ pub struct Moment {
     pub steps: usize,
 }
 
-/// A `Batch`, before its pictures are read.
+/// A `Batch`, before its images are read.
 pub(super) struct Part {
-    pub pictures: Vec<(usize, Moment)>,
+    pub images: Vec<(usize, Moment)>,
     pub key: Key,
     pub before: usize,
     pub weight: f32,
 }
 
 impl StepBatches {
-    /// The `place`-th picture of a validation, `times` times: alone in its batch, and each time with other noise.
-    pub fn of_validation(place: usize, picture: usize, times: usize) -> Self {
-        let batches = vec![vec![picture]; times];
+    /// The `place`-th image of a validation, `times` times: alone in its batch, and each time with other noise.
+    pub fn of_validation(place: usize, image: usize, times: usize) -> Self {
+        let batches = vec![vec![image]; times];
         Self { number: place + 1, epoch: 1, ends_epoch: false, batches, seed: 0, steps: 1 }
     }
 
     /// What the replica at `place` takes of each batch. A short batch may leave it nothing.
     pub(super) fn parts(&self, Place { rank, count }: Place) -> Vec<Part> {
-        let (mut pictures, total) = (self.pictures(), self.pictures().count());
+        let mut images = self.images();
+        let total = self.images().count();
         let parts = self.batches.iter().filter_map(|batch| {
-            let (whole, each) = (Vec::from_iter(pictures.by_ref().take(batch.len())), batch.len().div_ceil(count));
+            let whole = Vec::from_iter(images.by_ref().take(batch.len()));
+            let each = batch.len().div_ceil(count);
             let own = whole.chunks(each).nth(rank)?.to_vec();
             Some(Part {
                 key: whole[0].1.key,
                 before: rank * each,
                 weight: own.len() as f32 / total as f32,
-                pictures: own,
+                images: own,
             })
         });
         parts.collect()
     }
 
-    /// The pictures of all its batches.
-    pub(super) fn pictures(&self) -> impl Iterator<Item = (usize, Moment)> {
-        self.batches.iter().flatten().enumerate().map(|(position, &picture)| {
+    /// The images of all its batches.
+    pub(super) fn images(&self) -> impl Iterator<Item = (usize, Moment)> {
+        self.batches.iter().flatten().enumerate().map(|(position, &image)| {
             let key = Key::new(self.seed, self.number, position);
-            (picture, Moment { key, epoch: self.epoch, steps_done: self.number - 1, steps: self.steps })
+            (image, Moment { key, epoch: self.epoch, steps_done: self.number - 1, steps: self.steps })
         })
     }
 }
@@ -82,7 +84,7 @@ impl Order {
     pub fn new(dataset: &Dataset, plan: &DataPlan, length: Length, seed: u64) -> Self {
         let groups = dataset.groups();
         let own = groups.iter().filter(|group| !group.is_prior);
-        let batches: usize = own.map(|group| group.pictures.len().div_ceil(group.batch_size)).sum();
+        let batches: usize = own.map(|group| group.images.len().div_ceil(group.batch_size)).sum();
         let steps_per_epoch = batches.div_ceil(plan.batches_per_step);
         let steps = match length {
             Length::Epochs(epochs) => epochs * steps_per_epoch,
@@ -105,13 +107,14 @@ impl Order {
         Steps { order: self, left: 0..steps, epoch: 0, dealt: Vec::new() }
     }
 
-    /// A batch holds pictures of one bucket of one dataset, so each bucket's last batch may be short.
+    /// A batch holds images of one bucket of one dataset, so each bucket's last batch may be short.
     fn epoch(&self, epoch: usize) -> Vec<Vec<Vec<usize>>> {
         let mut generator = Key::new(self.seed, epoch, 0).generator(Purpose::Shuffle);
-        let (mut own, mut prior) = (Vec::new(), Vec::new());
-        for Group { mut pictures, batch_size, is_prior, .. } in self.groups.clone() {
-            pictures.shuffle(&mut generator);
-            if is_prior { &mut prior } else { &mut own }.extend(pictures.chunks(batch_size).map(<[_]>::to_vec));
+        let mut own = Vec::new();
+        let mut prior = Vec::new();
+        for Group { mut images, batch_size, is_prior, .. } in self.groups.clone() {
+            images.shuffle(&mut generator);
+            if is_prior { &mut prior } else { &mut own }.extend(images.chunks(batch_size).map(<[_]>::to_vec));
         }
         own.shuffle(&mut generator);
         // Short batches stay short on both sides, where they can, so that the halves weigh the same.
@@ -148,10 +151,13 @@ impl Iterator for Steps<'_> {
 
 impl Steps<'_> {
     fn after(&mut self, skipped: usize) -> Option<StepBatches> {
-        let (done, &Order { steps_per_epoch, seed, steps, .. }) = (self.left.nth(skipped)?, self.order);
-        let (number, epoch) = (done + 1, done / steps_per_epoch + 1);
+        let done = self.left.nth(skipped)?;
+        let &Order { steps_per_epoch, seed, steps, .. } = self.order;
+        let number = done + 1;
+        let epoch = done / steps_per_epoch + 1;
         if epoch != self.epoch {
-            (self.epoch, self.dealt) = (epoch, self.order.epoch(epoch));
+            self.epoch = epoch;
+            self.dealt = self.order.epoch(epoch);
         }
         let batches = std::mem::take(&mut self.dealt[done % steps_per_epoch]);
         Some(StepBatches { number, epoch, ends_epoch: number.is_multiple_of(steps_per_epoch), batches, seed, steps })

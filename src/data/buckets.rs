@@ -1,11 +1,12 @@
-//! Chooses each picture's training size, by kohya's rules.
+//! Chooses each image's training size, by kohya's rules.
 
 use std::collections::BTreeSet;
 
 use crate::config::{Buckets, DatasetPlan};
-use crate::models::{Framing, Size};
+use crate::families::Framing;
+use crate::networks::Size;
 
-/// A picture is resized, and then its middle is cut out.
+/// An image is resized, and then its middle is cut out.
 #[derive(Clone, Copy, Debug)]
 pub struct Fit {
     pub resized: Size,
@@ -22,7 +23,7 @@ impl Fit {
 pub enum Bucketer {
     /// The one of these that is nearest in shape.
     Nearest(BTreeSet<Size>),
-    /// The picture's own size, shrunk to `area` if it is larger.
+    /// The image's own size, shrunk to `area` if it is larger.
     Own { area: usize, step: usize },
 }
 
@@ -42,7 +43,8 @@ impl Bucketer {
             None => Self::Nearest([Size { width, height }].into()),
             Some(Buckets { upscale: false, step, .. }) => Self::Own { area, step },
             Some(Buckets { shortest, longest, step, .. }) => {
-                let (shortest, longest) = ((shortest / step).max(1) * step, longest.next_multiple_of(step));
+                let shortest = (shortest / step).max(1) * step;
+                let longest = longest.next_multiple_of(step);
                 let square = area.isqrt() / step * step;
                 let oblongs =
                     (shortest..=longest).step_by(step).map(|width| (width, longest.min(area / width / step * step)));
@@ -84,8 +86,10 @@ impl Bucketer {
 fn shrink(shape: f64, area: usize, step: usize) -> Size {
     let on_step = |side: f64| (round(side) / step * step) as f64;
     let exact_width = (area as f64 * shape).sqrt();
-    let (width, height) = (on_step(exact_width), on_step(area as f64 / exact_width));
-    let (by_width, by_height) = (width / on_step(width / shape), on_step(height * shape) / height);
+    let width = on_step(exact_width);
+    let height = on_step(area as f64 / exact_width);
+    let by_width = width / on_step(width / shape);
+    let by_height = on_step(height * shape) / height;
     if (by_width - shape).abs() < (by_height - shape).abs() {
         Size { width: width as usize, height: round(width / shape) }
     } else {

@@ -1,4 +1,4 @@
-//! Reads a picture's caption, and does to it what is the same in every step.
+//! Reads an image's caption, and does to it what is the same in every step.
 
 use std::path::PathBuf;
 

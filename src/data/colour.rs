@@ -28,8 +28,8 @@ impl Tint {
         })
     }
 
-    pub fn apply(self, picture: &mut RgbaImage) {
-        for pixel in picture.pixels_mut() {
+    pub fn apply(self, image: &mut RgbaImage) {
+        for pixel in image.pixels_mut() {
             let colour = [pixel[0], pixel[1], pixel[2]].map(f32::from);
             let changed = match self {
                 Self::Hue(degrees) => turn_hue(colour, degrees),

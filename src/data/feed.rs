@@ -7,18 +7,19 @@ use image::RgbaImage;
 use rayon::prelude::*;
 
 use super::batches::{Moment, Part};
-use super::cache::{self, Cache, Encoding, Side};
+use super::latents::{self, CachedLatents, Encoding, Side};
 use super::{Dataset, StepBatches, tags, view};
 use crate::error::{Error, Result};
-use crate::models::{Batch, Example, Framing, Image, ImageEncoder};
+use crate::families::{Batch, Example, Framing};
+use crate::networks::{Image, vae};
 use crate::progress::Progress;
 use crate::random::Key;
 use crate::replicas::Place;
 
 pub struct Latents {
-    cache: Arc<Cache>,
+    cache: Arc<CachedLatents>,
     /// Only if some views cannot be cached.
-    encoder: Option<Box<dyn ImageEncoder>>,
+    encoder: Option<vae::Encoder>,
 }
 
 enum Content {
@@ -43,8 +44,8 @@ struct Loading(Option<JoinHandle<Result<Vec<Loaded>>>>);
 impl Latents {
     /// Encodes all that can be encoded before training.
     pub fn prepare(dataset: &Dataset, encoding: &Encoding, progress: &dyn Progress) -> Result<Self> {
-        let (cache, loaded) = Cache::fill(dataset, encoding, progress)?;
-        let encoder = || loaded.map_or_else(|| encoding.family.image_encoder(encoding.loader), Ok);
+        let (cache, loaded) = CachedLatents::fill(dataset, encoding, progress)?;
+        let encoder = || loaded.map_or_else(|| encoding.family.vae().encoder(encoding.loader), Ok);
         Ok(Self {
             cache: Arc::new(cache),
             encoder: dataset.largest_encoded_in_training().map(|_| encoder()).transpose()?,
@@ -68,8 +69,8 @@ impl Latents {
             next = steps.next();
             Some(loaded.and_then(|loaded| {
                 let mut examples = loaded.into_iter().map(|loaded| self.example(loaded));
-                let batches = parts.into_iter().map(|Part { pictures, key, before, weight }| {
-                    let examples = examples.by_ref().take(pictures.len()).collect::<Result<_>>()?;
+                let batches = parts.into_iter().map(|Part { images, key, before, weight }| {
+                    let examples = examples.by_ref().take(images.len()).collect::<Result<_>>()?;
                     Ok(Batch { examples, key, before, weight })
                 });
                 Ok((step, batches.collect::<Result<_>>()?))
@@ -78,12 +79,12 @@ impl Latents {
     }
 
     fn example(&self, Loaded { index, content, caption, framing, key, loss_mask, control }: Loaded) -> Result<Example> {
-        let picture = &self.cache.pictures[index];
+        let image = &self.cache.images[index];
         let finish = |content| match content {
-            Content::Ready(image) => Ok(image),
+            Content::Ready(latents) => Ok(latents),
             Content::Pixels(pixels) => {
-                let encoder = self.encoder.as_deref().expect("the encoder is kept when a view can vary");
-                cache::encode(encoder, &pixels, picture)
+                let encoder = self.encoder.as_ref().expect("the encoder is kept when a view can vary");
+                latents::encode(encoder, &pixels, image)
             }
         };
         Ok(Example {
@@ -92,48 +93,48 @@ impl Latents {
             caption,
             framing,
             key,
-            loss_weight: picture.handling.loss_weight,
+            loss_weight: image.handling.loss_weight,
             loss_mask,
         })
     }
 }
 
-fn load(cache: &Cache, index: usize, moment: Moment) -> Result<Loaded> {
-    let picture = &cache.pictures[index];
-    let view = picture.view(moment.key);
+fn load(cache: &CachedLatents, index: usize, moment: Moment) -> Result<Loaded> {
+    let image = &cache.images[index];
+    let view = image.view(moment.key);
     let for_encoder = |side: Side| match cache.get(index, view, side)? {
         Some(latents) => Ok(Content::Ready(latents)),
-        None => cache::pixels(picture, view, side).map(Content::Pixels),
+        None => latents::pixels(image, view, side).map(Content::Pixels),
     };
-    let control = match picture.control.is_some() && cache.facts.reads_references {
+    let control = match image.control.is_some() && cache.spec.reads_references {
         true => Some(for_encoder(Side::Control)?),
-        false => picture.control(view)?.as_ref().map(view::levels).map(Content::Ready),
+        false => image.control(view)?.as_ref().map(view::levels).map(Content::Ready),
     };
     Ok(Loaded {
         index,
-        content: for_encoder(Side::Picture)?,
-        caption: tags::vary(&picture.caption, &picture.handling.captions, moment),
-        framing: picture.framing(view),
+        content: for_encoder(Side::DatasetImage)?,
+        caption: tags::vary(&image.caption, &image.handling.captions, moment),
+        framing: image.framing(view),
         key: moment.key,
         control,
-        loss_mask: picture.mask(view)?.map(|mask| view::averaged(&mask, cache.facts.latent_side)),
+        loss_mask: image.mask(view)?.map(|mask| view::averaged(&mask, cache.spec.latent_side)),
     })
 }
 
 impl Loading {
-    fn start(cache: Arc<Cache>, parts: &[Part]) -> Self {
-        let pictures: Vec<_> = parts.iter().flat_map(|part| part.pictures.clone()).collect();
-        let load_all = move || pictures.into_par_iter().map(|(index, moment)| load(&cache, index, moment)).collect();
+    fn start(cache: Arc<CachedLatents>, parts: &[Part]) -> Self {
+        let images: Vec<_> = parts.iter().flat_map(|part| part.images.clone()).collect();
+        let load_all = move || images.into_par_iter().map(|(index, moment)| load(&cache, index, moment)).collect();
         Self(thread::Builder::new().spawn(load_all).ok())
     }
 
     fn finish(mut self) -> Result<Vec<Loaded>> {
         let loaded = self.0.take().and_then(|thread| thread.join().ok());
-        loaded.unwrap_or_else(|| Err(Error::Run("The thread that loads pictures could not run.".into())))
+        loaded.unwrap_or_else(|| Err(Error::Run("The thread that loads images could not run.".into())))
     }
 }
 
-/// The thread holds the cache, whose temporary folder must be gone before the program ends.
+/// The thread reads the cache, whose entries may go once the run has ended.
 impl Drop for Loading {
     fn drop(&mut self) {
         drop(self.0.take().map(JoinHandle::join));

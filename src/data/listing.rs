@@ -1,4 +1,4 @@
-//! The content of a folder, read once, in which a picture's caption or mask is looked up by name.
+//! The content of a folder, read once, in which an image's caption or mask is looked up by name.
 
 use std::collections::HashMap;
 use std::ffi::{OsStr, OsString};
@@ -7,7 +7,7 @@ use std::{fs, io};
 
 use crate::error::{Error, Result};
 
-pub const PICTURE_ENDINGS: [&str; 5] = ["png", "jpg", "jpeg", "webp", "bmp"];
+pub const IMAGE_ENDINGS: [&str; 5] = ["png", "jpg", "jpeg", "webp", "bmp"];
 
 /// Only what is visible, in order.
 #[derive(Default)]
@@ -47,8 +47,8 @@ impl Listing {
         Ok(listing)
     }
 
-    pub fn pictures(&self) -> impl Iterator<Item = &PathBuf> {
-        self.files.iter().filter(|file| has_ending(file, &PICTURE_ENDINGS))
+    pub fn images(&self) -> impl Iterator<Item = &PathBuf> {
+        self.files.iter().filter(|file| has_ending(file, &IMAGE_ENDINGS))
     }
 
     /// Another case matches too, as on Windows, where many datasets are made.

@@ -1,4 +1,4 @@
-//! Files that list pictures with their captions: kohya's JSON and JSON Lines, and diffusers' metadata.jsonl.
+//! Files that list images with their captions: kohya's JSON and JSON Lines, and diffusers' metadata.jsonl.
 
 use std::collections::BTreeSet;
 use std::path::{MAIN_SEPARATOR_STR, Path, PathBuf};
@@ -16,12 +16,12 @@ pub const NAME: &str = "metadata.jsonl";
 /// Those that are tried when `caption_column` is not set.
 pub const CAPTION_COLUMNS: [&str; 2] = ["caption", "text"];
 const MOST_MEGABYTES: u64 = 128;
-const PICTURE_KEYS: [&str; 2] = ["file_name", "image_path"];
+const IMAGE_KEYS: [&str; 2] = ["file_name", "image_path"];
 /// After the name of a column, in the key of its files.
 const FILE_KEY_ENDING: &str = "_file_name";
 
 pub struct Entry {
-    pub picture: PathBuf,
+    pub image: PathBuf,
     pub control: Option<PathBuf>,
     pub caption: Option<caption::Source>,
 }
@@ -32,34 +32,33 @@ pub fn unknown_column(file: &Path, what: &str, column: &str, option: &str, colum
     Error::input(format!("{} {what} column {column:?}. Set {option} to one of its columns: {columns}.", file.display()))
 }
 
-/// One picture's object, what messages call it, and the picture's name if that is its key.
+/// One image's object, what messages call it, and the image's name if that is its key.
 struct Row {
     place: String,
     fields: Value,
-    picture: Option<String>,
+    image: Option<String>,
 }
 
 /// The column that a key stands for, as the `datasets` library names it.
 fn column_of(key: &str) -> &str {
-    if PICTURE_KEYS.contains(&key) { IMAGE_COLUMN } else { key.strip_suffix(FILE_KEY_ENDING).unwrap_or(key) }
+    if IMAGE_KEYS.contains(&key) { IMAGE_COLUMN } else { key.strip_suffix(FILE_KEY_ENDING).unwrap_or(key) }
 }
 
 pub fn read(path: &Path, plan: &SubsetPlan, problems: &mut Problems) -> Vec<Entry> {
-    let Some(text) = problems.keep(text_file::read(path, "list of pictures", MOST_MEGABYTES)) else {
+    let Some(text) = problems.keep(text_file::read(path, "list of images", MOST_MEGABYTES)) else {
         return Vec::new();
     };
-    let (file, is_lines) = (path.display(), has_ending(path, &["jsonl"]));
+    let file = path.display();
+    let is_lines = has_ending(path, &["jsonl"]);
     let rows: Vec<_> = if is_lines {
         let row = |(number, line)| {
             let place = format!("Line {number} of {file}");
-            Some(Row { fields: problems.keep(object(line, &place))?.into(), place, picture: None })
+            Some(Row { fields: problems.keep(object(line, &place))?.into(), place, image: None })
         };
         (1..).zip(text.lines()).filter(|(_, line)| !line.trim().is_empty()).filter_map(row).collect()
     } else {
-        let pictures = problems.keep(object(&text, &file.to_string())).unwrap_or_default().into_iter();
-        pictures
-            .map(|(name, fields)| Row { place: format!("In {file}, {name:?}"), fields, picture: Some(name) })
-            .collect()
+        let images = problems.keep(object(&text, &file.to_string())).unwrap_or_default().into_iter();
+        images.map(|(name, fields)| Row { place: format!("In {file}, {name:?}"), fields, image: Some(name) }).collect()
     };
 
     // A column that no row has is one problem, and not one for each row.
@@ -88,19 +87,19 @@ fn object(text: &str, place: &str) -> Result<Map<String, Value>> {
     serde_json::from_str(text).map_err(|cause| Error::input(format!("{place} is not a JSON object: {cause}. Mend it.")))
 }
 
-fn entry(Row { place, fields, picture }: &Row, plan: &SubsetPlan) -> Result<Entry> {
+fn entry(Row { place, fields, image }: &Row, plan: &SubsetPlan) -> Result<Entry> {
     if !fields.is_object() {
         return Err(Error::input(format!("{place} must be an object such as {{\"caption\": \"a cat\"}}.")));
     }
     let path = |name: &str| PathBuf::from(name.trim().replace('\\', MAIN_SEPARATOR_STR));
     let file = |role: &str, column: &str| {
-        let usual = PICTURE_KEYS.into_iter().filter(|_| column == IMAGE_COLUMN).map(str::to_owned);
+        let usual = IMAGE_KEYS.into_iter().filter(|_| column == IMAGE_COLUMN).map(str::to_owned);
         let keys: Vec<_> = usual.chain([format!("{column}{FILE_KEY_ENDING}"), column.into()]).collect();
         let name = keys.iter().find_map(|key| fields[key].as_str());
         name.map(path).ok_or_else(|| Error::input(format!("{place} names no {role}. Give it a {:?}.", keys[0])))
     };
     Ok(Entry {
-        picture: picture.as_deref().map_or_else(|| file("picture", &plan.image_column), |name| Ok(path(name)))?,
+        image: image.as_deref().map_or_else(|| file("image", &plan.image_column), |name| Ok(path(name)))?,
         control: control_column(plan).map(|column| file("control", column)).transpose()?,
         caption: caption_in(fields, place, plan)?,
     })

@@ -1,11 +1,12 @@
-//! `dataset_name`: Parquet files on the disk or on the Hub, or else a folder of pictures.
+//! `dataset_name`: Parquet files on the disk or on the Hub, or else a folder of images.
 
 use std::path::{Path, PathBuf};
 
 use super::listing::{Listing, has_ending, name_of};
 use super::manifest::{self, Entry};
-use super::shard::{PictureColumn, Shard};
+use super::shard::{ImageColumn, Shard};
 use super::{caption, split, unpacked};
+use crate::cache::Cache;
 use crate::config::{Controls, SubsetPlan};
 use crate::error::{Error, Problems, Result};
 use crate::progress::Progress;
@@ -15,7 +16,7 @@ use crate::weights::HubDataset;
 const MOST_FOLDERS: usize = 3;
 
 pub enum Named {
-    Pictures(PathBuf),
+    FeatureMaps(PathBuf),
     Parquet(Shards),
 }
 
@@ -58,10 +59,10 @@ impl Named {
         };
         match hub {
             Some(_) if names.is_empty() => Err(Error::input(format!(
-                "The Hub dataset {shown} has no Parquet files. Download its pictures, and give their folder as dataset_name."
+                "The Hub dataset {shown} has no Parquet files. Download its images, and give their folder as dataset_name."
             ))),
             None if names.is_empty() => {
-                Ok(Self::Pictures(train_folder(config.map_or(name.to_owned(), |config| name.join(config)))))
+                Ok(Self::FeatureMaps(train_folder(config.map_or(name.to_owned(), |config| name.join(config)))))
             }
             _ => {
                 let root = if hub.is_some() { Path::new("") } else { name };
@@ -80,8 +81,16 @@ fn train_folder(root: PathBuf) -> PathBuf {
 
 impl Shards {
     /// At most `most` rows. A file that they do not reach is neither downloaded nor read.
-    pub fn read(&self, plan: &SubsetPlan, most: usize, problems: &mut Problems, progress: &dyn Progress) -> Vec<Entry> {
-        let (mut entries, mut left) = (Vec::new(), most);
+    pub fn read(
+        &self,
+        plan: &SubsetPlan,
+        most: usize,
+        problems: &mut Problems,
+        cache: &Cache,
+        progress: &dyn Progress,
+    ) -> Vec<Entry> {
+        let mut entries = Vec::new();
+        let mut left = most;
         for file in &self.files {
             let path = match &self.hub {
                 _ if left == 0 => break,
@@ -90,7 +99,7 @@ impl Shards {
             };
             let Some(shard) = problems.keep(path.and_then(Shard::open)) else { break };
             let rows = shard.rows().min(left);
-            let Some(own) = self.entries(&shard, rows, plan, problems, progress) else { break };
+            let Some(own) = self.entries(&shard, rows, plan, problems, cache, progress) else { break };
             entries.extend(own);
             left -= rows;
         }
@@ -103,52 +112,60 @@ impl Shards {
         rows: usize,
         plan: &SubsetPlan,
         problems: &mut Problems,
+        cache: &Cache,
         progress: &dyn Progress,
     ) -> Option<Vec<Entry>> {
         let usual = manifest::CAPTION_COLUMNS.into_iter().find(|name| shard.columns().any(|column| column == *name));
         let captions = plan.caption_column.as_deref().or(usual).unwrap_or("text");
         let controls = match &plan.controls {
-            Some(Controls::Column(name)) => shard.pictures("conditioning_image_column", name).map(Some),
+            Some(Controls::Column(name)) => shard.images("conditioning_image_column", name).map(Some),
             Some(Controls::Folder(_)) => Err(Error::input(
                 "The rows of a Parquet file have no names to look for in conditioning_data_dir. Set conditioning_image_column instead.",
             )),
             None => Ok(None),
         };
-        let (pictures, controls, captions) = (
-            problems.keep(shard.pictures("image_column", &plan.image_column)),
-            problems.keep(controls),
-            problems.keep(plan.reads_captions.then(|| shard.texts("caption_column", captions)).transpose()),
-        );
-        let (pictures, controls, captions) = (pictures?, controls?, captions?);
+        let images = problems.keep(shard.images("image_column", &plan.image_column));
+        let controls = problems.keep(controls);
+        let captions = problems.keep(plan.reads_captions.then(|| shard.texts("caption_column", captions)).transpose());
+        let images = images?;
+        let controls = controls?;
+        let captions = captions?;
 
         let captions = problems.keep(captions.map(|leaf| shard.read_texts(leaf, rows)).transpose())?;
-        let pictures = problems.keep(self.files_of(shard, &pictures, rows, progress))?;
+        let images = problems.keep(self.files_of(shard, &images, rows, cache, progress))?;
         let controls =
-            problems.keep(controls.map(|column| self.files_of(shard, &column, rows, progress)).transpose())?;
-        let (mut captions, mut controls) = (captions.into_iter().flatten(), controls.into_iter().flatten());
-        let entry = |(row, picture)| {
-            let (texts, control) = (captions.next().unwrap_or_default(), controls.next().transpose());
+            problems.keep(controls.map(|column| self.files_of(shard, &column, rows, cache, progress)).transpose())?;
+        let mut captions = captions.into_iter().flatten();
+        let mut controls = controls.into_iter().flatten();
+        let entry = |(row, image)| {
+            let texts = captions.next().unwrap_or_default();
+            let control = controls.next().transpose();
             let place = format!("Row {row} of {}", shard.path.display());
             let caption = problems.keep(caption::choices(texts.iter().map(String::as_str), &place));
-            let (picture, control) = (problems.keep(picture), problems.keep(control));
-            Some(Entry { picture: picture?, control: control?, caption: caption? })
+            let image = problems.keep(image);
+            let control = problems.keep(control);
+            Some(Entry { image: image?, control: control?, caption: caption? })
         };
-        Some(pictures.into_iter().enumerate().filter_map(entry).collect())
+        Some(images.into_iter().enumerate().filter_map(entry).collect())
     }
 
-    /// For each row, the file that holds its picture.
+    /// For each row, the file that holds its image.
     fn files_of(
         &self,
         shard: &Shard,
-        column: &PictureColumn,
+        column: &ImageColumn,
         rows: usize,
+        cache: &Cache,
         progress: &dyn Progress,
     ) -> Result<Vec<Result<PathBuf>>> {
         let paths = column.path.map(|leaf| shard.read_texts(leaf, rows)).transpose()?;
-        let files = column.bytes.map(|leaf| unpacked::unpack(shard, column.name, leaf, rows, progress)).transpose()?;
-        let (mut paths, mut files) = (paths.into_iter().flatten(), files.into_iter().flatten());
+        let files =
+            column.bytes.map(|leaf| unpacked::unpack(shard, column.name, leaf, rows, cache, progress)).transpose()?;
+        let mut paths = paths.into_iter().flatten();
+        let mut files = files.into_iter().flatten();
         let file = |row| {
-            let (file, path) = (files.next().flatten(), paths.next().and_then(|mut paths| paths.pop()));
+            let file = files.next().flatten();
+            let path = paths.next().and_then(|mut paths| paths.pop());
             // A dataset from the Hub has no say over the files on this disk.
             let places = path
                 .iter()
@@ -156,7 +173,7 @@ impl Shards {
                 .flat_map(|path| [shard.path.with_file_name("").join(path), path.into()]);
             file.into_iter().chain(places).find(|file| file.is_file()).ok_or_else(|| {
                 Error::input(format!(
-                    "Row {row} of {} holds no picture in the column {:?}. Mend or remove that row, or name another column.",
+                    "Row {row} of {} holds no image in the column {:?}. Mend or remove that row, or name another column.",
                     shard.path.display(),
                     column.name
                 ))

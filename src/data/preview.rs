@@ -1,4 +1,4 @@
-//! Writes each picture, caption, mask and control as it first appears in a run, and a sheet of them all.
+//! Writes each image, caption, mask and control as it first appears in a run, and a sheet of them all.
 
 use std::collections::{BTreeMap, HashSet};
 use std::fs;
@@ -10,7 +10,7 @@ use rayon::prelude::*;
 use serde::Serialize;
 
 use super::batches::Moment;
-use super::{Dataset, Order, Picture, tags};
+use super::{Dataset, DatasetImage, Order, tags};
 use crate::error::{Error, Result};
 use crate::progress::Progress;
 
@@ -18,11 +18,11 @@ const SHEET: &str = "contact-sheet.jpg";
 /// After a stem.
 const CONTROL: &str = ".control";
 const MASKS: &str = "masks";
-/// The side of a picture's place on the sheet.
+/// The side of an image's place on the sheet.
 const CELL: u32 = 160;
 const MARGIN: u32 = 4;
 const MOST_ON_SHEET: usize = 900;
-/// Pictures that are written between two reports of progress.
+/// Images that are written between two reports of progress.
 const AT_ONCE: usize = 64;
 
 #[derive(Serialize)]
@@ -40,7 +40,7 @@ pub struct Shown {
 }
 
 pub struct Preview {
-    pub pictures: Vec<Shown>,
+    pub images: Vec<Shown>,
     pub sheet: PathBuf,
 }
 
@@ -49,39 +49,41 @@ impl Preview {
         prepare_folder(dataset, folder)?;
         let mut moments = BTreeMap::new();
         for step in order.first(order.steps_per_epoch) {
-            for (index, moment) in step.pictures() {
+            for (index, moment) in step.images() {
                 moments.entry(index).or_insert(moment);
             }
         }
         let mut taken = HashSet::new();
-        let jobs: Vec<_> = (moments.into_iter().map(|(index, moment)| (&dataset.pictures[index], moment)))
-            .map(|(picture, moment)| (picture, moment, free_stem(&picture.path, &mut taken)))
+        let jobs: Vec<_> = (moments.into_iter().map(|(index, moment)| (&dataset.images[index], moment)))
+            .map(|(image, moment)| (image, moment, free_stem(&image.path, &mut taken)))
             .collect();
 
-        let (mut pictures, mut thumbnails, stride) = (Vec::new(), Vec::new(), jobs.len().div_ceil(MOST_ON_SHEET));
-        progress.begin("Writing pictures", Some(jobs.len()));
+        let mut images = Vec::new();
+        let mut thumbnails = Vec::new();
+        let stride = jobs.len().div_ceil(MOST_ON_SHEET);
+        progress.begin("Writing images", Some(jobs.len()));
         for some in jobs.chunks(AT_ONCE) {
-            let written = some.par_iter().map(|(picture, moment, stem)| show(picture, *moment, stem, folder));
+            let written = some.par_iter().map(|(image, moment, stem)| show(image, *moment, stem, folder));
             for (shown, own) in written.collect::<Result<Vec<_>>>()? {
-                thumbnails.extend(pictures.len().is_multiple_of(stride).then_some(own));
-                pictures.push(shown);
+                thumbnails.extend(images.len().is_multiple_of(stride).then_some(own));
+                images.push(shown);
                 progress.advance("");
             }
         }
         let sheet = folder.join(SHEET);
         contact_sheet(&thumbnails).save(&sheet).map_err(|cause| Error::unwritable(&sheet, cause))?;
-        Ok(Self { pictures, sheet })
+        Ok(Self { images, sheet })
     }
 }
 
 /// Makes the folder, unless writing there would replace the user's own files.
 fn prepare_folder(dataset: &Dataset, folder: &Path) -> Result<()> {
-    let files = dataset.pictures.iter().flat_map(|picture| {
-        [&picture.mask, &picture.control].into_iter().flatten().map(|partner| &partner.path).chain([&picture.path])
+    let files = dataset.images.iter().flat_map(|image| {
+        [&image.mask, &image.control].into_iter().flatten().map(|conditioning| &conditioning.path).chain([&image.path])
     });
     let sources: HashSet<_> = files.map(|file| file.with_file_name(".")).collect();
     let sources: HashSet<_> = sources.iter().filter_map(|source| source.canonicalize().ok()).collect();
-    let has_masks = dataset.pictures.iter().any(|picture| picture.mask.is_some() || picture.handling.alpha_mask);
+    let has_masks = dataset.images.iter().any(|image| image.mask.is_some() || image.handling.alpha_mask);
     let targets: Vec<_> = [folder.to_owned()].into_iter().chain(has_masks.then(|| folder.join(MASKS))).collect();
     if let Some(own) = targets.iter().find(|target| target.canonicalize().is_ok_and(|target| sources.contains(&target)))
     {
@@ -91,10 +93,11 @@ fn prepare_folder(dataset: &Dataset, folder: &Path) -> Result<()> {
     made.map_err(|cause| Error::input(format!("{} Give another --out.", Error::unwritable(folder, cause))))
 }
 
-/// Pictures of several folders may share a stem, and some file systems ignore case.
-fn free_stem(picture: &Path, taken: &mut HashSet<String>) -> String {
-    let own = picture.file_stem().unwrap_or_default().to_string_lossy();
-    let (mut stem, mut number) = (own.to_string(), 1);
+/// Images of several folders may share a stem, and some file systems ignore case.
+fn free_stem(image: &Path, taken: &mut HashSet<String>) -> String {
+    let own = image.file_stem().unwrap_or_default().to_string_lossy();
+    let mut stem = own.to_string();
+    let mut number = 1;
     while stem.to_lowercase().ends_with(CONTROL) || !taken.insert(stem.to_lowercase()) {
         number += 1;
         stem = format!("{own}-{number}");
@@ -102,17 +105,18 @@ fn free_stem(picture: &Path, taken: &mut HashSet<String>) -> String {
     stem
 }
 
-fn show(picture: &Picture, moment: Moment, stem: &str, folder: &Path) -> Result<(Shown, Vec<RgbImage>)> {
-    let (view, caption) = (picture.view(moment.key), tags::vary(&picture.caption, &picture.handling.captions, moment));
-    let pixels: RgbImage = picture.pixels(view)?.convert();
-    let [picture_path, caption_path, mask_path] =
+fn show(image: &DatasetImage, moment: Moment, stem: &str, folder: &Path) -> Result<(Shown, Vec<RgbImage>)> {
+    let view = image.view(moment.key);
+    let caption = tags::vary(&image.caption, &image.handling.captions, moment);
+    let pixels: RgbImage = image.pixels(view)?.convert();
+    let [image_path, caption_path, mask_path] =
         [format!("{stem}.png"), format!("{stem}.txt"), format!("{MASKS}/{stem}.png")].map(|name| folder.join(name));
-    pixels.save(&picture_path).map_err(|cause| Error::unwritable(&picture_path, cause))?;
+    pixels.save(&image_path).map_err(|cause| Error::unwritable(&image_path, cause))?;
     fs::write(&caption_path, &caption).map_err(|cause| Error::unwritable(&caption_path, cause))?;
-    if let Some(mask) = picture.mask(view)? {
+    if let Some(mask) = image.mask(view)? {
         mask.save(&mask_path).map_err(|cause| Error::unwritable(&mask_path, cause))?;
     }
-    let control: Option<RgbImage> = picture.control(view)?.map(|control| control.convert());
+    let control: Option<RgbImage> = image.control(view)?.map(|control| control.convert());
     if let Some(control) = &control {
         let path = folder.join(format!("{stem}{CONTROL}.png"));
         control.save(&path).map_err(|cause| Error::unwritable(&path, cause))?;
@@ -120,28 +124,30 @@ fn show(picture: &Picture, moment: Moment, stem: &str, folder: &Path) -> Result<
 
     let shrink = |side: u32| (side * (CELL - 2 * MARGIN) / pixels.width().max(pixels.height())).clamp(1, side);
     let shown = Shown {
-        source: picture.path.display().to_string(),
+        source: image.path.display().to_string(),
         stem: stem.to_owned(),
-        width: picture.fit.framing.target.width,
-        height: picture.fit.framing.target.height,
-        repeats: picture.repeats,
-        loss_weight: picture.handling.loss_weight,
+        width: image.fit.framing.target.width,
+        height: image.fit.framing.target.height,
+        repeats: image.repeats,
+        loss_weight: image.handling.loss_weight,
         caption,
-        control: picture.control.as_ref().map(|control| control.path.display().to_string()),
+        control: image.control.as_ref().map(|control| control.path.display().to_string()),
     };
     let thumbnail = |whole: &RgbImage| imageops::thumbnail(whole, shrink(whole.width()), shrink(whole.height()));
     Ok((shown, [&pixels].into_iter().chain(&control).map(thumbnail).collect()))
 }
 
-/// A picture and its control stand side by side.
-fn contact_sheet(pictures: &[Vec<RgbImage>]) -> RgbImage {
-    let (thumbnails, together) = (pictures.concat(), pictures.first().map_or(1, Vec::len) as u32);
+/// An image and its control stand side by side.
+fn contact_sheet(images: &[Vec<RgbImage>]) -> RgbImage {
+    let thumbnails = images.concat();
+    let together = images.first().map_or(1, Vec::len) as u32;
     let count = thumbnails.len() as u32;
     let columns = (f64::from(count).sqrt().ceil() as u32).next_multiple_of(together);
     let mut sheet = RgbImage::from_pixel(columns * CELL, count.div_ceil(columns) * CELL, Rgb([48; 3]));
     for (index, thumbnail) in (0..).zip(&thumbnails) {
         let start = |cell: u32, side: u32| i64::from(cell * CELL + (CELL - side) / 2);
-        let (left, top) = (start(index % columns, thumbnail.width()), start(index / columns, thumbnail.height()));
+        let left = start(index % columns, thumbnail.width());
+        let top = start(index / columns, thumbnail.height());
         imageops::replace(&mut sheet, thumbnail, left, top);
     }
     sheet

@@ -3,15 +3,16 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fs;
 use std::path::{self, Path, PathBuf};
-use std::time::{Duration, UNIX_EPOCH};
 
 use rayon::prelude::*;
 use sha2::{Digest, Sha256};
 
-use super::picture::{self, Inspected};
+use super::decode::{self, Inspected};
+use crate::cache::Kind;
 use crate::config::cache_folder;
 use crate::error::Problems;
 use crate::progress::Progress;
+use crate::stamp::stamp;
 use crate::weights::write_atomically;
 
 /// Raise it when a file would be judged differently.
@@ -40,11 +41,12 @@ pub fn inspect_all<'a>(
     let inspect = |&(folder, file): &(usize, &Path)| {
         let stamp = stamp(file);
         let known = stamp.as_ref().and_then(|stamp| earlier[folder].get(stamp));
-        known.map_or_else(|| picture::inspect(file), |known| Ok(*known)).map(|found| (stamp, found))
+        known.map_or_else(|| decode::inspect(file), |known| Ok(*known)).map(|found| (stamp, found))
     };
 
-    let (mut inspected, mut records) = (HashMap::new(), vec![Record::new(); folders.len()]);
-    progress.begin("Checking pictures", Some(files.len()));
+    let mut inspected = HashMap::new();
+    let mut records = vec![Record::new(); folders.len()];
+    progress.begin("Checking images", Some(files.len()));
     for some in files.chunks(AT_ONCE_PER_CORE * rayon::current_num_threads()) {
         for (&(folder, file), result) in some.iter().zip(some.par_iter().map(inspect).collect::<Vec<_>>()) {
             progress.advance("");
@@ -65,34 +67,9 @@ pub fn inspect_all<'a>(
 fn place(folder: &Path) -> PathBuf {
     let folder = path::absolute(folder.join(".")).unwrap_or_default();
     let name = Sha256::digest(folder.as_os_str().as_encoded_bytes());
-    cache_folder().join("checked").join(format!("{name:x}-{VERSION}.json"))
+    cache_folder().join(Kind::Checked.folder()).join(format!("{name:x}-{VERSION}.json"))
 }
 
 fn read(folder: &Path) -> Option<Record> {
     serde_json::from_slice(&fs::read(place(folder)).ok()?).ok()
-}
-
-/// Text that changes whenever the file does. `None` for a file so new that it could change within the same tick.
-pub fn stamp(file: &Path) -> Option<String> {
-    let metadata = fs::metadata(file).ok()?;
-    let modified = metadata.modified().ok()?;
-    let time = modified.duration_since(UNIX_EPOCH).ok()?;
-    // FAT counts in two seconds.
-    let tick = Duration::from_millis(if time.subsec_nanos() == 0 { 2000 } else { 20 });
-    let is_settled = !modified.elapsed().is_ok_and(|age| age < tick);
-    is_settled.then(|| {
-        format!("{:?} {} {time:?} {:?}", file.file_name().unwrap_or_default(), metadata.len(), inode(&metadata))
-    })
-}
-
-/// Tools can put a file's time of modification back, but not that of its inode.
-#[cfg(unix)]
-fn inode(metadata: &fs::Metadata) -> impl std::fmt::Debug {
-    use std::os::unix::fs::MetadataExt;
-    (metadata.ino(), metadata.ctime(), metadata.ctime_nsec())
-}
-
-#[cfg(not(unix))]
-fn inode(metadata: &fs::Metadata) -> impl std::fmt::Debug {
-    metadata.created().ok()
 }

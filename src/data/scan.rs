@@ -1,26 +1,19 @@
-//! Finds the pictures of a subset, and the caption, the mask and the control of each.
+//! Finds the images of a subset, and the caption, the mask and the control of each.
 
 use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
-use super::listing::{Listing, PICTURE_ENDINGS, has_ending, name_of};
+use super::found::Found;
+use super::listing::{IMAGE_ENDINGS, Listing, has_ending, name_of};
 use super::manifest::{self, Entry};
 use super::named::{Named, Shards};
-use super::{caption, partner};
+use super::{caption, conditioning};
+use crate::cache::Cache;
 use crate::config::{Controls, IMAGE_COLUMN, Source, SubsetPlan};
 use crate::error::Problems;
 use crate::progress::Progress;
 
 const UNREADABLE: [&str; 7] = ["avif", "jxl", "heic", "gif", "tif", "tiff", "jfif"];
-
-pub struct Found {
-    pub path: PathBuf,
-    pub folder: String,
-    pub caption: caption::Source,
-    pub repeats: usize,
-    pub mask: Option<PathBuf>,
-    pub control: Option<PathBuf>,
-}
 
 struct Scan<'a> {
     plan: &'a SubsetPlan,
@@ -29,32 +22,33 @@ struct Scan<'a> {
     warnings: &'a mut Vec<String>,
 }
 
-/// The first `most` pictures. Whatever else is left out gets a warning.
+/// The first `most` images. Whatever else is left out gets a warning.
 pub fn scan(
     plan: &SubsetPlan,
     most: usize,
     problems: &mut Problems,
     warnings: &mut Vec<String>,
+    cache: &Cache,
     progress: &dyn Progress,
 ) -> Vec<Found> {
     let mut scan = Scan { plan, found: Vec::new(), problems, warnings };
     match &plan.source {
-        Source::Tree(root) | Source::Folder(root) | Source::Manifest { folder: root, .. } => scan.pictures(root),
+        Source::Tree(root) | Source::Folder(root) | Source::Manifest { folder: root, .. } => scan.images(root),
         Source::Named { name, config } => match scan.problems.keep(Named::find(name, config.as_deref(), progress)) {
-            Some(Named::Pictures(root)) => scan.pictures(&root),
-            Some(Named::Parquet(shards)) => scan.rows(name, &shards, most, progress),
+            Some(Named::FeatureMaps(root)) => scan.images(&root),
+            Some(Named::Parquet(shards)) => scan.rows(name, &shards, most, cache, progress),
             None => {}
         },
     }
     let mut found = scan.found;
     found.truncate(most);
     if let Some(folder) = &plan.mask_folder {
-        let masks = partner::find(&found, folder, "mask", problems);
-        found.iter_mut().zip(masks).for_each(|(picture, mask)| picture.mask = mask);
+        let masks = conditioning::find(&found, folder, "mask", problems);
+        found.iter_mut().zip(masks).for_each(|(image, mask)| image.mask = mask);
     }
     if let Some(Controls::Folder(folder)) = &plan.controls {
-        let controls = partner::find(&found, folder, "control", problems);
-        found.iter_mut().zip(controls).for_each(|(picture, control)| picture.control = control);
+        let controls = conditioning::find(&found, folder, "control", problems);
+        found.iter_mut().zip(controls).for_each(|(image, control)| image.control = control);
     }
     found
 }
@@ -75,7 +69,7 @@ impl Scan<'_> {
         self.warnings.push(format!("{} is left out: {why}.", path.display()));
     }
 
-    fn pictures(&mut self, root: &Path) {
+    fn images(&mut self, root: &Path) {
         let (plan, Some(listing)) = (self.plan, self.list(root)) else { return };
         match &plan.source {
             Source::Tree(_) => self.tree(root, &listing),
@@ -83,29 +77,31 @@ impl Scan<'_> {
             Source::Manifest { file, .. } => self.manifest(file, root, &listing, plan.repeats, ""),
         }
         if self.found.is_empty() {
-            let (origin, root) = (&plan.origin, root.display());
-            let advice = format!("{root} ({origin}) gives no pictures. Put PNG, JPEG, WebP or BMP files in it");
+            let origin = &plan.origin;
+            let root = root.display();
+            let advice = format!("{root} ({origin}) gives no images. Put PNG, JPEG, WebP or BMP files in it");
             self.warnings.push(match (&plan.source, listing.named(manifest::NAME.as_ref())) {
                 (Source::Tree(_), None) => format!("{advice}, or in a folder such as 10_cat inside it."),
                 (Source::Folder(_) | Source::Named { .. }, None) => format!("{advice}."),
                 (Source::Manifest { file, .. }, _) | (_, Some(file)) => {
-                    format!("{} gives no pictures. List those of {root} in it.", file.display())
+                    format!("{} gives no images. List those of {root} in it.", file.display())
                 }
             });
         }
     }
 
-    fn rows(&mut self, dataset: &Path, shards: &Shards, most: usize, progress: &dyn Progress) {
+    fn rows(&mut self, dataset: &Path, shards: &Shards, most: usize, cache: &Cache, progress: &dyn Progress) {
         if self.plan.repeats == 0 {
             return self.leave_out(dataset, "it has 0 repeats");
         }
         let name = name_of(&std::path::absolute(dataset).unwrap_or_default());
-        for Entry { picture, control, caption } in shards.read(self.plan, most, self.problems, progress) {
-            let found = self.add(picture, caption, self.plan.repeats, "");
-            (found.folder, found.control) = (name.clone(), control);
+        for Entry { image, control, caption } in shards.read(self.plan, most, self.problems, cache, progress) {
+            let found = self.add(image, caption, self.plan.repeats, "");
+            found.folder = name.clone();
+            found.control = control;
         }
         if self.found.is_empty() {
-            self.warnings.push(format!("{} (dataset_name) gives no pictures.", dataset.display()));
+            self.warnings.push(format!("{} (dataset_name) gives no images.", dataset.display()));
         }
     }
 
@@ -115,9 +111,9 @@ impl Scan<'_> {
             let (repeats, class) = repeats_and_class(root).unwrap_or((self.plan.repeats, String::new()));
             self.folder(root, listing, repeats, &class);
         } else {
-            if listing.pictures().next().is_some() {
+            if listing.images().next().is_some() {
                 self.warnings.push(format!(
-                    "The pictures directly in {} are left out. Move them into one of its REPEATS_name folders.",
+                    "The images directly in {} are left out. Move them into one of its REPEATS_name folders.",
                     root.display()
                 ));
             }
@@ -141,7 +137,7 @@ impl Scan<'_> {
             return self.leave_out(folder, "it has 0 repeats");
         }
         let endings = self.plan.caption_extension.as_deref().map_or(vec!["caption", "txt"], |ending| vec![ending]);
-        let caption_of = |picture: &Path| listing.with_stem(picture.file_stem()?, &endings);
+        let caption_of = |image: &Path| listing.with_stem(image.file_stem()?, &endings);
         let column = match &self.plan.controls {
             Some(Controls::Column(name)) => {
                 Some((name, "conditioning_image_column, and give the controls in conditioning_data_dir"))
@@ -151,11 +147,11 @@ impl Scan<'_> {
         if let Some(file) = listing.named(manifest::NAME.as_ref()) {
             if column.is_some()
                 || matches!(self.plan.source, Source::Named { .. })
-                || listing.pictures().all(|picture| caption_of(picture).is_none())
+                || listing.images().all(|image| caption_of(image).is_none())
             {
                 return self.manifest(file, folder, listing, repeats, class);
             }
-            self.leave_out(file, "the pictures beside it have caption files. Give it as in_json to use it instead");
+            self.leave_out(file, "the images beside it have caption files. Give it as in_json to use it instead");
         } else if let Some(table) = listing.named("metadata.csv".as_ref())
             && matches!(self.plan.source, Source::Named { .. })
         {
@@ -168,7 +164,7 @@ impl Scan<'_> {
             ));
         }
         for nested in &listing.folders {
-            self.leave_out(nested, "folders inside a folder of pictures are not searched");
+            self.leave_out(nested, "folders inside a folder of images are not searched");
         }
         if let Some(file) = listing.files.iter().find(|file| has_ending(file, &UNREADABLE)) {
             self.warnings.push(format!(
@@ -176,17 +172,18 @@ impl Scan<'_> {
                 file.display()
             ));
         }
-        for picture in listing.pictures() {
-            self.add(picture.clone(), caption_of(picture).cloned().map(caption::Source::File), repeats, class);
+        for image in listing.images() {
+            self.add(image.clone(), caption_of(image).cloned().map(caption::Source::File), repeats, class);
         }
     }
 
-    /// The pictures that `file` lists. `listing` is that of `root`, where its paths start.
+    /// The images that `file` lists. `listing` is that of `root`, where its paths start.
     fn manifest(&mut self, file: &Path, root: &Path, listing: &Listing, repeats: usize, class: &str) {
         if repeats == 0 {
             return self.leave_out(file, "it has 0 repeats");
         }
-        let (mut listings, mut listed) = (HashMap::new(), HashSet::new());
+        let mut listings = HashMap::new();
+        let mut listed = HashSet::new();
         let mut find = |name: &Path, problems: &mut Problems| {
             let written = root.join(name);
             let beside: &Listing = listings
@@ -194,8 +191,9 @@ impl Scan<'_> {
                 .or_insert_with_key(|folder| Listing::read(folder, "").unwrap_or_default());
             // kohya's older tools leave the ending out.
             let name = written.file_name().unwrap_or_default();
-            let Some(found) = beside.named(name).or_else(|| beside.with_stem(name, &PICTURE_ENDINGS)) else {
-                let (file, written) = (file.display(), written.display());
+            let Some(found) = beside.named(name).or_else(|| beside.with_stem(name, &IMAGE_ENDINGS)) else {
+                let file = file.display();
+                let written = written.display();
                 problems.add(format!("{file} lists {written}, which does not exist. Mend or remove that entry."));
                 return None;
             };
@@ -203,18 +201,19 @@ impl Scan<'_> {
             listed.insert(std::path::absolute(&found).ok());
             Some(found)
         };
-        for Entry { picture, control, caption } in manifest::read(file, self.plan, self.problems) {
-            let (picture, control) =
-                (find(&picture, self.problems), control.and_then(|name| find(&name, self.problems)));
-            if let Some(picture) = picture {
-                self.add(picture, caption, repeats, class).control = control;
+        for Entry { image, control, caption } in manifest::read(file, self.plan, self.problems) {
+            let image = find(&image, self.problems);
+            let control = control.and_then(|name| find(&name, self.problems));
+            if let Some(image) = image {
+                self.add(image, caption, repeats, class).control = control;
             }
         }
-        let mut unlisted = listing.pictures().filter(|picture| !listed.contains(&std::path::absolute(picture).ok()));
+        let mut unlisted = listing.images().filter(|image| !listed.contains(&std::path::absolute(image).ok()));
         if let Some(example) = unlisted.next() {
-            let (count, example, file) = (1 + unlisted.count(), example.display(), file.display());
-            self.warnings
-                .push(format!("{count} pictures, such as {example}, are left out: {file} does not list them."));
+            let count = 1 + unlisted.count();
+            let example = example.display();
+            let file = file.display();
+            self.warnings.push(format!("{count} images, such as {example}, are left out: {file} does not list them."));
         }
     }
 

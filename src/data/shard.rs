@@ -23,8 +23,8 @@ pub struct Shard {
 #[derive(Clone, Copy)]
 pub struct Leaf(usize);
 
-/// The `datasets` library stores a picture as its file's bytes, or else as its path.
-pub struct PictureColumn<'a> {
+/// The `datasets` library stores an image as its file's bytes, or else as its path.
+pub struct ImageColumn<'a> {
     pub name: &'a str,
     pub bytes: Option<Leaf>,
     pub path: Option<Leaf>,
@@ -76,10 +76,10 @@ impl Shard {
         unknown_column(&self.path, &what, column, option, columns)
     }
 
-    pub fn pictures<'a>(&self, option: &str, name: &'a str) -> Result<PictureColumn<'a>> {
+    pub fn images<'a>(&self, option: &str, name: &'a str) -> Result<ImageColumn<'a>> {
         let bytes = self.leaf(name, false, |inner| inner.is_empty() || inner == ["bytes"]);
         let path = self.leaf(name, true, |inner| inner.is_empty() || inner == ["path"]);
-        bytes.or(path).map(|_| PictureColumn { name, bytes, path }).ok_or_else(|| self.misfit(option, name, "pictures"))
+        bytes.or(path).map(|_| ImageColumn { name, bytes, path }).ok_or_else(|| self.misfit(option, name, "images"))
     }
 
     /// A column of texts, or of lists of them.
@@ -103,7 +103,9 @@ impl Shard {
                 return Err(damaged(&self.path, "a column is not of its stated type"));
             };
             for _ in 0..left.min(group.metadata().num_rows().try_into().unwrap_or(0)) {
-                let (mut defined, mut repeated, mut values) = (Vec::new(), Vec::new(), Vec::new());
+                let mut defined = Vec::new();
+                let mut repeated = Vec::new();
+                let mut values = Vec::new();
                 let read = || column.read_records(1, Some(&mut defined), Some(&mut repeated), &mut values);
                 if guarded(&self.path, read)?.0 == 0 {
                     return Err(damaged(&self.path, "a column is cut short"));

@@ -5,21 +5,45 @@ use rand::seq::{IndexedRandom, SliceRandom};
 
 use super::batches::Moment;
 use crate::config::CaptionPlan;
-use crate::random::Purpose;
+use crate::random::{Key, Purpose};
 
 /// `caption` is as `caption::read` gave it.
 pub fn vary(caption: &str, plan: &CaptionPlan, moment: Moment) -> String {
-    let (mut generator, lines) = (moment.key.generator(Purpose::Wildcard), Vec::from_iter(caption.split('\n')));
-    let caption = *lines.choose(&mut generator).unwrap_or(&"");
-    if !plan.varies() {
-        return caption.to_owned();
-    }
     if plan.dropout_epochs.is_some_and(|epochs| moment.epoch.is_multiple_of(epochs))
         || moment.key.generator(Purpose::CaptionDropout).random_bool(plan.dropout)
     {
         return String::new();
     }
-    let caption = if plan.wildcards { draw_wildcards(caption, generator) } else { caption.to_owned() };
+    match plan.variants.filter(|_| plan.rewrites()) {
+        Some(count) => variant(caption, plan, moment.key.generator(Purpose::CaptionVariant).random_range(0..count)),
+        None => rewrite(caption, plan, moment),
+    }
+}
+
+/// All that `vary` can give, unless that is too much to list.
+pub fn all_forms(caption: &str, plan: &CaptionPlan) -> Option<Vec<String>> {
+    let mut forms = match plan.rewrites() {
+        true => Vec::from_iter((0..plan.variants?).map(|number| variant(caption, plan, number))),
+        false => Vec::from_iter(caption.split('\n').map(|line| variant(line, plan, 0))),
+    };
+    forms.extend((plan.dropout > 0.0 || plan.dropout_epochs.is_some()).then(String::new));
+    Some(forms)
+}
+
+/// It follows from the caption alone, so that a run with another seed finds it in the cache.
+fn variant(caption: &str, plan: &CaptionPlan, number: usize) -> String {
+    let key = Key::new(crc32c::crc32c(caption.as_bytes()).into(), number, 0);
+    rewrite(caption, plan, Moment { key, epoch: 1, steps_done: 0, steps: 1 })
+}
+
+fn rewrite(caption: &str, plan: &CaptionPlan, moment: Moment) -> String {
+    let mut generator = moment.key.generator(Purpose::Wildcard);
+    let lines = Vec::from_iter(caption.split('\n'));
+    let caption = *lines.choose(&mut generator).unwrap_or(&"");
+    if !plan.varies() {
+        return caption.to_owned();
+    }
+    let caption = if plan.wildcards { pick_wildcards(caption, generator) } else { caption.to_owned() };
     part_groups(if plan.splits_tags() { rearrange(&caption, plan, moment) } else { caption }, plan)
 }
 
@@ -32,10 +56,11 @@ pub fn part_groups(caption: String, plan: &CaptionPlan) -> String {
 }
 
 /// With one choice of each `{a|b}`. A doubled brace is a plain one.
-fn draw_wildcards(line: &str, mut generator: impl Rng) -> String {
+fn pick_wildcards(line: &str, mut generator: impl Rng) -> String {
     let mut characters = line.chars().peekable();
     // The choices of the wildcard that is open, if one is.
-    let (mut drawn, mut choices) = (String::new(), Vec::<String>::new());
+    let mut drawn = String::new();
+    let mut choices = Vec::<String>::new();
     while let Some(character) = characters.next() {
         let is_doubled = matches!(character, '{' | '}') && characters.next_if_eq(&character).is_some();
         match (character, is_doubled, choices.is_empty()) {

@@ -13,10 +13,12 @@ use super::batches::Moment;
 use super::buckets::Bucketer;
 use super::shard::Shard;
 use super::{Dataset, Encoding, Latents, Order, caption, manifest, tags};
+use crate::cache::Cache;
 use crate::config::{CaptionPlan, Given, PreviewPlan};
 use crate::device::Device;
 use crate::error::Problems;
-use crate::models::{Checkpoint, Example, Size};
+use crate::families::{Checkpoint, Example};
+use crate::networks::Size;
 use crate::nn::Loader;
 use crate::precision::Policy;
 use crate::progress::Silent;
@@ -28,7 +30,7 @@ const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/parity/fixtur
 
 fn plan(options: &Value) -> PreviewPlan {
     let mut given = Given::default();
-    given.add_toml("train_data_dir = 'img'\nresolution = 32\ncache_latents = true", "defaults").unwrap();
+    given.add_toml("train_data_dir = 'img'\nresolution = 32", "defaults").unwrap();
     given.add_toml(&toml::to_string(options).unwrap(), "options").unwrap();
     PreviewPlan::new(&given, &Silent).unwrap()
 }
@@ -92,7 +94,7 @@ fn captions_take_every_form_that_kohya_allows_and_no_other() {
     assert!((160..240).contains(&dropped), "{dropped}");
 }
 
-fn write_picture(path: &Path, white_columns: u32) {
+fn write_image(path: &Path, white_columns: u32) {
     fs::create_dir_all(path.parent().unwrap()).unwrap();
     RgbImage::from_fn(48, 32, |x, _| Rgb([if x < white_columns { 255 } else { 0 }, 99, 0])).save(path).unwrap();
 }
@@ -100,11 +102,13 @@ fn write_picture(path: &Path, white_columns: u32) {
 /// The examples of the steps after `skipped`.
 fn examples(options: &Value, skipped: usize) -> Vec<Example> {
     let PreviewPlan { data, length, seed, .. } = plan(options);
-    let dataset = Dataset::check(&data, &Silent).unwrap();
+    let cache = cache();
+    let dataset = Dataset::check(&data, &cache, &Silent).unwrap();
     let checkpoint = Checkpoint::open(&Path::new(FIXTURES).join("sdxl.safetensors").into(), &Silent).unwrap();
     let loader = Loader::new(&Device::cpu(), Policy::FULL);
-    let (family, replicas) = (&*checkpoint.family, &Replicas::alone());
-    let encoding = Encoding { family, loader: &loader, replicas, store: data.store, scratch: Path::new("") };
+    let family = &*checkpoint.family;
+    let replicas = &Replicas::alone();
+    let encoding = Encoding { family, loader: &loader, replicas, cache: &cache };
     let latents = Latents::prepare(&dataset, &encoding, &Silent).unwrap();
     let order = Order::new(&dataset, &data, length, seed);
     latents
@@ -115,12 +119,12 @@ fn examples(options: &Value, skipped: usize) -> Vec<Example> {
 }
 
 #[test]
-fn masks_follow_their_pictures_and_skipping_changes_nothing() {
+fn masks_follow_their_images_and_skipping_changes_nothing() {
     let folder = tempfile::tempdir().unwrap();
-    let [pictures, masks, class] = ["3_cat", "masks", "1_class"].map(|name| folder.path().join(name));
-    [&pictures, &masks, &class].into_iter().for_each(|folder| write_picture(&folder.join("a.png"), 20));
+    let [images, masks, class] = ["3_cat", "masks", "1_class"].map(|name| folder.path().join(name));
+    [&images, &masks, &class].into_iter().for_each(|folder| write_image(&folder.join("a.png"), 20));
     let options = json!({
-        "train_data_dir": pictures, "conditioning_data_dir": masks, "masked_loss": true, "reg_data_dir": class,
+        "train_data_dir": images, "conditioning_data_dir": masks, "masked_loss": true, "reg_data_dir": class,
         "prior_loss_weight": 0.25, "flip_aug": true, "random_crop": true, "color_aug": true, "max_train_steps": 24,
         "caption_dropout_rate": 0.5,
     });
@@ -140,8 +144,8 @@ fn masks_follow_their_pictures_and_skipping_changes_nothing() {
     let content = |example: &Example| (example.distribution.values.clone(), example.caption.clone(), example.framing);
     assert!(examples(&options, 15).iter().map(content).eq(all[15..].iter().map(content)));
 
-    let PreviewPlan { data, length, .. } = plan(&json!({"train_data_dir": pictures, "max_train_steps": 1_000_000_000}));
-    let order = Order::new(&Dataset::check(&data, &Silent).unwrap(), &data, length, 1);
+    let PreviewPlan { data, length, .. } = plan(&json!({"train_data_dir": images, "max_train_steps": 1_000_000_000}));
+    let order = Order::new(&Dataset::check(&data, &cache(), &Silent).unwrap(), &data, length, 1);
     let last: Vec<_> = order.iter().skip(999_999_998).map(|step| (step.number, step.epoch, step.ends_epoch)).collect();
     assert_eq!(last, [(999_999_999, 333_333_333, true), (1_000_000_000, 333_333_334, false)]);
 }
@@ -149,9 +153,9 @@ fn masks_follow_their_pictures_and_skipping_changes_nothing() {
 #[test]
 fn a_control_reaches_its_example_as_the_encoder_would_take_it() {
     let folder = tempfile::tempdir().unwrap();
-    let [pictures, controls] = ["8_cat", "controls"].map(|name| folder.path().join(name));
-    [&pictures, &controls].into_iter().for_each(|folder| write_picture(&folder.join("a.png"), 20));
-    let mut options = json!({"train_data_dir": pictures, "flip_aug": true, "random_crop": true, "max_train_steps": 8});
+    let [images, controls] = ["8_cat", "controls"].map(|name| folder.path().join(name));
+    [&images, &controls].into_iter().for_each(|folder| write_image(&folder.join("a.png"), 20));
+    let mut options = json!({"train_data_dir": images, "flip_aug": true, "random_crop": true, "max_train_steps": 8});
     assert!(examples(&options, 6).iter().all(|example| example.control.is_none()));
     options["conditioning_data_dir"] = json!(controls);
     let mut sides = BTreeSet::new();
@@ -195,7 +199,8 @@ proptest! {
     #[test]
     fn any_manifest(text in r#"(\{("(file_name|caption|text|tags)":(1|null|"[a\\/.]{0,3}"|\["a",1?\]|\["a"\]|\{"tags":"a"\}),){0,3}"a":\{\}\}\n?){0,2}"#) {
         for ending in [".json", ".jsonl"] {
-            let (file, mut problems) = (tempfile::NamedTempFile::with_suffix(ending).unwrap(), Problems::default());
+            let file = tempfile::NamedTempFile::with_suffix(ending).unwrap();
+            let mut problems = Problems::default();
             fs::write(&file, &text).unwrap();
             let entries = manifest::read(file.path(), &plan(&json!({})).data.datasets[0].subsets[0], &mut problems);
             prop_assert!(text.is_empty() || !entries.is_empty() || problems.finish().is_err());
@@ -209,7 +214,7 @@ proptest! {
         let file = tempfile::NamedTempFile::new().unwrap();
         fs::write(&file, bytes).unwrap();
         let read = Shard::open(file.path().into()).and_then(|shard| {
-            shard.pictures("", "pose")?.bytes.iter().try_for_each(|&leaf| shard.read(leaf, shard.rows(), |_| Ok(())))?;
+            shard.images("", "pose")?.bytes.iter().try_for_each(|&leaf| shard.read(leaf, shard.rows(), |_| Ok(())))?;
             Ok((shard.read_texts(shard.texts("", "choices")?, shard.rows())?.len(), shard.rows()))
         });
         match read {
@@ -238,4 +243,8 @@ proptest! {
             Err(error) => prop_assert!(error.to_string().contains(&*file.path().to_string_lossy())),
         }
     }
+}
+
+fn cache() -> Cache {
+    Cache::open(&std::env::temp_dir(), &Silent).unwrap()
 }

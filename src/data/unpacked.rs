@@ -1,7 +1,7 @@
-//! The pictures of a Parquet column, as files in the cache folder.
+//! The images of a Parquet column, as files in the cache folder.
 //!
-//! A page of Parquet is compressed whole, and may hold hundreds of pictures. So a column is read once, in its own
-//! order, and a shuffled run then reads one small file for each picture.
+//! A page of Parquet is compressed whole, and may hold hundreds of images. So a column is read once, in its own
+//! order, and a shuffled run then reads one small file for each image.
 
 use std::fs::{self, File};
 use std::path::{self, PathBuf};
@@ -9,11 +9,11 @@ use std::path::{self, PathBuf};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::record::stamp;
 use super::shard::{Leaf, Shard};
-use crate::config::cache_folder;
-use crate::error::{Error, Result};
+use crate::cache::{Cache, Kind};
+use crate::error::Result;
 use crate::progress::Progress;
+use crate::stamp::stamp;
 use crate::weights::write_atomically;
 
 #[derive(Serialize, Deserialize)]
@@ -30,6 +30,7 @@ pub fn unpack(
     column: &str,
     leaf: Leaf,
     rows: usize,
+    cache: &Cache,
     progress: &dyn Progress,
 ) -> Result<Vec<Option<PathBuf>>> {
     let source = path::absolute(&shard.path).unwrap_or_default();
@@ -37,14 +38,15 @@ pub fn unpack(
     // Messages name these files, so their paths say where they came from.
     let readable: String =
         column.chars().filter(|letter| letter.is_alphanumeric() || *letter == '_').take(32).collect();
-    let folder = cache_folder().join("datasets").join(format!("{:.16}-{readable}", format!("{key:x}")));
-    let unwritable =
-        |cause| Error::Run(format!("{} Make room, or set LORAKILN_CACHE_DIR.", Error::unwritable(&folder, cause)));
+    let folder = cache.hold(Kind::Datasets, &format!("{:.16}-{readable}", format!("{key:x}")))?;
+    let unwritable = |cause| Cache::unwritable(&folder, cause);
     // Runs that start together take turns.
-    let lock = fs::create_dir_all(&folder).and_then(|()| File::create(folder.join(".lock"))).map_err(unwritable)?;
+    let lock =
+        fs::create_dir_all(&folder).and_then(|()| File::create(folder.join(Kind::DATASET_LOCK))).map_err(unwritable)?;
     lock.lock().map_err(unwritable)?;
 
-    let (stamp, index_path) = (stamp(&shard.path), folder.join("index.json"));
+    let stamp = stamp(&shard.path);
+    let index_path = folder.join("index.json");
     let is_whole =
         |(name, length): &(String, u64)| fs::metadata(folder.join(name)).is_ok_and(|file| file.len() == *length);
     let earlier = fs::read(&index_path).ok().and_then(|bytes| serde_json::from_slice::<Index>(&bytes).ok());
@@ -56,8 +58,8 @@ pub fn unpack(
     let index = match earlier {
         Some(index) => index,
         None => {
-            let (mut index, stem) =
-                (Index { stamp, rows: Vec::new() }, source.file_stem().unwrap_or_default().display());
+            let mut index = Index { stamp, rows: Vec::new() };
+            let stem = source.file_stem().unwrap_or_default().display();
             progress.begin(&format!("Unpacking {readable} of {stem}"), Some(rows));
             shard.read(leaf, rows, |values| {
                 let write = |bytes: &[u8]| {

@@ -1,4 +1,4 @@
-//! A picture, its mask and its control as one step sees them: resized, cropped, tinted and mirrored.
+//! An image, its mask and its control as one step sees them: resized, cropped, tinted and mirrored.
 
 use std::path::Path;
 
@@ -8,10 +8,11 @@ use image::{GrayImage, Luma, RgbaImage, imageops};
 use rand::Rng;
 
 use super::colour::Tint;
-use super::{Picture, picture};
+use super::{DatasetImage, decode};
 use crate::config::Interpolation;
 use crate::error::Result;
-use crate::models::{Framing, Image, Size};
+use crate::families::Framing;
+use crate::networks::{Image, Size};
 use crate::random::{Key, Purpose};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -22,7 +23,7 @@ pub struct View {
     pub mirrored: bool,
 }
 
-impl Picture {
+impl DatasetImage {
     pub(super) fn crop_varies(&self) -> bool {
         self.handling.random_crop && self.fit.slack() != (0, 0)
     }
@@ -35,7 +36,8 @@ impl Picture {
     }
 
     pub(super) fn view(&self, key: Key) -> View {
-        let (mut generator, (across, down)) = (key.generator(Purpose::Crop), self.fit.slack());
+        let mut generator = key.generator(Purpose::Crop);
+        let (across, down) = self.fit.slack();
         View {
             crop: if self.crop_varies() {
                 (generator.random_range(0..=across), generator.random_range(0..=down))
@@ -51,9 +53,9 @@ impl Picture {
         Framing { crop: (if mirrored { self.fit.slack().0 - left } else { left }, top), ..self.fit.framing }
     }
 
-    /// The picture at its training size.
+    /// The image at its training size.
     pub(super) fn pixels(&self, view: View) -> Result<RgbaImage> {
-        let mut pixels = picture::open(&self.path, self.hash, None, |mut whole| {
+        let mut pixels = decode::open(&self.path, self.hash, None, |mut whole| {
             // A mask's half-transparent parts would otherwise be learnt as pale.
             if !self.handling.alpha_mask {
                 lay_on_white(&mut whole);
@@ -71,7 +73,7 @@ impl Picture {
         let (cut, channel) = match &self.mask {
             Some(mask) => (mask.open(|whole| self.cut(&whole, view, &mask.path))?, 0),
             None if self.handling.alpha_mask => {
-                (picture::open(&self.path, self.hash, None, |whole| self.cut(&whole, view, &self.path))?, 3)
+                (decode::open(&self.path, self.hash, None, |whole| self.cut(&whole, view, &self.path))?, 3)
             }
             None => return Ok(None),
         };
@@ -88,11 +90,13 @@ impl Picture {
     }
 
     fn cut(&self, whole: &RgbaImage, view: View, path: &Path) -> Result<RgbaImage> {
-        let ((width, height), resized, size) = (whole.dimensions(), self.fit.resized, self.fit.framing.target);
+        let (width, height) = whole.dimensions();
+        let resized = self.fit.resized;
+        let size = self.fit.framing.target;
         // Only the part that is kept is resized, since a long strip could grow without bound.
         let span = |start: usize, length: usize, whole: usize, side: u32| {
-            let (side, [start, end]) =
-                (f64::from(side), [start, start + length].map(|edge| edge as f64 / whole as f64));
+            let side = f64::from(side);
+            let [start, end] = [start, start + length].map(|edge| edge as f64 / whole as f64);
             (start * side, ((end - start) * side).min(side - start * side))
         };
         let (left, kept_width) = span(view.crop.0, size.width, resized.width, width);
@@ -115,12 +119,12 @@ pub fn resized(
     path: &Path,
 ) -> Result<RgbaImage> {
     let source = ImageRef::new(whole.width(), whole.height(), whole, PixelType::U8x4)
-        .map_err(|cause| picture::damaged(path, cause))?;
+        .map_err(|cause| decode::damaged(path, cause))?;
     let mut cut = RgbaImage::new(size.width as u32, size.height as u32);
     let mut target = Buffer::from_slice_u8(cut.width(), cut.height(), &mut cut, PixelType::U8x4)
-        .map_err(|cause| picture::damaged(path, cause))?;
+        .map_err(|cause| decode::damaged(path, cause))?;
     let options = choose(ResizeOptions::new().resize_alg(algorithm(interpolation)).use_alpha(false));
-    Resizer::new().resize(&source, &mut target, &options).map_err(|cause| picture::damaged(path, cause))?;
+    Resizer::new().resize(&source, &mut target, &options).map_err(|cause| decode::damaged(path, cause))?;
     Ok(cut)
 }
 
@@ -134,14 +138,14 @@ fn algorithm(interpolation: Interpolation) -> ResizeAlg {
     })
 }
 
-pub fn lay_on_white(picture: &mut RgbaImage) {
-    for pixel in picture.pixels_mut() {
+pub fn lay_on_white(image: &mut RgbaImage) {
+    for pixel in image.pixels_mut() {
         let alpha = u32::from(pixel[3]);
         pixel.0 = pixel.0.map(|value| ((u32::from(value) * alpha + 255 * (255 - alpha) + 127) / 255) as u8);
     }
 }
 
-/// The picture as an encoder takes it.
+/// The image as an encoder takes it.
 pub fn levels(pixels: &RgbaImage) -> Image {
     let level = |byte: u8| f32::from(byte) / 127.5 - 1.0;
     let values = pixels.pixels().flat_map(|pixel| [level(pixel[0]), level(pixel[1]), level(pixel[2]), 0.0]);

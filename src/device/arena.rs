@@ -1,8 +1,8 @@
 //! Places a GPU's tensors in a few large buffers, each in a slice of just its size.
 //!
-//! A tensor takes the first gap that holds it. A rehearsal places its tensors in the same way, so the memory plan knows
+//! A tensor takes the first gap that holds it. The meta device places its tensors in the same way, so the memory plan knows
 //! what the driver will be asked for, gaps included. Given that total, a real device makes buffers that add up to it,
-//! and its tensors land where they did in the rehearsal.
+//! and its tensors land where they did on the meta device.
 
 use std::collections::BTreeMap;
 
@@ -27,7 +27,7 @@ struct Page<B> {
     gaps: BTreeMap<u64, u64>,
 }
 
-/// `B` is a buffer of the driver's, or nothing in a rehearsal.
+/// `B` is a buffer of the driver's, or nothing on the meta device.
 pub struct Arena<B> {
     /// By the order in which they were made.
     pages: BTreeMap<usize, Page<B>>,
@@ -129,13 +129,13 @@ mod tests {
         #![proptest_config(ProptestConfig { rng_seed: proptest::test_runner::RngSeed::Fixed(0), failure_persistence: None, ..ProptestConfig::default() })]
 
         #[test]
-        fn a_device_needs_no_more_than_its_rehearsal(steps in prop::collection::vec((0..PAGE * 5 / 4, any::<Option<usize>>()), 1..60)) {
-            let mut rehearsal = Arena::new(PAGE, u64::MAX);
-            let rehearsed = run(&mut rehearsal, &steps);
-            let mut real = Arena::new(PAGE, rehearsal.extent_bytes);
+        fn a_device_needs_no_more_than_the_meta_device_counted(steps in prop::collection::vec((0..PAGE * 5 / 4, any::<Option<usize>>()), 1..60)) {
+            let mut meta = Arena::new(PAGE, u64::MAX);
+            let simulated = run(&mut meta, &steps);
+            let mut real = Arena::new(PAGE, meta.extent_bytes);
             for _ in 0..2 {
-                prop_assert_eq!(&run(&mut real, &steps), &rehearsed);
-                prop_assert_eq!(real.reserved_bytes(), rehearsal.extent_bytes);
+                prop_assert_eq!(&run(&mut real, &steps), &simulated);
+                prop_assert_eq!(real.reserved_bytes(), meta.extent_bytes);
             }
             real.release_unused();
             prop_assert_eq!(real.reserved_bytes(), 0);

@@ -7,7 +7,7 @@ use indicatif::BinaryBytes;
 use super::{Device, Engine, host};
 use crate::error::{Error, Result};
 
-/// A GPU gets this part more than its rehearsal took: for its kernels' scratch space, and for steps of other sizes,
+/// A GPU gets this part more than the meta device counted: for its kernels' scratch space, and for steps of other sizes,
 /// which leave other gaps.
 const MARGIN: u64 = 128;
 
@@ -29,9 +29,9 @@ pub struct Budget<'a> {
 }
 
 impl Device {
-    /// Runs `work` on a rehearsal of this device, and counts what it would hold.
-    pub fn rehearse<T>(&self, work: impl FnOnce(&Self) -> Result<T>) -> Result<(Footprint, T)> {
-        let stand_in = self.rehearsal();
+    /// Runs `work` on a meta device like this one, and counts what it would hold.
+    pub fn simulate<T>(&self, work: impl FnOnce(&Self) -> Result<T>) -> Result<(Footprint, T)> {
+        let stand_in = self.meta();
         let result = work(&stand_in)?;
         let meter = stand_in.meter();
         let extent = stand_in.0.arena.as_ref().map(|arena| arena.borrow().extent_bytes);
@@ -60,10 +60,10 @@ impl Device {
     }
 }
 
-/// How a picture is drawn within a budget: the decoder's bands, and how much of the model stays on the device.
+/// How an image is generated within a budget: the decoder's tiles, and how much of the model stays on the device.
 #[derive(Clone, Copy)]
 pub struct Fit {
-    pub bands: usize,
+    pub tiles: usize,
     pub resident_bytes: u64,
 }
 
@@ -76,7 +76,8 @@ impl Budget<'_> {
     /// The most bytes of a model that may stay on the device, to a thousandth of the budget, given what the
     /// work `needs` with so many. 0 if nothing fits.
     pub fn most_resident(&self, needs: impl Fn(u64) -> Result<Footprint>) -> Result<u64> {
-        let (mut fitting, mut too_many) = (0, if self.holds(needs(0)?) { self.bytes } else { 0 });
+        let mut fitting = 0;
+        let mut too_many = if self.holds(needs(0)?) { self.bytes } else { 0 };
         while too_many - fitting > (self.bytes / 1000).max(1) {
             let tried = fitting.midpoint(too_many);
             if self.holds(needs(tried)?) { fitting = tried } else { too_many = tried }
@@ -84,36 +85,38 @@ impl Budget<'_> {
         Ok(fitting)
     }
 
-    /// Cuts `work` into bands. Only if that is not enough does it keep fewer than `resident_bytes` on the device.
+    /// Cuts `work` into tiles. Only if that is not enough does it keep fewer than `resident_bytes` on the device.
     pub fn fit(&self, mut resident_bytes: u64, work: impl Fn(&Device, Fit) -> Result<()>) -> Result<(Fit, Footprint)> {
-        let in_bands = |resident_bytes| self.fewest_bands(|device, bands| work(device, Fit { bands, resident_bytes }));
-        let (mut bands, mut footprint) = in_bands(resident_bytes)?;
+        let in_tiles = |resident_bytes| self.fewest_tiles(|device, tiles| work(device, Fit { tiles, resident_bytes }));
+        let (mut tiles, mut footprint) = in_tiles(resident_bytes)?;
         if !self.holds(footprint) {
             let needs =
-                |resident_bytes| Ok(self.device.rehearse(|device| work(device, Fit { bands, resident_bytes }))?.0);
+                |resident_bytes| Ok(self.device.simulate(|device| work(device, Fit { tiles, resident_bytes }))?.0);
             resident_bytes = self.most_resident(needs)?.min(resident_bytes);
-            (bands, footprint) = in_bands(resident_bytes)?;
+            (tiles, footprint) = in_tiles(resident_bytes)?;
         }
-        Ok((Fit { bands, resident_bytes }, footprint))
+        Ok((Fit { tiles, resident_bytes }, footprint))
     }
 
-    /// The fewest bands in which `work` fits, or the most that help, and what it needs in those.
-    pub fn fewest_bands(&self, work: impl Fn(&Device, usize) -> Result<()>) -> Result<(usize, Footprint)> {
-        const MOST_BANDS: usize = 64;
-        let mut bands = 1;
+    /// The fewest tiles in which `work` fits, or the most that help, and what it needs in those.
+    pub fn fewest_tiles(&self, work: impl Fn(&Device, usize) -> Result<()>) -> Result<(usize, Footprint)> {
+        const MOST_TILES: usize = 64;
+        let mut tiles = 1;
         loop {
-            let (footprint, ()) = self.device.rehearse(|device| work(device, bands))?;
-            if bands == MOST_BANDS || self.holds(footprint) {
-                return Ok((bands, footprint));
+            let (footprint, ()) = self.device.simulate(|device| work(device, tiles))?;
+            if tiles == MOST_TILES || self.holds(footprint) {
+                return Ok((tiles, footprint));
             }
-            bands *= 2;
+            tiles *= 2;
         }
     }
 
     /// Refuses `work` that does not fit, or else has the device make room for it. `advice` says what would make it smaller.
     pub fn admit(&self, work: &str, footprint: Footprint, advice: impl FnOnce() -> String) -> Result<()> {
-        let (name, most) = (&self.device.description().name, self.device.description().max_buffer_bytes);
-        let (needed, budget) = (BinaryBytes(footprint.needed_bytes), BinaryBytes(self.bytes));
+        let name = &self.device.description().name;
+        let most = self.device.description().max_buffer_bytes;
+        let needed = BinaryBytes(footprint.needed_bytes);
+        let budget = BinaryBytes(self.bytes);
         let shortfall = if footprint.needed_bytes > self.bytes {
             let limit = if self.is_given {
                 format!("--max_memory is {budget}")
@@ -141,7 +144,7 @@ impl Budget<'_> {
         let spare = match self.device.engine() {
             _ if self.is_given || footprint.host_bytes == 0 => return Ok(()),
             Engine::Gpu(_) => host::describe().free_bytes,
-            Engine::Cpu | Engine::Rehearsal => self.bytes - footprint.needed_bytes,
+            Engine::Cpu | Engine::Meta => self.bytes - footprint.needed_bytes,
         };
         if footprint.host_bytes <= spare {
             return Ok(());

@@ -165,7 +165,8 @@ mod tests {
     #[test]
     fn libdevice_is_sought_where_the_runtime_seeks_it() {
         let folder = tempfile::tempdir().unwrap();
-        let (full, empty) = (folder.path().join("full"), folder.path().join("empty"));
+        let full = folder.path().join("full");
+        let empty = folder.path().join("empty");
         fs::create_dir_all(full.join(LIBDEVICE).parent().unwrap()).unwrap();
         fs::write(full.join(LIBDEVICE), "").unwrap();
 

@@ -101,7 +101,8 @@ mod f16c {
 
     #[target_feature(enable = "avx,f16c")]
     pub fn decode(halves: &[f16], values: &mut [f32]) {
-        let ((whole, rest), (whole_values, rest_values)) = (halves.as_chunks::<8>(), values.as_chunks_mut::<8>());
+        let (whole, rest) = halves.as_chunks::<8>();
+        let (whole_values, rest_values) = values.as_chunks_mut::<8>();
         for (values, halves) in whole_values.iter_mut().zip(whole) {
             *values = cast(_mm256_cvtph_ps(cast(*halves)));
         }
@@ -112,7 +113,8 @@ mod f16c {
 
     #[target_feature(enable = "avx,f16c")]
     pub fn encode(values: &[f32], halves: &mut [f16]) {
-        let ((whole, rest), (whole_halves, rest_halves)) = (values.as_chunks::<8>(), halves.as_chunks_mut::<8>());
+        let (whole, rest) = values.as_chunks::<8>();
+        let (whole_halves, rest_halves) = halves.as_chunks_mut::<8>();
         for (halves, values) in whole_halves.iter_mut().zip(whole) {
             *halves = cast(_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(cast(*values)));
         }

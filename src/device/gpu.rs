@@ -182,8 +182,8 @@ impl Gpu {
         result
     }
 
-    /// How many bands a launch of `flops` must be cut into.
-    pub fn bands(&self, flops: u64) -> usize {
+    /// How many launches a job of `flops` must be split into.
+    pub fn launches(&self, flops: u64) -> usize {
         flops.div_ceil(self.submission_flops.get()).max(1) as usize
     }
 

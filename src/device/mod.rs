@@ -64,14 +64,14 @@ pub enum Engine {
     Gpu(Box<Gpu>),
     /// Holds no values and runs no kernel. A model built and run on it is checked against its
     /// checkpoint, and its memory and work are counted, without a weight being read.
-    Rehearsal,
+    Meta,
 }
 
 struct Shared {
     engine: Engine,
     description: Description,
     meter: Meter,
-    /// A GPU's, or that of its rehearsal, which has no buffers.
+    /// A GPU's, or that of its meta device, which has no buffers.
     arena: Option<RefCell<Arena<Option<Handle>>>>,
     fast_kernels: Cell<FastKernels>,
     /// The replicas that work on it.
@@ -84,7 +84,7 @@ pub struct Device(Rc<Shared>);
 
 impl Device {
     fn new(engine: Engine, description: Description) -> Self {
-        let planned_bytes = if matches!(engine, Engine::Rehearsal) { u64::MAX } else { 0 };
+        let planned_bytes = if matches!(engine, Engine::Meta) { u64::MAX } else { 0 };
         let is_gpu = description.backend != Backend::Cpu;
         Self(Rc::new(Shared {
             arena: is_gpu.then(|| Arena::new(description.max_buffer_bytes, planned_bytes).into()),
@@ -100,13 +100,13 @@ impl Device {
         Self::new(Engine::Cpu, host::describe())
     }
 
-    pub fn is_rehearsal(&self) -> bool {
-        matches!(self.engine(), Engine::Rehearsal)
+    pub fn is_meta(&self) -> bool {
+        matches!(self.engine(), Engine::Meta)
     }
 
     /// A stand-in for this device, with a meter of its own.
-    pub fn rehearsal(&self) -> Self {
-        Self::new(Engine::Rehearsal, self.description().clone())
+    pub fn meta(&self) -> Self {
+        Self::new(Engine::Meta, self.description().clone())
     }
 
     pub fn engine(&self) -> &Engine {
@@ -129,7 +129,7 @@ impl Device {
     pub fn finish(&self) -> Result<()> {
         match self.engine() {
             Engine::Gpu(gpu) => gpu.finish(self.meter()).and(self.meter().check_allocations()),
-            Engine::Cpu | Engine::Rehearsal => self.meter().check_allocations(),
+            Engine::Cpu | Engine::Meta => self.meter().check_allocations(),
         }
     }
 
@@ -140,7 +140,7 @@ impl Device {
         }
         match self.engine() {
             Engine::Gpu(gpu) => gpu.release_unused(self.meter()),
-            Engine::Cpu | Engine::Rehearsal => Ok(()),
+            Engine::Cpu | Engine::Meta => Ok(()),
         }
     }
 
@@ -148,7 +148,7 @@ impl Device {
     pub fn allocated_bytes(&self) -> u64 {
         match self.engine() {
             Engine::Gpu(gpu) => gpu.allocated_bytes(),
-            Engine::Cpu | Engine::Rehearsal => self.meter().peak_bytes.get(),
+            Engine::Cpu | Engine::Meta => self.meter().peak_bytes.get(),
         }
     }
 
@@ -173,7 +173,7 @@ impl Device {
         match self.engine() {
             Engine::Gpu(_) => dtype == DType::F16,
             Engine::Cpu => dtype == DType::BF16 && has_bf16_dot_products(),
-            Engine::Rehearsal => false,
+            Engine::Meta => false,
         }
     }
 

@@ -91,7 +91,7 @@ impl Block {
         self.host_bytes.update(|bytes| bytes + size as u64);
         meter.set_aside(size as u64);
         let mut kept = Bytes::new();
-        if !self.device.is_rehearsal() && !meter.is_exhausted() {
+        if !self.device.is_meta() && !meter.is_exhausted() {
             match bytemuck::try_zeroed_vec::<u32>(size / 4) {
                 Ok(mut words) => {
                     fill(bytemuck::cast_slice_mut(&mut words));

@@ -48,7 +48,8 @@ pub fn cards() -> Result<Vec<Card>> {
         ))
     })?;
     let card = |(index, chip): (usize, Chip)| {
-        let (name, driver) = (chip.name.clone(), format!("ROCm {release}, {}", chip.architecture.name()));
+        let name = chip.name.clone();
+        let driver = format!("ROCm {release}, {}", chip.architecture.name());
         let runtime_device = cubecl::Device::Hip(AmdDevice::new(index));
         Card { found: Found { backend: Backend::Rocm, name, driver, software: false, runtime_device }, chip }
     };
@@ -69,7 +70,7 @@ impl Card {
 
 /// The name by which users know the ROCm whose HIP is 10,000,000 * major + 100,000 * minor + build.
 ///
-/// Only the installation's `version_file` has its third figure, and may belong to another ROCm.
+/// Only the installation's `version_file` has its third number, and may belong to another ROCm.
 fn release(hip: i32, version_file: Option<&str>) -> String {
     let series = format!("{}.{}", hip / 10_000_000, hip / 100_000 % 100);
     match version_file.and_then(|text| text.trim().split('-').next()) {
@@ -150,7 +151,8 @@ mod driver {
     }
 
     pub fn free_bytes(index: usize) -> Option<u64> {
-        let (mut free, mut total) = (0, 0);
+        let mut free = 0;
+        let mut total = 0;
         // SAFETY: the first call takes no pointer, and the second writes two integers.
         let known = unsafe {
             hip::hipSetDevice(index as i32) == HIP_SUCCESS && hip::hipMemGetInfo(&mut free, &mut total) == HIP_SUCCESS

@@ -1,6 +1,6 @@
 //! The one shape of data on a device: a matrix, row by row.
 //!
-//! A picture is a row for each pixel and a text a row for each token, sample after sample. Widths
+//! An image is a row for each pixel and a text a row for each token, sample after sample. Widths
 //! are multiples of four, so that kernels can always move four values at once.
 
 use std::cell::RefCell;
@@ -71,7 +71,7 @@ impl Device {
         let gpu = match self.engine() {
             Engine::Cpu => return (self.host_buffer(bytes).map_or(Memory::None, Memory::Host), None),
             Engine::Gpu(gpu) => Some(gpu),
-            Engine::Rehearsal => None,
+            Engine::Meta => None,
         };
         let Some(mut arena) = self.0.arena.as_ref().map(RefCell::borrow_mut) else { return (Memory::None, None) };
         let (slot, page) = arena.allocate(bytes as u64, |bytes| gpu.map(|gpu| gpu.buffer(bytes)));
@@ -79,7 +79,7 @@ impl Device {
         (own.map_or(Memory::None, Memory::Gpu), Some(slot))
     }
 
-    /// A tensor whose bytes start as zeros and are then written by `fill`, which a rehearsal skips.
+    /// A tensor whose bytes start as zeros and are then written by `fill`, which the meta device skips.
     pub fn filled(&self, rows: usize, columns: usize, dtype: DType, fill: impl FnOnce(&mut [u8])) -> Tensor {
         let tensor = self.empty(rows, columns, dtype);
         match (&tensor.storage.memory, self.engine()) {
@@ -103,7 +103,7 @@ impl Device {
         self.filled(values.len() / columns, columns, dtype, |bytes| dtype.encode(values, bytes))
     }
 
-    /// The values of several tensors, in one trip to the device. A rehearsal gives none.
+    /// The values of several tensors, in one trip to the device. The meta device gives none.
     pub fn read(&self, tensors: &[&Tensor]) -> Result<Vec<Vec<f32>>> {
         self.meter().read_backs.update(|count| count + 1);
         self.meter().deferred.take().map_or(Ok(()), Err)?;
@@ -121,7 +121,7 @@ impl Device {
                 let each = tensors.iter().zip(&buffers).zip(starts);
                 Ok(each.map(|((tensor, bytes), start)| tensor.decode(bytes, start)).collect())
             }
-            Engine::Rehearsal => Ok(vec![Vec::new(); tensors.len()]),
+            Engine::Meta => Ok(vec![Vec::new(); tensors.len()]),
         }
     }
 
@@ -235,7 +235,7 @@ impl Tensor {
         Self { rows: count / columns, columns, pitch: columns, ..self.clone() }
     }
 
-    /// Replaces the bits of a whole fp32 tensor. A rehearsal does not ask for them.
+    /// Replaces the bits of a whole fp32 tensor. The meta device does not ask for them.
     pub fn overwrite(&self, values: impl FnOnce() -> Vec<f32>) {
         match (&self.storage.memory, self.device().engine()) {
             // SAFETY: no kernel is running, and tensors stay on this thread.
@@ -245,7 +245,7 @@ impl Tensor {
         }
     }
 
-    /// Replaces the bytes of a tensor with no gaps by `pieces`. A rehearsal does not ask for them.
+    /// Replaces the bytes of a tensor with no gaps by `pieces`. The meta device does not ask for them.
     pub(super) fn write(&self, pieces: impl FnOnce() -> Vec<bytes::Bytes>) {
         if matches!(self.storage.memory, Memory::None) || self.device().meter().is_exhausted() {
             return;
@@ -281,7 +281,7 @@ impl Tensor {
         Ok(self.device().read(&[self])?.swap_remove(0))
     }
 
-    /// For the middle of a pass. If it fails there are no values, as in a rehearsal, and the next read reports it.
+    /// For the middle of a pass. If it fails there are no values, as on the meta device, and the next read reports it.
     pub fn peek(&self) -> Vec<f32> {
         self.to_vec().unwrap_or_else(|error| {
             self.device().meter().deferred.set(Some(error));

@@ -65,7 +65,8 @@ pub fn adapters() -> Vec<Adapter> {
     let types: Vec<_> = all.iter().map(|adapter| adapter.get_info().device_type).collect();
     let adapters = by_preference(&types).into_iter().map(|(position, kind)| {
         let adapter = &all[position];
-        let (info, address) = (adapter.get_info(), WgpuDevice::new(kind).on(API.1));
+        let info = adapter.get_info();
+        let address = WgpuDevice::new(kind).on(API.1);
         let found = Found {
             backend: Backend::Wgpu,
             name: info.name,

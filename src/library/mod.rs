@@ -6,8 +6,8 @@ mod observer;
 use std::path::{Path, PathBuf};
 
 pub use error::{Error, ErrorKind};
-pub use observer::Observer;
 use observer::Relay;
+pub use observer::{Observer, Step};
 
 use crate::adapters::formula::{Layer, Matrix};
 use crate::config::{Given, OwnKind};
@@ -32,7 +32,7 @@ pub struct Trained {
     pub loss: f64,
     /// Under `validation_split`, the adapter with the lowest validation loss, and that loss.
     pub best: Option<(PathBuf, f64)>,
-    /// The pictures that the run drew, in order.
+    /// The images that the run generated, in order.
     pub samples: Vec<PathBuf>,
     /// The run's page, unless it could not be written.
     pub report: Option<PathBuf>,
@@ -91,7 +91,8 @@ impl Training {
     /// # Errors
     /// See [`ErrorKind`].
     pub fn run(&self, observer: &dyn Observer) -> Result<Option<Trained>, Error> {
-        let (leader, follower) = (Relay::new(observer), || Relay::new(&()));
+        let leader = Relay::new(observer);
+        let follower = || Relay::new(&());
         let outcome = Run::on_each_replica(&self.0, false, &leader, follower, |run, progress| run.train(progress));
         Ok(outcome.map_err(Error)?.map(|Outcome { adapter, steps, loss, best, samples, report, .. }| Trained {
             adapter: adapter.into(),

@@ -4,13 +4,13 @@ use std::cell::RefCell;
 use std::collections::HashSet;
 use std::fmt::Display;
 
-use super::shelf::{Request, Shelf};
+use super::placer::{Request, WeightPlacer};
 use super::{Site, Trained};
 use crate::config::Quantize;
 use crate::device::{DType, Device};
 use crate::error::{Error, Result};
 use crate::ops::Weight;
-use crate::precision::{Holding, Policy, Role};
+use crate::precision::{Policy, Role, WeightPlacement};
 use crate::weights::{Stored, Weights};
 
 pub(super) type Named<'a> = (String, &'a Stored);
@@ -19,22 +19,31 @@ pub(super) type Named<'a> = (String, &'a Stored);
 pub struct Loader {
     pub device: Device,
     pub policy: Policy,
-    /// How many bands an autoencoder cuts a picture into.
-    bands: usize,
-    shelf: Shelf,
+    /// How many tiles an autoencoder cuts an image into.
+    tiles: usize,
+    quantize: Quantize,
+    placer: WeightPlacer,
     pub(super) sites: RefCell<Vec<Site>>,
     used: RefCell<HashSet<String>>,
 }
 
 impl Loader {
     pub fn new(device: &Device, policy: Policy) -> Self {
-        Self::holding(device, policy, Holding::resident(Quantize::None))
+        Self::placement(device, policy, WeightPlacement::resident(Quantize::None))
     }
 
     /// For the text encoders and the denoiser, which may be quantised and offloaded.
-    pub fn holding(device: &Device, policy: Policy, holding: Holding) -> Self {
-        let shelf = Shelf::new(device, holding);
-        Self { device: device.clone(), policy, bands: 1, shelf, sites: RefCell::default(), used: RefCell::default() }
+    pub fn placement(device: &Device, policy: Policy, placement: WeightPlacement) -> Self {
+        let placer = WeightPlacer::new(device, placement);
+        Self {
+            device: device.clone(),
+            policy,
+            tiles: 1,
+            quantize: placement.quantize,
+            placer,
+            sites: RefCell::default(),
+            used: RefCell::default(),
+        }
     }
 
     /// Another like `new` gives, which has built nothing yet.
@@ -42,8 +51,16 @@ impl Loader {
         Self::new(&self.device, self.policy)
     }
 
-    pub fn in_bands(self, bands: usize) -> Self {
-        Self { bands, ..self }
+    /// All that decides the last bits of what a part in `role` computes here.
+    pub fn arithmetic(&self, role: Role) -> String {
+        let device = self.device.description();
+        let dtype = self.policy.activations(role);
+        let kernels = Some(self.device.fast_kernels().get()).filter(|_| dtype != DType::F32);
+        format!("{} {} {dtype} {} {kernels:?}", device.backend, device.name, self.quantize)
+    }
+
+    pub fn in_tiles(self, tiles: usize) -> Self {
+        Self { tiles, ..self }
     }
 
     pub fn builder<'a>(&'a self, weights: &'a Weights, path: &str, role: Role) -> Builder<'a> {
@@ -91,8 +108,8 @@ impl<'a> Builder<'a> {
         &self.loader.device
     }
 
-    pub fn bands(&self) -> usize {
-        self.loader.bands
+    pub fn tiles(&self) -> usize {
+        self.loader.tiles
     }
 
     /// The dtype of this part's products, and of its activations.
@@ -148,7 +165,8 @@ impl<'a> Builder<'a> {
 
     /// Refuses a part with tensors that no layer took, since leaving a layer out would change the result.
     pub fn check_all_used(&self) -> Result<()> {
-        let (used, prefix) = (self.loader.used.borrow(), self.prefix());
+        let used = self.loader.used.borrow();
+        let prefix = self.prefix();
         let mut names = self.weights.under(&prefix).map(|(name, _)| name);
         match names.find(|name| !used.contains(*name) && !name.ends_with("position_ids")) {
             Some(name) => Err(self.weights.problem(&format!("has a layer that lorakiln does not know, {name}"))),
@@ -176,8 +194,16 @@ impl<'a> Builder<'a> {
         self.trained(parts, DType::F32).unwrap_or_else(|| self.frozen(parts, DType::F32))
     }
 
+    /// The same, for a layer whose kernel gives them no gradient.
+    pub(super) fn frozen_vectors(&self, parts: &[Named]) -> Result<Weight> {
+        match self.trained {
+            Some(_) => Err(Error::input(format!("{} is an RMS norm, which lorakiln cannot train yet.", self.path))),
+            None => Ok(self.frozen(parts, DType::F32)),
+        }
+    }
+
     fn frozen(&self, parts: &[Named], dtype: DType) -> Weight {
-        Weight::Frozen(self.loader.shelf.place(&Request {
+        Weight::Frozen(self.loader.placer.place(&Request {
             parts: parts.iter().map(|&(_, part)| part.clone()).collect(),
             dtype,
             compute: self.dtype(),

@@ -1,27 +1,14 @@
 //! A square convolution.
 
 use super::product::Product;
-use super::{Builder, Step};
+use super::{Builder, FeatureMaps, Step};
 use crate::error::Result;
 use crate::ops::{Grid, Var, Window, reshape};
-
-/// A batch of pictures or feature maps, a row for each pixel.
-#[derive(Clone)]
-pub struct Pictures {
-    pub pixels: Var,
-    pub grid: Grid,
-}
-
-impl Pictures {
-    pub fn with(&self, pixels: Var) -> Self {
-        Self { pixels, grid: self.grid }
-    }
-}
 
 #[derive(Clone, Copy)]
 pub enum Resize {
     Keep,
-    /// A stride of two, with `pad` pixels before the picture.
+    /// A stride of two, with `pad` pixels before the image.
     Halve {
         pad: usize,
     },
@@ -49,20 +36,20 @@ impl Conv {
         self.product.outputs
     }
 
-    pub fn forward(&self, step: &Step, x: &Pictures) -> Pictures {
+    pub fn forward(&self, step: &Step, x: &FeatureMaps) -> FeatureMaps {
         self.forward_onto(step, x, None)
     }
 
     /// The output plus `addend`, which has a row for each pixel or for each sample.
-    pub fn forward_onto<'a>(&self, step: &Step, x: &Pictures, addend: impl Into<Option<&'a Var>>) -> Pictures {
+    pub fn forward_onto<'a>(&self, step: &Step, x: &FeatureMaps, addend: impl Into<Option<&'a Var>>) -> FeatureMaps {
         self.over(step, x, Window::same(x.grid, self.size), addend.into())
     }
 
-    pub fn resize(&self, step: &Step, x: &Pictures, resize: Resize) -> Pictures {
+    pub fn resize(&self, step: &Step, x: &FeatureMaps, resize: Resize) -> FeatureMaps {
         self.over(step, x, self.window(x.grid, resize), None)
     }
 
-    /// With a stride of its own size, over pixels that `Guide::in_patches` has put in order.
+    /// With a stride of its own size, over pixels that `Controls::in_patches` has put in order.
     pub fn over_patches(&self, step: &Step, x: &Var) -> Var {
         self.product.forward(step, &reshape(step.tape, x, x.value.columns() * self.size * self.size), None, None)
     }
@@ -76,7 +63,7 @@ impl Conv {
         }
     }
 
-    pub(super) fn over(&self, step: &Step, x: &Pictures, window: Window, addend: Option<&Var>) -> Pictures {
-        Pictures { pixels: self.product.forward(step, &x.pixels, Some(window), addend), grid: window.out }
+    pub(super) fn over(&self, step: &Step, x: &FeatureMaps, window: Window, addend: Option<&Var>) -> FeatureMaps {
+        FeatureMaps { pixels: self.product.forward(step, &x.pixels, Some(window), addend), grid: window.out }
     }
 }

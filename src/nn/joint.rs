@@ -6,12 +6,12 @@ use crate::error::Result;
 use crate::ops::{Heads, Var, Weight, attention, place_heads, split_rows};
 use crate::precision::Frozen;
 
-/// For each pair of values in a head: the axis whose position turns it, and by how much a step.
+/// For each pair of values in a head: the axis whose position rotates it, and by how much a step.
 #[derive(Clone)]
 pub struct RotaryAxes(Vec<(usize, f64)>);
 
 impl RotaryAxes {
-    /// Each axis turns its share of `widths`.
+    /// Each axis rotates its share of `widths`.
     pub fn new(widths: &[usize], base: f64) -> Self {
         let speeds = widths.iter().enumerate().flat_map(|(axis, &width)| {
             (0..width).step_by(2).map(move |index| (axis, base.powf(-(index as f64) / width as f64)))
@@ -29,7 +29,7 @@ impl RotaryAxes {
 
     /// For tokens at `positions`, whose `HeadNorms` are `norm_width` wide.
     pub fn at<const AXES: usize>(&self, device: &Device, positions: &[[isize; AXES]], norm_width: usize) -> Rotary {
-        let turns = device.filled(positions.len(), norm_width, DType::F32, |bytes| {
+        let rope = device.filled(positions.len(), norm_width, DType::F32, |bytes| {
             for (row, at) in bytemuck::cast_slice_mut::<_, [f32; 2]>(bytes).chunks_mut(norm_width / 2).zip(positions) {
                 let (first, others) = row.split_at_mut(self.0.len());
                 for (pair, &(axis, speed)) in first.iter_mut().zip(&self.0) {
@@ -39,21 +39,21 @@ impl RotaryAxes {
                 others.chunks_mut(first.len()).for_each(|head| head.copy_from_slice(first));
             }
         });
-        Rotary { turns, head_width: self.head_width() }
+        Rotary { rope, head_width: self.head_width() }
     }
 }
 
-/// The angles by which each token's queries and keys are turned.
+/// The angles by which each token's queries and keys are rotated.
 #[derive(Clone)]
 pub struct Rotary {
-    turns: Tensor,
+    rope: Tensor,
     head_width: usize,
 }
 
 impl Rotary {
     /// For `tokens` alone.
     pub fn of(&self, tokens: std::ops::Range<usize>) -> Self {
-        Self { turns: self.turns.slice_rows(tokens), ..*self }
+        Self { rope: self.rope.slice_rows(tokens), ..*self }
     }
 
     /// Each stream holds q, k and v side by side, with `group` heads of q for each of k. Together they are the
@@ -62,7 +62,7 @@ impl Rotary {
         let HeadNorms { epsilon, dtype, .. } = *streams[0].1;
         let query_width = streams[0].0.value.columns() / (group + 2) * group;
         let streams: Vec<_> = streams.into_iter().map(|(stream, norms)| (stream, norms.gains.clone())).collect();
-        let placed = place_heads(step.tape, &streams, query_width, &self.turns, epsilon);
+        let placed = place_heads(step.tape, &streams, query_width, &self.rope, epsilon);
         (placed, Heads { group, ..Heads::new(1, query_width / self.head_width, dtype) })
     }
 

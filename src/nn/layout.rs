@@ -38,7 +38,8 @@ impl Layout {
 
     /// A vector, or a layer such as a model's first or last, whose few values all that follows depends on.
     pub fn is_narrow(self) -> bool {
-        let (short, long) = (self.rows.min(self.inputs), self.rows.max(self.inputs));
+        let short = self.rows.min(self.inputs);
+        let long = self.rows.max(self.inputs);
         short <= 4 || 32 * short <= long
     }
 
@@ -55,7 +56,8 @@ impl Layout {
         row_bytes: usize,
         encode: impl Fn(&mut [f32], &mut [u8]) + Sync,
     ) -> f32 {
-        let (Self { rows, inputs, taps, .. }, padded) = (self, self.columns() / self.taps);
+        let Self { rows, inputs, taps, .. } = self;
+        let padded = self.columns() / self.taps;
         let buffers = || (vec![0.0; taps * inputs], vec![0.0; taps * padded]);
         let lines = bytes.par_chunks_mut(row_bytes).take(rows).enumerate();
         let peaks = lines.map_init(buffers, |(read, by_taps), (row, bytes)| {
@@ -78,7 +80,8 @@ impl Layout {
 
     /// The values in a file's order.
     pub fn unload(self, placed: &[f32]) -> Vec<f32> {
-        let (Self { rows, inputs, taps, .. }, padded) = (self, self.columns() / self.taps);
+        let Self { rows, inputs, taps, .. } = self;
+        let padded = self.columns() / self.taps;
         let mut values = vec![0.0; rows * inputs * taps];
         values.par_chunks_mut(inputs * taps).zip(placed.par_chunks(self.columns())).for_each(|(row, by_taps)| {
             for (input, values) in row.chunks_mut(taps).enumerate() {

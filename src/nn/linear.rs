@@ -21,13 +21,16 @@ impl Linear {
 
     /// The layers `parts`, each with its outputs, as the one layer `name`. An adapter may change that, or any of them.
     pub fn joined(builder: &Builder, name: &str, parts: &[(&str, usize)], inputs: usize) -> Result<Self> {
-        let (mut weights, mut biases) = (Vec::new(), Vec::new());
+        let mut weights = Vec::new();
+        let mut biases = Vec::new();
         for &(part, outputs) in parts {
-            let (part, outputs) = (builder.at(part), Some(builder.check_width(outputs)?));
+            let part = builder.at(part);
+            let outputs = Some(builder.check_width(outputs)?);
             weights.push((part.tensor("weight", &[outputs, Some(builder.check_width(inputs)?)])?, part.clone()));
             biases.push(part.tensor("bias", &[outputs])?.clone());
         }
-        let (whole, bias) = (builder.at(name), Stored::stacked(biases));
+        let whole = builder.at(name);
+        let bias = Stored::stacked(biases);
         let weight = Stored::stacked(weights.iter().map(|&(weight, _)| weight.clone()));
         let product = Product::new(
             std::slice::from_ref(&whole),
@@ -38,7 +41,8 @@ impl Linear {
     }
 
     fn of_layers(builders: &[Builder], inputs: usize, outputs: Option<usize>) -> Result<Self> {
-        let (mut weights, mut biases) = (Vec::new(), Vec::new());
+        let mut weights = Vec::new();
+        let mut biases = Vec::new();
         let has_bias = builders.iter().any(|builder| builder.has_tensor("bias"));
         for builder in builders {
             let weight = builder.named("weight", &[outputs, Some(builder.check_width(inputs)?)])?;

@@ -1,25 +1,28 @@
 //! Layers: frozen or trained weights behind differentiable ops, with places for adapters.
 
-mod bands;
 mod builder;
+mod controls;
 mod conv;
-mod guide;
+mod feature_maps;
 mod joint;
 mod layout;
 mod linear;
 mod norm;
+mod placer;
 mod product;
-mod shelf;
+mod site;
 mod step;
+mod tiles;
 mod trained;
 
-pub use bands::Bands;
 pub use builder::{Builder, Loader};
-pub use conv::{Conv, Pictures, Resize};
-pub use guide::Guide;
+pub use controls::Controls;
+pub use conv::{Conv, Resize};
+pub use feature_maps::FeatureMaps;
 pub use joint::{HeadNorms, Rotary, RotaryAxes};
 pub use linear::Linear;
-pub use norm::{GroupNorm, LayerNorm, PictureNorm, RmsNorm};
-pub use product::Site;
+pub use norm::{FeatureNorm, GroupNorm, LayerNorm, RmsNorm};
+pub use site::Site;
 pub use step::{Adapter, Adapters, Changes, Choices, Dropping, Step};
+pub use tiles::Tiles;
 pub use trained::Trained;

@@ -1,6 +1,6 @@
 //! Normalisation layers.
 
-use super::{Builder, Pictures, Step};
+use super::{Builder, FeatureMaps, Step};
 use crate::error::Result;
 use crate::ops::{self, Activation, ModulatedNorm, Var, Weight, activate, layer_norm, modulate};
 
@@ -36,7 +36,8 @@ impl RmsNorm {
     }
 
     pub fn with_epsilon(builder: &Builder, width: usize, epsilon: f32) -> Result<Self> {
-        Ok(Self { gain: builder.vectors(&[builder.named("weight", &[Some(builder.check_width(width)?)])?]), epsilon })
+        let gain = builder.named("weight", &[Some(builder.check_width(width)?)])?;
+        Ok(Self { gain: builder.frozen_vectors(&[gain])?, epsilon })
     }
 
     pub fn forward(&self, step: &Step, x: &Var) -> Var {
@@ -67,19 +68,19 @@ impl GroupNorm {
         Ok(Self(ops::GroupNorm { affine: gain_and_bias(builder, channels)?, groups, epsilon, activation }))
     }
 
-    pub fn forward(&self, step: &Step, x: &Pictures) -> Pictures {
+    pub fn forward(&self, step: &Step, x: &FeatureMaps) -> FeatureMaps {
         x.with(self.0.forward(step.tape, &x.pixels, x.grid.samples))
     }
 }
 
 /// A norm of feature maps, and the activation after it.
-pub enum PictureNorm {
+pub enum FeatureNorm {
     Groups(GroupNorm),
     /// Of each pixel alone, as in Qwen-Image's VAE.
     Pixels(RmsNorm, Activation),
 }
 
-impl PictureNorm {
+impl FeatureNorm {
     /// Without `groups`, it is of pixels.
     pub fn new(
         builder: &Builder,
@@ -94,7 +95,7 @@ impl PictureNorm {
         })
     }
 
-    pub fn forward(&self, step: &Step, x: &Pictures) -> Pictures {
+    pub fn forward(&self, step: &Step, x: &FeatureMaps) -> FeatureMaps {
         match self {
             Self::Groups(norm) => norm.forward(step, x),
             Self::Pixels(norm, kind) => x.with(activate(step.tape, &norm.forward(step, &x.pixels), *kind)),

@@ -3,29 +3,10 @@
 use std::ops::Range;
 
 use super::builder::Named;
-use super::{Builder, Changes, Step};
+use super::{Builder, Changes, Site, Step};
 use crate::device::DType;
 use crate::ops::{Change, Layer, Var, Weight, Window, join_columns, product, stack_rows};
 use crate::weights::Stored;
-
-/// A layer that an adapter can change.
-#[derive(Clone)]
-pub struct Site {
-    pub path: String,
-    pub inputs: usize,
-    pub outputs: usize,
-    /// The side of the kernel, if the checkpoint holds the layer as a convolution.
-    pub kernel: Option<usize>,
-    pub weight: Stored,
-    /// If it is part of a joined layer: that layer's path, and the first of its outputs there.
-    pub within: Option<(String, usize)>,
-}
-
-impl Site {
-    pub fn taps(&self) -> usize {
-        self.kernel.map_or(1, |side| side * side)
-    }
-}
 
 /// One layer, or several that read the same input, with their outputs side by side.
 pub(super) struct Product {
@@ -48,7 +29,9 @@ fn list<'a>(
 ) -> Vec<(String, Range<usize>)> {
     let mut end = 0;
     let note = |(builder, weight): (&Builder, &Stored)| {
-        let (outputs, inputs, kernel) = (weight.shape[0], weight.shape[1], weight.shape.get(2).copied());
+        let outputs = weight.shape[0];
+        let inputs = weight.shape[1];
+        let kernel = weight.shape.get(2).copied();
         let within = whole.map(|whole| (whole.clone(), end));
         let site = Site { path: builder.path.clone(), inputs, outputs, kernel, weight: weight.clone(), within };
         builder.loader.sites.borrow_mut().push(site);
@@ -103,8 +86,11 @@ impl Product {
     }
 
     fn layer(&self, index: usize) -> Self {
-        let ((path, columns), part) = (&self.layers[index], |weight: &Weight| weight.part(index, self.layers.len()));
-        let (weight, bias, outputs) = (part(&self.weight), self.bias.as_ref().map(part), columns.len());
+        let (path, columns) = &self.layers[index];
+        let part = |weight: &Weight| weight.part(index, self.layers.len());
+        let weight = part(&self.weight);
+        let bias = self.bias.as_ref().map(part);
+        let outputs = columns.len();
         Self { weight, bias, layers: vec![(path.clone(), 0..outputs)], whole: None, outputs, ..*self }
     }
 

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::rc::Rc;
 
-use super::Guide;
+use super::Controls;
 use crate::ops::{LowRank, Tape, Var};
 use crate::random::Key;
 
@@ -83,14 +83,14 @@ pub struct Step<'t, 'm> {
     pub tape: &'t Tape<'m>,
     pub adapters: &'m Adapters,
     pub choices: Choices,
-    /// The batch's control pictures. Without them, control networks do nothing.
-    pub guide: Option<&'t Rc<Guide>>,
+    /// The batch's control images. Without them, control networks do nothing.
+    pub controls: Option<&'t Rc<Controls>>,
 }
 
 impl<'t, 'm> Step<'t, 'm> {
     /// With the whole rank, and no dropout.
     pub fn plain(tape: &'t Tape<'m>, adapters: &'m Adapters) -> Self {
-        Self { tape, adapters, choices: Choices::default(), guide: None }
+        Self { tape, adapters, choices: Choices::default(), controls: None }
     }
 
     /// For a model that works on sample `index` of the batch alone.
@@ -100,8 +100,9 @@ impl<'t, 'm> Step<'t, 'm> {
     }
 
     /// A part of the model that the memory plan may compute again instead of keeping.
-    pub fn segment(&self, forward: impl Fn(&Step<'_, 'm>) -> Var + 'm) -> Var {
-        let (Self { adapters, choices, .. }, guide) = (*self, self.guide.cloned());
-        self.tape.segment(move |tape| forward(&Step { tape, adapters, choices, guide: guide.as_ref() }))
+    pub fn checkpointed(&self, forward: impl Fn(&Step<'_, 'm>) -> Var + 'm) -> Var {
+        let Self { adapters, choices, .. } = *self;
+        let controls = self.controls.cloned();
+        self.tape.checkpointed(move |tape| forward(&Step { tape, adapters, choices, controls: controls.as_ref() }))
     }
 }

@@ -15,7 +15,8 @@ pub struct Trained(BTreeMap<String, (Vec<usize>, Parameter)>);
 impl Trained {
     pub fn place(device: &Device, start: &Weights) -> (Parameters, Self) {
         let trainable = |stored: &Stored| {
-            let (layout, stored) = (Layout::of(&stored.shape), stored.clone());
+            let layout = Layout::of(&stored.shape);
+            let stored = stored.clone();
             let load = move |values: &mut [f32]| layout.load(&stored, DType::F32, bytemuck::cast_slice_mut(values));
             vec![Trainable::new(layout.padded_rows(), layout.columns(), load)]
         };

@@ -1,7 +1,7 @@
 //! Activations, which keep only their input for the backward pass.
 
-use super::kernels::{Activate, Activation, Gate, Kernel};
-use super::{Tape, Var};
+use super::kernels::{Activate, Activation, Gate};
+use super::{Kernel, Tape, Var};
 
 pub fn activate(tape: &Tape, x: &Var, kind: Activation) -> Var {
     activate_half(tape, x, kind, Gate::None)

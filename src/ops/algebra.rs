@@ -1,8 +1,8 @@
 //! Differentiable fp32 algebra, from which adapters build a weight.
 
-use super::kernels::{Axis, Combine, Contraction, Kernel, Matmul, Transposed};
+use super::kernels::{Axis, Combine, Contraction, Matmul, Transposed};
 use super::layout::{end_to_end, without_gaps};
-use super::{Tape, Var, cast, clear, copy};
+use super::{Kernel, Tape, Var, cast, clear, copy};
 use crate::device::{DType, Tensor};
 use crate::precision::Parameter;
 
@@ -10,7 +10,9 @@ use crate::precision::Parameter;
 pub fn parameter(tape: &Tape, parameter: &Parameter) -> Var {
     let gradients = parameter.gradients().cloned();
     tape.record(parameter.values().clone(), gradients.is_some(), move |gradient| {
-        gradients.iter().for_each(|out| Combine { x: Some(&gradient), scale: 1.0, addend: Some(out), out }.run());
+        if let Some(out) = &gradients {
+            Combine { x: Some(&gradient), scale: 1.0, addend: Some(out), out }.run();
+        }
     })
 }
 
@@ -18,10 +20,15 @@ pub fn parameter(tape: &Tape, parameter: &Parameter) -> Var {
 pub fn add(tape: &Tape, base: &Var, change: &Var, scale: f32) -> Var {
     let out = base.value.empty_like();
     Combine { x: Some(&change.value), scale, addend: Some(&base.value), out: &out }.run();
-    let (to_base, to_change) = (base.gradient.clone(), change.gradient.clone());
+    let to_base = base.gradient.clone();
+    let to_change = change.gradient.clone();
     tape.record(out, to_base.is_some() || to_change.is_some(), move |gradient| {
-        to_change.iter().for_each(|sum| sum.add(cast(&gradient, scale, gradient.dtype())));
-        to_base.iter().for_each(|sum| sum.add(gradient.clone()));
+        if let Some(sum) = &to_change {
+            sum.add(cast(&gradient, scale, gradient.dtype()));
+        }
+        if let Some(sum) = &to_base {
+            sum.add(gradient.clone());
+        }
     })
 }
 
@@ -32,14 +39,15 @@ pub fn outer_product(tape: &Tape, up: &Var, down: &Var) -> Var {
     };
     let out = up.value.device().empty(up.value.columns(), down.value.columns(), DType::F32);
     multiply(&up.value, &down.value, Transposed::A, None, &out);
-    let (up, down) = (up.clone(), down.clone());
+    let up = up.clone();
+    let down = down.clone();
     tape.record(out, up.is_tracked() || down.is_tracked(), move |gradient| {
         for (sum, other, transposed) in
             [(&up.gradient, &down.value, Transposed::B), (&down.gradient, &up.value, Transposed::Neither)]
         {
-            sum.iter().for_each(|sum| {
+            if let Some(sum) = &sum {
                 sum.add_with(&gradient, |addend, out| multiply(other, &gradient, transposed, addend, out))
-            });
+            }
         }
     })
 }
@@ -55,7 +63,9 @@ pub fn contract(tape: &Tape, a: &Var, b: &Var, axes: &[Axis], (rows, columns): (
         Contraction::new(a, b, axes, out).run();
     };
     run(&a.value, &b.value, axes, &out);
-    let (a, b, axes) = (a.clone(), b.clone(), axes.to_vec());
+    let a = a.clone();
+    let b = b.clone();
+    let axes = axes.to_vec();
     tape.record(out, a.is_tracked() || b.is_tracked(), move |gradient| {
         // The gradient of a contraction is the same contraction, with the output in an input's place.
         let gradient = without_gaps(gradient);
@@ -73,7 +83,8 @@ pub fn contract(tape: &Tape, a: &Var, b: &Var, axes: &[Axis], (rows, columns): (
 
 /// The product of two matrices of one shape, value by value.
 pub fn multiply(tape: &Tape, a: &Var, b: &Var) -> Var {
-    let (rows, columns) = (a.value.rows(), a.value.columns());
+    let rows = a.value.rows();
+    let columns = a.value.columns();
     let axes = [Axis { size: columns, a: 1, b: 1, out: 1 }, Axis { size: rows, a: columns, b: columns, out: columns }];
     contract(tape, a, b, &axes, (rows, columns))
 }

@@ -1,7 +1,7 @@
 //! Attention that never stores its scores.
 
-use super::kernels::{Attention, AttentionGradients, Heads, Kernel, ScaleHeads};
-use super::{Tape, Var};
+use super::kernels::{Attention, AttentionGradients, Heads, ScaleHeads};
+use super::{Kernel, Tape, Var};
 use crate::device::{DType, Tensor};
 use crate::precision::needs_scaling;
 

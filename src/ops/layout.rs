@@ -4,9 +4,9 @@ use std::cell::RefCell;
 use std::ops::Range;
 use std::rc::Rc;
 
-use super::kernels::{Combine, GatherRows, Kernel};
+use super::kernels::{Combine, GatherRows};
 use super::tape::Gradient;
-use super::{Tape, Var};
+use super::{Kernel, Tape, Var};
 use crate::device::{DType, Tensor};
 
 pub fn copy(x: &Tensor, out: &Tensor) {
@@ -63,7 +63,10 @@ fn split(tape: &Tape, x: &Var, sizes: &[usize], slice: fn(&Tensor, Range<usize>)
 
     // The gradient of the whole is made when the first part's is.
     let whole = Rc::new(RefCell::new(None));
-    let (device, rows, columns, dtype) = (x.value.device().clone(), x.value.rows(), x.value.columns(), x.value.dtype());
+    let device = x.value.device().clone();
+    let rows = x.value.rows();
+    let columns = x.value.columns();
+    let dtype = x.value.dtype();
     let place = {
         let whole = whole.clone();
         move |run| slice(whole.borrow_mut().get_or_insert_with(|| device.empty(rows, columns, dtype)), run)
@@ -84,7 +87,9 @@ fn split(tape: &Tape, x: &Var, sizes: &[usize], slice: fn(&Tensor, Range<usize>)
                 Combine { x: own.as_ref(), scale: 1.0, addend: None, out: &out }.run();
             }
         }
-        whole.take().into_iter().for_each(|whole| to_x.add(whole));
+        if let Some(whole) = whole.take() {
+            to_x.add(whole);
+        }
     });
     parts
 }
@@ -103,7 +108,8 @@ pub fn reshape(tape: &Tape, x: &Var, columns: usize) -> Var {
 }
 
 pub fn join_columns(tape: &Tape, left: &Var, right: &Var) -> Var {
-    let (seam, width) = (left.value.columns(), left.value.columns() + right.value.columns());
+    let seam = left.value.columns();
+    let width = left.value.columns() + right.value.columns();
     let out = left.value.device().empty(left.value.rows(), width, left.value.dtype());
     let parts = [(left, 0..seam), (right, seam..width)].map(|(part, columns)| {
         copy(&part.value, &out.slice_columns(columns.clone()));
@@ -118,7 +124,8 @@ pub fn join_columns(tape: &Tape, left: &Var, right: &Var) -> Var {
 
 /// The given runs of rows of `x`, none overlapping.
 pub fn pick_rows(tape: &Tape, x: &Var, runs: Vec<Range<usize>>) -> Var {
-    let (all_rows, columns) = (x.value.rows(), x.value.columns());
+    let all_rows = x.value.rows();
+    let columns = x.value.columns();
     let out = x.value.device().empty(runs.iter().map(Range::len).sum(), columns, x.value.dtype());
     let runs = Vec::from_iter(end_to_end(runs.iter().map(Range::len)).into_iter().zip(runs));
     runs.iter().cloned().for_each(|(to, from)| copy(&x.value.slice_rows(from), &out.slice_rows(to)));

@@ -2,8 +2,8 @@
 
 use lorakiln_shaders::sum_squares::SPAN;
 
-use super::kernels::{Kernel, PointLoss, SumSquares};
-use super::{Tape, Var};
+use super::kernels::{PointLoss, SumSquares};
+use super::{Kernel, Tape, Var};
 use crate::device::{DType, Tensor};
 use crate::error::Result;
 
@@ -38,9 +38,9 @@ pub struct Loss {
     pub prediction: Var,
     /// fp32, and used up.
     pub targets: Tensor,
-    /// For each row, its weight and, if the loss is `smooth`, its knee.
+    /// For each row, its weight and, if the loss is `smooth`, its Huber delta.
     pub shapes: Vec<[f32; 2]>,
-    /// `2 * (sqrt(miss^2 + knee^2) - knee)` instead of `miss^2`.
+    /// `2 * (sqrt(miss^2 + delta^2) - delta)` instead of `miss^2`.
     pub smooth: bool,
 }
 
@@ -49,8 +49,10 @@ impl Loss {
     pub fn backward(self, tape: Tape, weight: f32, loss_scale: f32) -> SquareSum {
         let Self { prediction, targets, shapes, smooth } = self;
         let share = weight / (targets.rows() * targets.columns()) as f32;
-        let shapes: Vec<_> = shapes.into_iter().flat_map(|[weight, knee]| [weight, knee, 0.0, 0.0]).collect();
-        let (shapes, gradient) = (targets.device().upload(&shapes, 4, DType::F32), prediction.value.empty_like());
+        let shapes: Vec<_> =
+            shapes.into_iter().flat_map(|[weight, huber_delta]| [weight, huber_delta, 0.0, 0.0]).collect();
+        let shapes = targets.device().upload(&shapes, 4, DType::F32);
+        let gradient = prediction.value.empty_like();
         PointLoss {
             prediction: &prediction.value,
             shapes: &shapes,

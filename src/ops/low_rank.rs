@@ -1,12 +1,10 @@
 //! Low-rank adapters. Those of a fused layer share each launch, and the layer's own product adds their term.
 
-use std::cell::Cell;
 use std::ops::Range;
 
-use super::kernels::{
-    FactorGradient, Factors, Kernel, LowRankProducts, LowRankTerm, Matmul, Projection, Scaled, Transposed,
-};
-use super::{Tape, Window, multiply};
+use super::deferred::Deferred;
+use super::kernels::{FactorGradient, Factors, LowRankProducts, LowRankTerm, Matmul, Projection, Scaled, Transposed};
+use super::{Kernel, Tape, Window, multiply};
 use crate::device::{DType, Tensor};
 use crate::precision::Parameter;
 
@@ -43,32 +41,6 @@ pub(super) struct Stack {
     mask: Option<Tensor>,
     rows: usize,
     window: Option<Window>,
-}
-
-/// A larger input would raise the peak memory by waiting, and its product fills the device alone.
-const LARGEST_DEFERRED_BYTES: usize = 128 << 20;
-
-/// A gradient that nothing waits for, and so waits for the next layer's launch.
-#[derive(Default)]
-pub(super) struct Deferred(Cell<Option<FactorGradient>>);
-
-impl Deferred {
-    pub fn finish(&self) {
-        if let Some(last) = self.0.take() {
-            LowRankProducts { projection: None, gradients: [Some(&last), None] }.run();
-        }
-    }
-
-    /// The one that waits, if it can share a launch with products that read `dtype`.
-    fn take_for(&self, dtype: DType) -> Option<FactorGradient> {
-        let waiting = self.0.take()?;
-        if waiting.x.values.dtype() == dtype {
-            return Some(waiting);
-        }
-        self.0.set(Some(waiting));
-        self.finish();
-        None
-    }
 }
 
 impl Stack {
@@ -154,10 +126,7 @@ impl Stack {
 
         let Some([to_down, _]) = self.gradients.clone() else { return to_hidden };
         if self.window.is_none() {
-            deferred.0.set(Some(FactorGradient { hidden: to_hidden.clone(), x: x.clone(), factors: to_down }));
-            if x.values.bytes() > LARGEST_DEFERRED_BYTES {
-                deferred.finish();
-            }
+            deferred.add(FactorGradient { hidden: to_hidden.clone(), x: x.clone(), factors: to_down });
         } else {
             let out = to_down.all.reshape(to_down.width());
             let product = Matmul::new(&to_hidden, &x.values, Transposed::A, &out);

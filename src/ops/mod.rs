@@ -5,9 +5,11 @@ mod algebra;
 mod attention;
 pub mod check;
 mod cpu;
+mod deferred;
 mod gpu;
 mod head_norm;
 pub mod kernels;
+mod launch;
 mod layout;
 mod loss;
 mod low_rank;
@@ -15,6 +17,7 @@ mod modulation;
 mod norm;
 mod product;
 mod replay;
+mod scaling;
 mod tape;
 mod weight;
 mod window;
@@ -24,6 +27,7 @@ pub use algebra::{add, contract, multiply, outer_product, parameter, stack_rows}
 pub use attention::attention;
 pub use head_norm::place_heads;
 pub use kernels::{Activation, Axis, Gate, Heads};
+pub use launch::Kernel;
 pub use layout::{
     cast, clear, convert, copy, gather_rows, join_columns, pick_rows, reshape, scatter_rows, split_columns, split_rows,
 };

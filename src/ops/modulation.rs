@@ -1,8 +1,8 @@
 //! How one sample's conditions modulate a transformer's block. A shift, a scale or a gate is one row of fp32.
 
-use super::kernels::{ColumnSums, Kernel, LayerNorm, ScaleColumns};
+use super::kernels::{ColumnSums, LayerNorm, ScaleColumns};
 use super::tape::Gradient;
-use super::{Tape, Var, Weight};
+use super::{Kernel, Tape, Var, Weight};
 use crate::device::{DType, Tensor};
 
 /// A norm of each row, whose result is `normal * gain * (1 + scale) + shift`. Any of the three may be missing.

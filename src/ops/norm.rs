@@ -2,15 +2,16 @@
 
 use lorakiln_shaders::affine_gradients::RUN;
 
-use super::kernels::{self, Activation, AffineGradients, Combine, Kernel, LayerNorm, NormPass};
+use super::kernels::{self, Activation, AffineGradients, Combine, LayerNorm, NormPass};
 use super::weight::add_rows;
-use super::{Tape, Var, Weight};
+use super::{Kernel, Tape, Var, Weight};
 use crate::device::{DType, Tensor};
 use crate::error::Result;
 
 /// `affine` holds the gain, and under it the bias.
 pub fn layer_norm(tape: &Tape, x: &Var, affine: &Weight, epsilon: f32) -> Var {
-    let (Var { value: x, gradient: to_x }, affine) = (x.clone(), affine.clone());
+    let Var { value: x, gradient: to_x } = x.clone();
+    let affine = affine.clone();
     let out = x.empty_like();
     let run = move |affine: &Tensor, gradient: Option<&Tensor>, addend: Option<&Tensor>, out: &Tensor| {
         let [gain, bias] = [0, 1].map(|row| affine.slice_rows(row..row + 1));
@@ -37,7 +38,9 @@ fn train_affine(affine: &Weight, activation: Activation, gradient: &Tensor, norm
     if !affine.trains() {
         return;
     }
-    let (device, width, normal) = (gradient.device(), gradient.columns(), gradient.empty_like());
+    let device = gradient.device();
+    let width = gradient.columns();
+    let normal = gradient.empty_like();
     normalise(&device.upload(&[vec![1.0; width], vec![0.0; width]].concat(), width, DType::F32), &normal);
     let sums = device.empty(gradient.rows().div_ceil(RUN), 2 * width, DType::F32);
     AffineGradients { normal: &normal, affine: &affine.fetch(), activation, gradient, sums: &sums }.run();
@@ -66,14 +69,18 @@ impl GroupNorm {
         moments
     }
 
-    /// Normalises each of `samples` pictures.
+    /// Normalises each of `samples` images.
     pub fn forward(&self, tape: &Tape, x: &Var, samples: usize) -> Var {
-        let (Var { value: x, gradient: to_x }, norm) = (x.clone(), self.clone());
-        let (moments, out) = (self.measure(&x, samples), x.empty_like());
+        let Var { value: x, gradient: to_x } = x.clone();
+        let norm = self.clone();
+        let moments = self.measure(&x, samples);
+        let out = x.empty_like();
         self.apply(&x, &moments, &out);
         tape.record(out, to_x.is_some() || self.affine.trains(), move |gradient| {
             train_affine(&norm.affine, norm.activation, &gradient, |affine, out| {
-                let (groups, epsilon, activation) = (norm.groups, norm.epsilon, Activation::Identity);
+                let groups = norm.groups;
+                let epsilon = norm.epsilon;
+                let activation = Activation::Identity;
                 let pass = NormPass::Apply(out);
                 kernels::GroupNorm { x: &x, affine, groups, epsilon, activation, moments: &moments, pass }.run();
             });
@@ -84,30 +91,32 @@ impl GroupNorm {
         })
     }
 
-    /// The moments of one picture that is held in `parts`, for `apply`.
+    /// The moments of one image that is held in `parts`, for `apply`.
     pub fn moments_of_parts(&self, parts: &[&Tensor]) -> Result<Tensor> {
         let mut each: Vec<_> = parts.iter().map(|part| self.measure(part, 1)).collect();
         if each.len() == 1 {
             return Ok(each.remove(0));
         }
-        let (device, channels, rows) =
-            (parts[0].device(), parts[0].columns(), parts.iter().map(|part| part.rows()).sum::<usize>());
+        let device = parts[0].device();
+        let channels = parts[0].columns();
+        let rows = parts.iter().map(|part| part.rows()).sum::<usize>();
         let each = device.read(&each.iter().collect::<Vec<_>>())?;
         Ok(device.filled(2, channels, DType::F32, |bytes| {
             let (means, inverses) = bytemuck::cast_slice_mut::<_, f32>(bytes).split_at_mut(channels);
             for channel in 0..channels {
-                let figures = parts.iter().zip(&each).map(|(part, moments)| {
+                let statistics = parts.iter().zip(&each).map(|(part, moments)| {
                     (
                         part.rows() as f64 / rows as f64,
                         f64::from(moments[channel]),
                         f64::from(moments[channels + channel]),
                     )
                 });
-                let mean: f64 = figures.clone().map(|(share, mean, _)| share * mean).sum();
+                let mean: f64 = statistics.clone().map(|(share, mean, _)| share * mean).sum();
                 // Each part's variance has epsilon in it already.
                 let variance: f64 =
-                    figures.map(|(share, own, inverse)| share * (inverse.powi(-2) + (own - mean).powi(2))).sum();
-                (means[channel], inverses[channel]) = (mean as f32, variance.sqrt().recip() as f32);
+                    statistics.map(|(share, own, inverse)| share * (inverse.powi(-2) + (own - mean).powi(2))).sum();
+                means[channel] = mean as f32;
+                inverses[channel] = variance.sqrt().recip() as f32;
             }
         }))
     }

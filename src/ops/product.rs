@@ -2,11 +2,12 @@
 
 use std::rc::Rc;
 
-use super::kernels::{ColumnSums, Kernel, LowRankTerm, Matmul, Scaled, SumWindows, Transposed, dense};
+use super::kernels::{ColumnSums, LowRankTerm, Matmul, Scaled, SumWindows, Transposed};
+use super::launch::dense;
 use super::low_rank::{LowRank, Stack};
 use super::tape::Gradient;
 use super::weight::add_rows;
-use super::{Tape, Var, Weight, Window, cast};
+use super::{Kernel, Tape, Var, Weight, Window, cast};
 use crate::device::{DType, Tensor};
 use crate::precision::{Coding, Fetched, needs_scaling};
 

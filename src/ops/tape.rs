@@ -1,10 +1,11 @@
-//! Reverse-mode differentiation, with segments that are computed again instead of kept.
+//! Reverse-mode differentiation, with checkpointed blocks that are computed again instead of kept.
 
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
-use super::kernels::{Combine, Kernel, Scaled};
-use super::low_rank::Deferred;
+use super::Kernel;
+use super::deferred::Deferred;
+use super::kernels::{Combine, Scaled};
 use super::replay::{LastRow, Replay};
 use crate::device::{DType, Tensor};
 
@@ -110,12 +111,12 @@ type Step<'m> = Box<dyn FnOnce() + 'm>;
 /// The backward steps of one forward pass. They may borrow the model, for `'m`.
 pub struct Tape<'m> {
     steps: Option<RefCell<Vec<Step<'m>>>>,
-    /// How many segments, from the first, are computed again. The last ones are the best to keep,
+    /// How many checkpointed blocks, from the first, are computed again. The last ones are the best to keep,
     /// since the backward pass frees them first.
     recomputed: usize,
-    segments: Cell<usize>,
+    blocks: Cell<usize>,
     replay: RefCell<Replay>,
-    /// The tapes of its segments share these two.
+    /// The tapes of its checkpointed blocks share these two.
     deferred: Rc<Deferred>,
     last_row: Rc<LastRow>,
 }
@@ -130,7 +131,7 @@ impl<'m> Tape<'m> {
         Self {
             steps: None,
             recomputed: 0,
-            segments: Cell::new(0),
+            blocks: Cell::new(0),
             replay: RefCell::default(),
             deferred: Rc::default(),
             last_row: Rc::default(),
@@ -141,12 +142,12 @@ impl<'m> Tape<'m> {
         self.steps.is_some()
     }
 
-    /// The segments passed so far.
-    pub fn segments(&self) -> usize {
-        self.segments.get()
+    /// The checkpointed blocks passed so far.
+    pub fn blocks(&self) -> usize {
+        self.blocks.get()
     }
 
-    /// What `make` gives. The second pass through a segment may have it from the first.
+    /// What `make` gives. The second pass through a checkpointed block may have it from the first.
     pub(super) fn once(&self, make: impl FnOnce() -> Tensor) -> Tensor {
         self.replay.borrow_mut().once(|| vec![make()]).remove(0)
     }
@@ -201,10 +202,10 @@ impl<'m> Tape<'m> {
         Var { value: x.value, gradient: Some(wide) }
     }
 
-    /// Runs `forward` now and, if this segment is not kept, again in the backward pass. Only what
+    /// Runs `forward` now and, if this checkpointed block is not kept, again in the backward pass. Only what
     /// it captures stays in memory meanwhile. It must give the same result both times.
-    pub fn segment(&self, forward: impl Fn(&Self) -> Var + 'm) -> Var {
-        if self.segments.replace(self.segments.get() + 1) >= self.recomputed {
+    pub fn checkpointed(&self, forward: impl Fn(&Self) -> Var + 'm) -> Var {
+        if self.blocks.replace(self.blocks.get() + 1) >= self.recomputed {
             return forward(self);
         }
         // Recording and dropping the steps tells whether anything here trains.

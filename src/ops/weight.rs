@@ -1,7 +1,7 @@
 //! A layer's own tensors, which are frozen or train.
 
-use super::copy;
-use super::kernels::{Kernel, Matmul, Transposed};
+use super::kernels::{Matmul, Transposed, ones_beside};
+use super::{Kernel, copy};
 use crate::device::{DType, Tensor};
 use crate::precision::{Fetched, Frozen, Parameter};
 
@@ -32,7 +32,8 @@ impl Weight {
             Self::Trained { parts, dtype: DType::F32 } if parts.len() == 1 => return parts[0].values().clone(),
             Self::Trained { parts, dtype } => (parts, *dtype),
         };
-        let (first, rows) = (parts[0].values(), parts[0].values().rows());
+        let first = parts[0].values();
+        let rows = parts[0].values().rows();
         let out = first.device().empty(parts.len() * rows, first.columns(), dtype);
         for (index, part) in parts.iter().enumerate() {
             copy(part.values(), &out.slice_rows(index * rows..(index + 1) * rows));
@@ -57,14 +58,11 @@ impl Weight {
         let Self::Trained { parts, .. } = self else { return };
         let width = terms.columns() / parts.len();
         for (index, part) in parts.iter().enumerate() {
-            part.gradients().iter().for_each(|sum| add(&terms.slice_columns(index * width..(index + 1) * width), sum));
+            if let Some(sum) = part.gradients() {
+                add(&terms.slice_columns(index * width..(index + 1) * width), sum);
+            }
         }
     }
-}
-
-/// A row of ones for each row of `x`. Its transpose times `x` is the sum of those rows.
-pub(super) fn ones_beside(x: &Tensor) -> Tensor {
-    x.device().upload(&[1.0; 4], 4, DType::F32).repeat_row(x.rows())
 }
 
 /// Adds each row of `x` to the fp32 row `sum`.

@@ -1,6 +1,6 @@
 //! The geometry of convolutions.
 
-/// The size of each of a batch of pictures.
+/// The size of each of a batch of images.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Grid {
     pub samples: usize,
@@ -14,7 +14,7 @@ impl Grid {
     }
 }
 
-/// A square window sliding over pictures.
+/// A square window sliding over images.
 ///
 /// Tap `t` of output `o` looks at position `o * stride + t - pad` of `stretched`, which is pixel
 /// `position >> shift` of `source`. With `gaps`, odd positions hold zeros.
@@ -26,7 +26,7 @@ pub struct Window {
     pub size: usize,
     pub stride: usize,
     pub pad: usize,
-    /// Positions above the first output, in a band that starts with a line of the band before.
+    /// Positions above the first output, in a tile that starts with a line of the tile before.
     pub skip: usize,
     pub shift: usize,
     pub gaps: bool,
@@ -48,7 +48,7 @@ impl Window {
         }
     }
 
-    /// A stride of two, with `pad` before the picture and one after it.
+    /// A stride of two, with `pad` before the image and one after it.
     pub fn halving(grid: Grid, size: usize, pad: usize) -> Self {
         let halve = |side: usize| (side + pad + 1 - size) / 2 + 1;
         let out = Grid { height: halve(grid.height), width: halve(grid.width), ..grid };

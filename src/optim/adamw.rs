@@ -3,11 +3,12 @@
 use lorakiln_shaders::adamw::RATIOS;
 
 use super::layout::TrainedChunk;
-use super::{Layout, Rule, Turn, byte_levels};
+use super::{GroupStep, Layout, Rule, byte_levels};
 use crate::config::Adam;
 use crate::device::{DType, Tensor};
 use crate::error::Result;
-use crate::ops::kernels::{self, Kernel, Moments};
+use crate::ops::Kernel;
+use crate::ops::kernels::{self, Moments};
 
 pub struct AdamW {
     adam: Adam,
@@ -18,7 +19,8 @@ pub struct AdamW {
 impl AdamW {
     pub fn new(layout: &Layout, adam: Adam, decay: f64, in_bytes: bool) -> Self {
         let moments = layout.chunks.iter().map(|chunk| {
-            let (device, count) = (chunk.values.device(), chunk.values.columns());
+            let device = chunk.values.device();
+            let count = chunk.values.columns();
             if !in_bytes {
                 return Moments::Full(chunk.zeros(2, count));
             }
@@ -44,20 +46,21 @@ impl Rule for AdamW {
         each.collect()
     }
 
-    fn step(&mut self, layout: &Layout, turns: &[Option<Turn>], gradient_scale: f32) -> Result<()> {
+    fn step(&mut self, layout: &Layout, groups: &[Option<GroupStep>], gradient_scale: f32) -> Result<()> {
         let Adam { betas: [beta1, beta2], epsilon } = self.adam;
-        let row = |Turn { rate, step }| {
-            [1.0, 1.0 - rate * self.decay, rate / (1.0 - beta1.powf(step)), (1.0 - beta2.powf(step)).sqrt().recip()]
+        let row = |GroupStep { lr, step }| {
+            [1.0, 1.0 - lr * self.decay, lr / (1.0 - beta1.powf(step)), (1.0 - beta2.powf(step)).sqrt().recip()]
         };
-        let rows: Vec<_> = turns.iter().map(|turn| turn.map_or([0.0; 4], row).map(|field| field as f32)).collect();
-        let (betas, epsilon) = ((beta1 as f32, beta2 as f32), epsilon as f32);
+        let rows: Vec<_> = groups.iter().map(|group| group.map_or([0.0; 4], row).map(|field| field as f32)).collect();
+        let betas = (beta1 as f32, beta2 as f32);
+        let epsilon = epsilon as f32;
         for (chunk @ TrainedChunk { values, gradients, blocks }, moments) in layout.chunks.iter().zip(&self.moments) {
             kernels::AdamW {
                 values,
                 gradients,
                 moments,
                 blocks,
-                cohorts: &chunk.table(&rows),
+                param_groups: &chunk.table(&rows),
                 gradient_scale,
                 betas,
                 epsilon,

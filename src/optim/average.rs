@@ -2,8 +2,8 @@
 
 use super::Layout;
 use crate::device::Tensor;
-use crate::ops::cast;
-use crate::ops::kernels::{Combine, Kernel};
+use crate::ops::kernels::Combine;
+use crate::ops::{Kernel, cast};
 
 pub struct Average {
     most_decay: f64,

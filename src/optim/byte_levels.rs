@@ -22,7 +22,8 @@ pub fn levels() -> Vec<f32> {
 
 /// For each ratio to a block's largest value, the nearest level of a mean and, a byte above, of a square.
 pub fn nearest() -> Vec<u32> {
-    let (means, squares) = (magnitudes(7), magnitudes(8));
+    let means = magnitudes(7);
+    let squares = magnitudes(8);
     let entries = (0..RATIOS.next_multiple_of(4) as u32).map(|entry| {
         let ratio = f32::from_bits((SMALLEST_RATIO + entry) << RATIO_SHIFT | 1 << (RATIO_SHIFT - 1));
         let nearest =

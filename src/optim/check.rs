@@ -4,12 +4,12 @@ use super::Optimizer;
 use crate::config::{Adam, Method, OptimizerKind, OptimizerPlan};
 use crate::device::{DType, Device};
 use crate::error::Result;
-use crate::ops::SquareSum;
 use crate::ops::check::{Check, Plain, draw, plain, plain_values, relative_error};
-use crate::ops::kernels::{Combine, Kernel, MaxNorm};
-use crate::precision::{Cohort, Parameters, Trainable};
+use crate::ops::kernels::{Combine, MaxNorm};
+use crate::ops::{Kernel, SquareSum};
+use crate::precision::{ParamGroup, Parameters, Trainable};
 
-const RATE: f64 = 0.01;
+const LR: f64 = 0.01;
 
 /// The optimizers of `others` are compared with their own CPU kernels.
 pub fn all(device: &Device, others: &[OptimizerPlan]) -> Result<Vec<Check>> {
@@ -31,7 +31,7 @@ pub fn all(device: &Device, others: &[OptimizerPlan]) -> Result<Vec<Check>> {
 fn optimise(
     device: &Device,
     plan: &OptimizerPlan,
-    rate: f64,
+    lr: f64,
     start: &[(usize, Vec<f32>)],
     gradients: &[Vec<f32>],
 ) -> Result<Vec<f32>> {
@@ -40,7 +40,7 @@ fn optimise(
     };
     let (parameters, placed) = Parameters::place(device, vec![start.iter().cloned().map(matrix).collect()], true);
     let spans = placed[0].iter().map(|matrix| matrix.span(0..matrix.values().rows())).collect();
-    let mut optimizer = Optimizer::new(plan, &parameters, vec![Cohort { rate, least_rank: 1, share: 1.0, spans }]);
+    let mut optimizer = Optimizer::new(plan, &parameters, vec![ParamGroup { lr, least_rank: 1, share: 1.0, spans }]);
     for (gradient, out) in gradients.iter().zip(parameters.chunks()[0].gradients().into_iter().cycle()) {
         Combine { x: Some(&device.upload(gradient, gradient.len(), DType::F32)), scale: 8.0, addend: None, out }.run();
         optimizer.step(1, 1.0, 1.0 / 8.0)?;
@@ -51,7 +51,8 @@ fn optimise(
 /// The largest difference between the way that the values travel on `device` and on the CPU.
 fn against_the_cpu(device: &Device, plan: &OptimizerPlan) -> Result<f64> {
     let start = [(5, draw(0, 5 * 268, 0.1, DType::F32)), (1, draw(0, 12, 0.1, DType::F32))];
-    let (steady, from) = (draw(1, 1352, 1.0, DType::F32), [start[0].1.clone(), start[1].1.clone()].concat());
+    let steady = draw(1, 1352, 1.0, DType::F32);
+    let from = [start[0].1.clone(), start[1].1.clone()].concat();
     let gradients: Vec<Vec<_>> = (2..8)
         .map(|step| draw(step, 1352, 0.5, DType::F32).iter().zip(&steady).map(|(a, b)| a + b).collect())
         .collect();
@@ -67,22 +68,26 @@ fn adamw(device: &Device, in_bytes: bool) -> Result<f64> {
     let count = 1004;
     let start = draw(0, count, 0.1, DType::F32);
     let gradients: Vec<_> = (1..=10).map(|step| draw(step, count, 1e-3, DType::F32)).collect();
-    let (beta1, beta2, epsilon, weight_decay): (f64, f64, _, _) = (0.9, 0.999, 1e-8, 0.01);
+    let beta1: f64 = 0.9;
+    let beta2: f64 = 0.999;
+    let epsilon = 1e-8;
+    let weight_decay = 0.01;
     let method = Method::AdamW { adam: Adam { betas: [beta1, beta2], epsilon }, in_bytes };
     let plan =
         OptimizerPlan { average_decay: None, kind: OptimizerKind::AdamW, method, weight_decay, max_grad_norm: None };
     let mut values = plain(&start, count);
-    let (mut mean, mut square) = (values.zeros_like(), values.zeros_like());
+    let mut mean = values.zeros_like();
+    let mut square = values.zeros_like();
     for (step, gradient) in (1..).zip(&gradients) {
         mean = mean * beta1 + plain(gradient, count) * (1.0 - beta1);
         square = square * beta2 + plain(gradient, count).square() * (1.0 - beta2);
         let spread = (square.clone() / (1.0 - beta2.powi(step))).sqrt() + epsilon;
-        values = values * (1.0 - RATE * weight_decay) - mean.clone() / spread * (RATE / (1.0 - beta1.powi(step)));
+        values = values * (1.0 - LR * weight_decay) - mean.clone() / spread * (LR / (1.0 - beta1.powi(step)));
     }
     let travelled = |end: Plain| plain_values(end - plain(&start, count));
     Ok(relative_error(
         &travelled(plain(
-            &optimise(device, &plan, RATE, &[(1, start[..12].to_vec()), (4, start[12..].to_vec())], &gradients)?,
+            &optimise(device, &plan, LR, &[(1, start[..12].to_vec()), (4, start[12..].to_vec())], &gradients)?,
             count,
         )),
         &travelled(values),
@@ -97,8 +102,14 @@ fn norm(device: &Device) -> Result<f64> {
 
 /// Two pairs, of which only the first is over the limit.
 fn max_norm(device: &Device) -> Result<f64> {
-    let (rank, inputs, outputs, scale, limit) = (5, 36, 20, 0.5, 2.0);
-    let (mut values, mut table, mut expected) = (Vec::new(), Vec::new(), Vec::new());
+    let rank = 5;
+    let inputs = 36;
+    let outputs = 20;
+    let scale = 0.5;
+    let limit = 2.0;
+    let mut values = Vec::new();
+    let mut table = Vec::new();
+    let mut expected = Vec::new();
     for deviation in [1.0, 0.1] {
         let [down, up] = [inputs, outputs].map(|width| draw(width, rank * width, deviation, DType::F32));
         let norm = plain_values(
@@ -135,19 +146,20 @@ mod tests {
             let [start, gradients, end] = ["start", "grads", "end"].map(|name| file.get(name).unwrap().to_vec());
             let gradients: Vec<_> = gradients.chunks(start.len()).map(<[f32]>::to_vec).collect();
             let plan = step_plan("").optimizer;
-            assert_close("AdamW", &optimise(&device, &plan, RATE, &[(4, start)], &gradients).unwrap(), &end, 1e-6);
+            assert_close("AdamW", &optimise(&device, &plan, LR, &[(4, start)], &gradients).unwrap(), &end, 1e-6);
         }
 
         fn each_optimizer_follows_its_reference(device) {
             let file = fixture("optimizers.safetensors");
             let both = |name: &str| [0, 1].map(|index| file.get(&format!("{name}.{index}")).unwrap().to_vec());
-            let ([first, second], [of_first, of_second]) = (both("start"), both("grads"));
+            let [first, second] = both("start");
+            let [of_first, of_second] = both("grads");
             let gradients: Vec<_> = of_first.chunks(48).zip(of_second.chunks(80)).map(|(a, b)| [a, b].concat()).collect();
             let travelled = |end: &[f32]| end.iter().zip(first.iter().chain(&second)).map(|(end, start)| end - start).collect::<Vec<_>>();
             for (name, options) in serde_json::from_str::<toml::Table>(&file.metadata["cases"]).unwrap() {
                 let plan = step_plan(&options.as_table().unwrap().to_string());
                 let start = [(4, first.clone()), (20, second.clone())];
-                let end = optimise(&device, &plan.optimizer, plan.network.main_rate(), &start, &gradients).unwrap();
+                let end = optimise(&device, &plan.optimizer, plan.network.main_lr(), &start, &gradients).unwrap();
                 // In these two the way is so short that fp32's rounding of the values is a part of it.
                 let bound = if ["prodigy", "adafactor_warmup"].contains(&name.as_str()) { 5e-3 } else { 1e-4 };
                 assert_close(&name, &travelled(&end), &travelled(&both(&name).concat()), bound);

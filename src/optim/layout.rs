@@ -1,15 +1,16 @@
-//! Where each cohort lies in the flat chunks, as the update's kernels need it.
+//! Where each parameter group lies in the flat chunks, as the update's kernels need it.
 
 use lorakiln_shaders::adamw::BLOCK;
 
 use crate::device::{DType, Tensor};
-use crate::ops::kernels::{self, Kernel, Settings, UpdateRule};
-use crate::precision::{Cohort, Parameters};
+use crate::ops::Kernel;
+use crate::ops::kernels::{self, Settings, UpdateRule};
+use crate::precision::{ParamGroup, Parameters};
 
-/// A cohort's part in one step.
+/// A parameter group's part in one step.
 #[derive(Clone, Copy)]
-pub struct Turn {
-    pub rate: f64,
+pub struct GroupStep {
+    pub lr: f64,
     /// Its own count, from 1.
     pub step: f64,
 }
@@ -32,15 +33,15 @@ impl TrainedChunk {
 }
 
 pub struct Layout {
-    pub cohorts: Vec<Cohort>,
+    pub param_groups: Vec<ParamGroup>,
     pub chunks: Vec<TrainedChunk>,
 }
 
 impl Layout {
-    pub fn new(parameters: &Parameters, cohorts: Vec<Cohort>) -> Self {
+    pub fn new(parameters: &Parameters, param_groups: Vec<ParamGroup>) -> Self {
         let mut tables = vec![Vec::new(); parameters.chunks().len()];
-        for (index, cohort) in cohorts.iter().enumerate() {
-            for span in &cohort.spans {
+        for (index, param_group) in param_groups.iter().enumerate() {
+            for span in &param_group.spans {
                 let values = span.values();
                 let blocks =
                     values.clone().step_by(BLOCK).map(|first| [first / 4, BLOCK.min(values.end - first) / 4, index, 0]);
@@ -51,7 +52,7 @@ impl Layout {
             let blocks = chunk.values().device().upload(&table, 4, DType::F32);
             Some(TrainedChunk { values: chunk.values().clone(), gradients: chunk.gradients()?.clone(), blocks })
         });
-        Self { chunks: chunks.collect(), cohorts }
+        Self { chunks: chunks.collect(), param_groups }
     }
 
     /// For each chunk, `rows` things to remember about each value.
@@ -59,7 +60,7 @@ impl Layout {
         self.chunks.iter().map(|chunk| chunk.zeros(rows, chunk.values.columns())).collect()
     }
 
-    /// Applies `rule` to each cohort that has `settings`. Returns each chunk's sums, if the rule sums.
+    /// Applies `rule` to each parameter group that has `settings`. Returns each chunk's sums, if the rule sums.
     pub fn apply(
         &self,
         rule: kernels::Rule,
@@ -77,7 +78,7 @@ impl Layout {
                 gradients,
                 state,
                 blocks,
-                cohorts: &chunk.table(&rows),
+                param_groups: &chunk.table(&rows),
                 gradient_scale,
                 sums: sums.as_ref(),
             }

@@ -1,6 +1,6 @@
 //! Lion (Chen et al., arXiv 2302.06675): each value moves by the sign of its momentum.
 
-use super::{Layout, Rule, Turn};
+use super::{GroupStep, Layout, Rule};
 use crate::device::Tensor;
 use crate::error::Result;
 use crate::ops::kernels::{self, Settings};
@@ -25,8 +25,8 @@ impl Rule for Lion {
         self.momenta.iter().collect()
     }
 
-    fn step(&mut self, layout: &Layout, turns: &[Option<Turn>], gradient_scale: f32) -> Result<()> {
-        let settings = turns.iter().map(|turn| turn.map(|turn| Settings { rate: turn.rate as f32, ..self.settings }));
+    fn step(&mut self, layout: &Layout, groups: &[Option<GroupStep>], gradient_scale: f32) -> Result<()> {
+        let settings = groups.iter().map(|group| group.map(|group| Settings { lr: group.lr as f32, ..self.settings }));
         layout.apply(kernels::Rule::Lion, &self.momenta, settings, gradient_scale);
         Ok(())
     }

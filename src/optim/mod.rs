@@ -13,14 +13,14 @@ mod schedule_free;
 mod sgd;
 
 use average::Average;
-use layout::{Layout, Turn};
-pub use schedule::rate_factor;
+use layout::{GroupStep, Layout};
+pub use schedule::lr_factor;
 
 use crate::config::{Method, OptimizerPlan};
 use crate::device::Tensor;
 use crate::error::Result;
 use crate::ops::{SquareSum, clear};
-use crate::precision::{Chunk, Cohort, Parameters};
+use crate::precision::{Chunk, ParamGroup, Parameters};
 
 /// One way to turn gradients into a step.
 trait Rule {
@@ -28,14 +28,14 @@ trait Rule {
     fn tensors(&self) -> Vec<&Tensor>;
 
     /// What it remembers on the host.
-    fn figures(&mut self) -> &mut [f64] {
+    fn scalars(&mut self) -> &mut [f64] {
         &mut []
     }
 
-    /// `turns` has an entry for each cohort: `None` if it rests.
-    fn step(&mut self, layout: &Layout, turns: &[Option<Turn>], gradient_scale: f32) -> Result<()>;
+    /// `groups` has an entry for each parameter group: `None` if it rests.
+    fn step(&mut self, layout: &Layout, groups: &[Option<GroupStep>], gradient_scale: f32) -> Result<()>;
 
-    /// What it multiplies the rates by, of its own accord.
+    /// What it multiplies the learning rates by, of its own accord.
     fn own_factor(&self) -> f64 {
         1.0
     }
@@ -50,15 +50,16 @@ pub struct Optimizer {
     layout: Layout,
     rule: Box<dyn Rule>,
     average: Option<Average>,
-    /// The steps that each cohort has taken.
+    /// The steps that each parameter group has taken.
     pub steps: Vec<u32>,
     /// The share of the run that came before this step.
     pub share_done: f64,
 }
 
 impl Optimizer {
-    pub fn new(plan: &OptimizerPlan, parameters: &Parameters, cohorts: Vec<Cohort>) -> Self {
-        let (layout, decay) = (Layout::new(parameters, cohorts), plan.weight_decay);
+    pub fn new(plan: &OptimizerPlan, parameters: &Parameters, param_groups: Vec<ParamGroup>) -> Self {
+        let layout = Layout::new(parameters, param_groups);
+        let decay = plan.weight_decay;
         let rule: Box<dyn Rule> = match plan.method {
             Method::AdamW { adam, in_bytes } => Box::new(adamw::AdamW::new(&layout, adam, decay, in_bytes)),
             Method::Prodigy(settings) => Box::new(prodigy::Prodigy::new(&layout, settings, decay)),
@@ -71,32 +72,34 @@ impl Optimizer {
             }
         };
         let average = plan.average_decay.map(|decay| Average::new(&layout, decay));
-        Self { steps: vec![0; layout.cohorts.len()], share_done: 0.0, layout, rule, average }
+        Self { steps: vec![0; layout.param_groups.len()], share_done: 0.0, layout, rule, average }
     }
 
-    /// Keeps the finished cohorts out of the gradients' norm.
+    /// Keeps the finished parameter groups out of the gradients' norm.
     pub fn clear_finished_gradients(&self) {
-        let finished = self.layout.cohorts.iter().filter(|cohort| self.share_done >= cohort.share);
-        for span in finished.flat_map(|cohort| &cohort.spans) {
+        let finished = self.layout.param_groups.iter().filter(|param_group| self.share_done >= param_group.share);
+        for span in finished.flat_map(|param_group| &param_group.spans) {
             clear(&self.layout.chunks[span.chunk].gradients.slice_columns(span.values()));
         }
     }
 
-    /// Moves the unfinished cohorts that `rank` reaches, by the gradients times `gradient_scale`.
-    pub fn step(&mut self, rank: usize, rate_factor: f64, gradient_scale: f32) -> Result<()> {
-        let turns = self.layout.cohorts.iter().zip(&mut self.steps).map(|(cohort, steps)| {
-            (cohort.least_rank <= rank && self.share_done < cohort.share).then(|| {
+    /// Moves the unfinished parameter groups that `rank` reaches, by the gradients times `gradient_scale`.
+    pub fn step(&mut self, rank: usize, lr_factor: f64, gradient_scale: f32) -> Result<()> {
+        let groups = self.layout.param_groups.iter().zip(&mut self.steps).map(|(param_group, steps)| {
+            (param_group.least_rank <= rank && self.share_done < param_group.share).then(|| {
                 *steps += 1;
-                Turn { rate: cohort.rate * rate_factor, step: f64::from(*steps) }
+                GroupStep { lr: param_group.lr * lr_factor, step: f64::from(*steps) }
             })
         });
-        self.rule.step(&self.layout, &turns.collect::<Vec<_>>(), gradient_scale)
+        self.rule.step(&self.layout, &groups.collect::<Vec<_>>(), gradient_scale)
     }
 
     /// Takes the values into their moving average, once a step has done with them.
     pub fn update_average(&self) {
         let steps = self.steps.iter().copied().max().unwrap_or(0);
-        self.average.iter().for_each(|average| average.update(&self.layout, steps));
+        if let Some(average) = &self.average {
+            average.update(&self.layout, steps);
+        }
     }
 
     pub fn own_factor(&self) -> f64 {
@@ -113,25 +116,25 @@ impl Optimizer {
         self.average.as_ref().map(|average| average.values.clone()).or_else(|| self.rule.saved_values(&self.layout))
     }
 
-    /// With `figures` and `steps`, all that a resumed run needs: the values, the rule's own tensors, and any average.
+    /// With `scalars` and `steps`, all that a resumed run needs: the values, the rule's own tensors, and any average.
     pub fn tensors(&self) -> Vec<&Tensor> {
         let average = self.average.iter().flat_map(|average| &average.values);
         self.layout.chunks.iter().map(|chunk| &chunk.values).chain(self.rule.tensors()).chain(average).collect()
     }
 
-    pub fn figures(&mut self) -> &mut [f64] {
-        self.rule.figures()
+    pub fn scalars(&mut self) -> &mut [f64] {
+        self.rule.scalars()
     }
 
-    /// The bits of what AdamW remembers about each cohort, for an adapter of one chunk.
+    /// The bits of what AdamW remembers about each parameter group, for an adapter of one chunk.
     #[cfg(test)]
-    pub fn state_by_cohort(&self) -> Vec<Vec<u32>> {
+    pub fn state_by_group(&self) -> Vec<Vec<u32>> {
         let mut states: Vec<_> = self.steps.iter().map(|&steps| vec![steps]).collect();
         let bits: Vec<Vec<u32>> =
             self.rule.tensors().iter().map(|tensor| bytemuck::cast_vec(tensor.to_vec().unwrap())).collect();
         for (index, block) in self.layout.chunks[0].blocks.to_vec().unwrap().chunks(4).enumerate() {
-            let [first, count, cohort] = [0, 1, 2].map(|field| block[field] as usize);
-            states[cohort].extend(match &bits[..] {
+            let [first, count, param_group] = [0, 1, 2].map(|field| block[field] as usize);
+            states[param_group].extend(match &bits[..] {
                 [codes, scales] => [&codes[first * 2..][..count * 2], &scales[index * 2..][..2]].concat(),
                 full => {
                     full[0].chunks(full[0].len() / 2).flat_map(|row| row[first * 4..][..count * 4].to_vec()).collect()

@@ -1,7 +1,7 @@
-//! Prodigy (Mishchenko and Defazio, arXiv 2306.06101): Adam, with a rate that follows an estimate
+//! Prodigy (Mishchenko and Defazio, arXiv 2306.06101): Adam, with a learning rate that follows an estimate
 //! of the distance to the solution. That estimate costs a second read from the device each step.
 
-use super::{Layout, Rule, Turn};
+use super::{GroupStep, Layout, Rule};
 use crate::config::{self, Adam};
 use crate::device::Tensor;
 use crate::error::Result;
@@ -12,7 +12,7 @@ pub struct Prodigy {
     decay: f64,
     state: Vec<Tensor>,
     /// The distance, its largest estimate, the estimate's numerator, and the steps taken.
-    figures: [f64; 4],
+    scalars: [f64; 4],
 }
 
 impl Prodigy {
@@ -21,7 +21,7 @@ impl Prodigy {
             settings,
             decay,
             state: layout.state(4),
-            figures: [settings.first_distance, settings.first_distance, 0.0, 0.0],
+            scalars: [settings.first_distance, settings.first_distance, 0.0, 0.0],
         }
     }
 }
@@ -31,20 +31,20 @@ impl Rule for Prodigy {
         self.state.iter().collect()
     }
 
-    fn figures(&mut self) -> &mut [f64] {
-        &mut self.figures
+    fn scalars(&mut self) -> &mut [f64] {
+        &mut self.scalars
     }
 
     fn own_factor(&self) -> f64 {
-        self.figures[0]
+        self.scalars[0]
     }
 
-    fn step(&mut self, layout: &Layout, turns: &[Option<Turn>], gradient_scale: f32) -> Result<()> {
+    fn step(&mut self, layout: &Layout, groups: &[Option<GroupStep>], gradient_scale: f32) -> Result<()> {
         let config::Prodigy { adam: Adam { betas: [beta1, beta2], epsilon }, beta3, first_distance, .. } =
             self.settings;
-        let [distance, largest, numerator, steps] = self.figures;
-        let top_rate = turns.iter().flatten().map(|turn| turn.rate).fold(0.0, f64::max);
-        if top_rate == 0.0 {
+        let [distance, largest, numerator, steps] = self.scalars;
+        let top_lr = groups.iter().flatten().map(|group| group.lr).fold(0.0, f64::max);
+        if top_lr == 0.0 {
             return Ok(());
         }
         let correction = if self.settings.bias_correction {
@@ -52,16 +52,17 @@ impl Rule for Prodigy {
         } else {
             1.0
         };
-        let (stride, grown) = (distance * top_rate * correction, distance / first_distance);
+        let stride = distance * top_lr * correction;
+        let grown = distance / first_distance;
         let (coupled, decoupled) = if self.settings.decouple { (0.0, self.decay) } else { (self.decay, 0.0) };
 
         let gain = grown * if self.settings.safeguard_warmup { distance } else { stride };
         let [beta1, beta2, slow_beta, gain, share, decay] =
             [beta1, beta2, beta3, gain, distance, coupled].map(|field| field as f32);
         let moving = Settings { beta1, beta2, beta3: slow_beta, gain, share, decay, ..Settings::default() };
-        // A cohort that rests still counts in the denominator.
+        // A parameter group that rests still counts in the denominator.
         let resting = Settings { beta1: 1.0, beta2: 1.0, beta3: 1.0, ..Settings::default() };
-        let settings = turns.iter().map(|turn| Some(turn.map_or(resting, |_| moving)));
+        let settings = groups.iter().map(|group| Some(group.map_or(resting, |_| moving)));
         let sums = layout.apply(kernels::Rule::ProdigyMeasure, &self.state, settings, gradient_scale);
         let Some(first) = sums.first() else { return Ok(()) };
         let sums = first.device().read(&sums.iter().collect::<Vec<_>>())?.concat();
@@ -75,10 +76,11 @@ impl Rule for Prodigy {
         let estimate = self.settings.coefficient * numerator / denominator;
         let least = if distance == first_distance { distance.max(estimate) } else { distance };
         let largest = largest.max(estimate);
-        self.figures = [largest.min(least * self.settings.growth), largest, numerator, steps + 1.0];
-        let (epsilon, decay) = ((self.figures[0] * epsilon) as f32, decoupled as f32);
-        let of_turn = |turn: Turn| Settings {
-            rate: (stride * turn.rate / top_rate) as f32,
+        self.scalars = [largest.min(least * self.settings.growth), largest, numerator, steps + 1.0];
+        let epsilon = (self.scalars[0] * epsilon) as f32;
+        let decay = decoupled as f32;
+        let of_group = |group: GroupStep| Settings {
+            lr: (stride * group.lr / top_lr) as f32,
             epsilon,
             decay,
             ..Settings::default()
@@ -86,7 +88,7 @@ impl Rule for Prodigy {
         layout.apply(
             kernels::Rule::ProdigyMove,
             &self.state,
-            turns.iter().map(|turn| turn.map(of_turn)),
+            groups.iter().map(|group| group.map(of_group)),
             gradient_scale,
         );
         Ok(())

@@ -4,9 +4,10 @@ use std::f64::consts::PI;
 
 use crate::config::{SchedulePlan, Scheduler};
 
-/// What the rates are multiplied by, after `done` of `total` steps.
-pub fn rate_factor(plan: &SchedulePlan, done: usize, total: usize) -> f64 {
-    let (warmup, floor) = (plan.warmup.steps(total), plan.floor);
+/// What the learning rates are multiplied by, after `done` of `total` steps.
+pub fn lr_factor(plan: &SchedulePlan, done: usize, total: usize) -> f64 {
+    let warmup = plan.warmup.steps(total);
+    let floor = plan.floor;
     let above_floor = |share: f64| floor + (1.0 - floor) * share;
     if done < warmup {
         let risen = done as f64 / warmup as f64;
@@ -41,11 +42,11 @@ mod tests {
 
     fn factors(toml: &str, steps: usize) -> Vec<f64> {
         let plan = options(toml).schedule(false, &mut Default::default());
-        (0..steps).map(|done| rate_factor(&plan, done, steps)).collect()
+        (0..steps).map(|done| lr_factor(&plan, done, steps)).collect()
     }
 
     #[test]
-    fn schedules_give_kohyas_rates() {
+    fn schedules_give_kohyas_learning_rates() {
         for (toml, case) in kohya_cases("schedules") {
             let expected: Vec<f64> = serde_json::from_value(case["factors"].clone()).unwrap();
             let actual = factors(&toml, expected.len());

@@ -2,18 +2,19 @@
 //!
 //! Training runs between a fast iterate and its average. It is the average that is saved.
 
-use super::{Layout, Rule, Turn};
+use super::{GroupStep, Layout, Rule};
 use crate::config;
 use crate::device::Tensor;
 use crate::error::Result;
-use crate::ops::kernels::{self, Combine, Kernel, Settings};
+use crate::ops::Kernel;
+use crate::ops::kernels::{self, Combine, Settings};
 
 pub struct ScheduleFree {
     settings: config::ScheduleFree,
     decay: f64,
     /// The fast iterate's lead and, for AdamW, the squares.
     state: Vec<Tensor>,
-    /// For each cohort, the sum of its steps' weights in the average.
+    /// For each group, the sum of its steps' weights in the average.
     weights: Vec<f64>,
 }
 
@@ -23,7 +24,7 @@ impl ScheduleFree {
             settings,
             decay,
             state: layout.state(1 + usize::from(settings.adaptive.is_some())),
-            weights: vec![0.0; layout.cohorts.len()],
+            weights: vec![0.0; layout.param_groups.len()],
         }
     }
 }
@@ -33,24 +34,24 @@ impl Rule for ScheduleFree {
         self.state.iter().collect()
     }
 
-    fn figures(&mut self) -> &mut [f64] {
+    fn scalars(&mut self) -> &mut [f64] {
         &mut self.weights
     }
 
-    fn step(&mut self, layout: &Layout, turns: &[Option<Turn>], gradient_scale: f32) -> Result<()> {
-        let config::ScheduleFree { momentum, adaptive, warmup_steps, step_power, rate_power } = self.settings;
-        let settings = turns.iter().zip(&mut self.weights).map(|(turn, weights)| {
-            let Turn { rate, step } = (*turn)?;
-            let rate = rate * (step / warmup_steps).min(1.0);
-            let weight = step.powf(step_power) * rate.powf(rate_power);
+    fn step(&mut self, layout: &Layout, groups: &[Option<GroupStep>], gradient_scale: f32) -> Result<()> {
+        let config::ScheduleFree { momentum, adaptive, warmup_steps, step_power, lr_power } = self.settings;
+        let settings = groups.iter().zip(&mut self.weights).map(|(group, weights)| {
+            let GroupStep { lr, step } = (*group)?;
+            let lr = lr * (step / warmup_steps).min(1.0);
+            let weight = step.powf(step_power) * lr.powf(lr_power);
             *weights += weight;
             // Without squares the kernel divides by one.
             let (beta2, epsilon, correction) = adaptive
                 .map_or((1.0, 1.0, 0.0), |(beta2, epsilon)| (beta2, epsilon, (1.0 - beta2.powf(step)).sqrt().recip()));
             let share = if *weights > 0.0 { weight / *weights } else { 0.0 };
-            let [rate, decay, epsilon, beta1, beta2, share, correction] =
-                [rate, self.decay, epsilon, momentum, beta2, share, correction].map(|field| field as f32);
-            Some(Settings { rate, decay, epsilon, beta1, beta2, share, correction, ..Settings::default() })
+            let [lr, decay, epsilon, beta1, beta2, share, correction] =
+                [lr, self.decay, epsilon, momentum, beta2, share, correction].map(|field| field as f32);
+            Some(Settings { lr, decay, epsilon, beta1, beta2, share, correction, ..Settings::default() })
         });
         layout.apply(kernels::Rule::ScheduleFree, &self.state, settings, gradient_scale);
         Ok(())
@@ -58,7 +59,8 @@ impl Rule for ScheduleFree {
 
     fn saved_values(&self, layout: &Layout) -> Option<Vec<Tensor>> {
         let averages = layout.chunks.iter().zip(&self.state).map(|(chunk, state)| {
-            let (out, scale) = (chunk.values.empty_like(), (1.0 - self.settings.momentum.recip()) as f32);
+            let out = chunk.values.empty_like();
+            let scale = (1.0 - self.settings.momentum.recip()) as f32;
             Combine { x: Some(&state.slice_rows(0..1)), scale, addend: Some(&chunk.values), out: &out }.run();
             out
         });

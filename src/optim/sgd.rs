@@ -1,6 +1,6 @@
 //! Stochastic gradient descent as PyTorch defines it, with plain or Nesterov momentum.
 
-use super::{Layout, Rule, Turn};
+use super::{GroupStep, Layout, Rule};
 use crate::device::Tensor;
 use crate::error::Result;
 use crate::ops::kernels::{self, Settings};
@@ -12,7 +12,8 @@ pub struct Sgd {
 
 impl Sgd {
     pub fn new(layout: &Layout, momentum: f64, dampening: f64, nesterov: bool, decay: f64) -> Self {
-        let (beta1, gain) = (momentum as f32, if momentum > 0.0 { 1.0 - dampening as f32 } else { 1.0 });
+        let beta1 = momentum as f32;
+        let gain = if momentum > 0.0 { 1.0 - dampening as f32 } else { 1.0 };
         let (share, correction) = if nesterov { (1.0, beta1) } else { (0.0, 1.0) };
         Self {
             settings: Settings { beta1, gain, share, correction, decay: decay as f32, ..Settings::default() },
@@ -26,14 +27,14 @@ impl Rule for Sgd {
         self.momenta.iter().collect()
     }
 
-    fn step(&mut self, layout: &Layout, turns: &[Option<Turn>], gradient_scale: f32) -> Result<()> {
+    fn step(&mut self, layout: &Layout, groups: &[Option<GroupStep>], gradient_scale: f32) -> Result<()> {
         // The momentum starts as the first gradient, undamped.
-        let of_turn = |Turn { rate, step }| Settings {
-            rate: rate as f32,
+        let of_group = |GroupStep { lr, step }| Settings {
+            lr: lr as f32,
             gain: if step == 1.0 { 1.0 } else { self.settings.gain },
             ..self.settings
         };
-        layout.apply(kernels::Rule::Sgd, &self.momenta, turns.iter().map(|turn| turn.map(of_turn)), gradient_scale);
+        layout.apply(kernels::Rule::Sgd, &self.momenta, groups.iter().map(|group| group.map(of_group)), gradient_scale);
         Ok(())
     }
 }

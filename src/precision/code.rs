@@ -115,7 +115,8 @@ impl Code {
                 }
             }
             Self::Nf4 => {
-                let (mut scaled, mut levels) = ([0.0; 64], [0_u32; 64]);
+                let mut scaled = [0.0; 64];
+                let mut levels = [0_u32; 64];
                 for (scaled, value) in scaled.iter_mut().zip(values) {
                     *scaled = value * inverse;
                 }
@@ -137,7 +138,8 @@ impl Code {
 #[inline(always)]
 fn nearest_e4m3(value: f32) -> u8 {
     const LEAST_NORMAL: f32 = 1.0 / 64.0;
-    let (size, bits) = (value.abs(), value.abs().to_bits());
+    let size = value.abs();
+    let bits = value.abs().to_bits();
     let normal = ((bits + 0x7_ffff + (bits >> 20 & 1)) >> 20).wrapping_sub((127 - 7) << 3);
     let subnormal = (size * (8.0 / LEAST_NORMAL) + ROUNDER).to_bits();
     (if size < LEAST_NORMAL { subnormal } else { normal } & 0x7f | value.to_bits() >> 24 & 0x80) as u8

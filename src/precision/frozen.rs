@@ -9,13 +9,13 @@ use crate::device::{DType, Offloaded, Tensor};
 
 /// How a model's frozen matrices are held.
 #[derive(Clone, Copy)]
-pub struct Holding {
+pub struct WeightPlacement {
     pub quantize: Quantize,
     /// How much of the model may stay on the device. The matrices that would pass it are offloaded.
     pub resident_bytes: u64,
 }
 
-impl Holding {
+impl WeightPlacement {
     pub const fn resident(quantize: Quantize) -> Self {
         Self { quantize, resident_bytes: u64::MAX }
     }
@@ -121,7 +121,8 @@ impl Frozen {
 
     /// Part `index` of its rows, cut into `count` equal parts.
     pub fn part(&self, index: usize, count: usize) -> Self {
-        let (first, rows) = (self.rows.start, self.rows.len() / count);
+        let first = self.rows.start;
+        let rows = self.rows.len() / count;
         Self { rows: first + index * rows..first + (index + 1) * rows, ..self.clone() }
     }
 

@@ -35,7 +35,8 @@ impl LossScale {
         if norm.is_finite() {
             self.good_steps += u32::from(self.dynamic);
             if self.good_steps == GROWTH_INTERVAL {
-                (self.scale, self.good_steps) = (self.scale * 2.0, 0);
+                self.scale *= 2.0;
+                self.good_steps = 0;
             }
             return Ok(true);
         }
@@ -44,7 +45,8 @@ impl LossScale {
                 "The gradients are not finite, even without loss scaling. Lower learning_rate, or try mixed_precision = \"no\".".into(),
             ));
         }
-        (self.scale, self.good_steps) = (self.scale / 2.0, 0);
+        self.scale /= 2.0;
+        self.good_steps = 0;
         Ok(false)
     }
 }

@@ -56,7 +56,7 @@ impl Parameter {
         &self.values
     }
 
-    /// `None` for an adapter that is loaded only to draw with.
+    /// `None` for an adapter that is loaded only to sample with.
     pub fn gradients(&self) -> Option<&Tensor> {
         self.gradients.as_ref()
     }
@@ -96,10 +96,10 @@ impl Span {
     }
 }
 
-/// Values that always move together, at one rate. Each cohort counts its own steps.
+/// Values that always move together, at one learning rate. Each parameter group counts its own steps.
 #[derive(Clone, Debug)]
-pub struct Cohort {
-    pub rate: f64,
+pub struct ParamGroup {
+    pub lr: f64,
     /// It moves only in steps that use at least this rank.
     pub least_rank: usize,
     /// It is finished once this share of the run is done.
@@ -142,7 +142,8 @@ impl Parameters {
             }
         }
 
-        let (mut chunks, mut placed) = (Vec::new(), Vec::new());
+        let mut chunks = Vec::new();
+        let mut placed = Vec::new();
         for (index, (count, group)) in groups.into_iter().enumerate() {
             let shapes: Vec<Vec<_>> = group
                 .iter()
@@ -180,7 +181,8 @@ impl Parameters {
 
     /// Places `matrices` in one more chunk, with gradients.
     pub fn add_chunk(&mut self, device: &Device, matrices: Vec<Trainable>) -> Vec<Parameter> {
-        let (chunk, (more, placed)) = (self.chunks.len(), Self::place(device, vec![matrices], true));
+        let chunk = self.chunks.len();
+        let (more, placed) = Self::place(device, vec![matrices], true);
         self.chunks.extend(more.chunks);
         placed.into_iter().flatten().map(|own| Parameter { chunk, ..own }).collect()
     }

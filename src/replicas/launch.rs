@@ -12,7 +12,7 @@ pub fn host_name() -> String {
     sysinfo::System::host_name().unwrap_or_default()
 }
 
-/// Runs `lead` on this thread, if it is the leader's, and `follow` for each other replica that this process has.
+/// Runs `lead` on this thread, if it is rank 0's, and `follow` for each other replica that this process has.
 pub fn launch(
     devices: usize,
     lead: impl FnOnce(&Replicas) -> Result<()>,
@@ -22,7 +22,7 @@ pub fn launch(
         JOB_SIZES.iter().find_map(|name| env::var(name).ok()?.parse().ok()).filter(|&size| size > 1)
     {
         let replicas = join_job(processes)?;
-        return if replicas.leads() { replicas.run(lead) } else { replicas.run(follow) };
+        return if replicas.is_rank_zero() { replicas.run(lead) } else { replicas.run(follow) };
     }
     let mut transports = threads::connect(devices).zip(0..).map(|(own, rank)| (own, Place { rank, count: devices }));
     let Some((transport, place)) = transports.next().filter(|_| devices > 1) else { return lead(&Replicas::alone()) };
@@ -37,7 +37,7 @@ pub fn launch(
         };
         let followers: Vec<_> = transports.map(start).collect();
         let result = Replicas::over(transport, place).run(lead);
-        // The leader has been told of any panic.
+        // Rank 0 has been told of any panic.
         followers.into_iter().for_each(|follower| drop(follower.join()));
         result
     })

@@ -16,7 +16,7 @@ pub use launch::{host_name, launch};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::error::{Error, Result};
+use crate::error::{Error, Problem, Result};
 
 pub type Message = Arc<[u8]>;
 
@@ -61,8 +61,8 @@ impl Replicas {
         Self { place, transport: Some(Rc::new(transport)), has_ended: Rc::default() }
     }
 
-    /// The leader writes the run's files and speaks to the user.
-    pub fn leads(&self) -> bool {
+    /// Rank 0 writes the run's files and speaks to the user.
+    pub fn is_rank_zero(&self) -> bool {
         self.place.rank == 0
     }
 
@@ -101,9 +101,9 @@ impl Replicas {
         self.gather_bytes(&[]).map(drop)
     }
 
-    /// For work that fills a cache: the others start once the leader is done.
-    pub fn leader_first<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
-        if self.leads() {
+    /// For work that fills a cache: the others start once rank 0 is done.
+    pub fn rank_zero_first<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        if self.is_rank_zero() {
             work().and_then(|done| self.wait().map(|()| done))
         } else {
             self.wait().and_then(|()| work())
@@ -115,11 +115,13 @@ impl Replicas {
         if self.gather(&values.len())?.iter().any(|&length| length != values.len()) {
             return Err(other_version());
         }
-        self.transport.iter().for_each(|transport| transport.sum(values));
+        if let Some(transport) = &self.transport {
+            transport.sum(values);
+        }
         Ok(())
     }
 
-    /// Runs this replica's whole `work`, and tells the others if it fails or panics. Only the leader's result counts.
+    /// Runs this replica's whole `work`, and tells the others if it fails or panics. Only rank 0's result counts.
     fn run(&self, work: impl FnOnce(&Self) -> Result<()>) -> Result<()> {
         struct OnPanic<'a>(&'a Replicas);
         impl Drop for OnPanic<'_> {
@@ -129,16 +131,21 @@ impl Replicas {
         }
         let _on_panic = OnPanic(self);
         let result = work(self).and_then(|()| self.wait());
-        result.as_ref().err().into_iter().for_each(|error| self.fail(error));
+        if let Err(error) = &result {
+            self.fail(error);
+        }
         self.has_ended.set(true);
-        if self.leads() { result } else { Ok(()) }
+        if self.is_rank_zero() { result } else { Ok(()) }
     }
 
     fn fail(&self, error: &Error) {
-        let (rank, host) = (self.place.rank, host_name());
+        let rank = self.place.rank;
+        let host = host_name();
         let named = |cause: &String| format!("Replica {rank}, on {host}: {cause}");
         let error = match error {
-            Error::Input(problems) => Error::Input(problems.iter().map(named).collect()),
+            Error::Input(problems) => Error::Input(
+                problems.iter().map(|own| Problem { message: named(&own.message), ..own.clone() }).collect(),
+            ),
             Error::Run(cause) | Error::Interrupted(cause) => Error::Run(named(cause)),
         };
         let _ = self.send(&serde_json::to_vec(&error).unwrap_or_default(), FAILURE);

@@ -3,9 +3,9 @@
 
 use serde::Serialize;
 
-use super::Metrics;
 use super::metrics::validation_losses;
 use super::words::{count, number};
+use crate::events::Metrics;
 
 /// The loss scale has settled by this step. After it, it is usual to skip one step in 2000.
 const SETTLING_STEPS: usize = 100;
@@ -51,7 +51,8 @@ fn skipped(history: &[Metrics], steps: usize) -> Option<Advice> {
         }
         None => ("A few are usual while the loss scale settles.".into(), false),
     };
-    let (skipped, done) = (count(skipped.len()), count(history.len()));
+    let skipped = count(skipped.len());
+    let done = count(history.len());
     let text = format!("{skipped} of {done} steps overflowed fp16 and changed nothing. {meaning}");
     Some(Advice { title: "Steps were skipped", text, is_warning })
 }
@@ -69,9 +70,14 @@ fn training_trend(history: &[Metrics], steps: usize, validation: &[(usize, f64)]
         return None;
     }
     let quarter = history.len() / 4;
-    let (early, late) = (mean_loss(&history[..quarter]), mean_loss(&history[history.len() - quarter..]));
-    let (fall, error, large) = (early.0 - late.0, (early.1 + late.1).sqrt(), LARGE_CHANGE * early.0);
-    let (quarter, early, late) = (count(quarter), number(early.0), number(late.0));
+    let early = mean_loss(&history[..quarter]);
+    let late = mean_loss(&history[history.len() - quarter..]);
+    let fall = early.0 - late.0;
+    let error = (early.1 + late.1).sqrt();
+    let large = LARGE_CHANGE * early.0;
+    let quarter = count(quarter);
+    let early = number(early.0);
+    let late = number(late.0);
     let means = format!("Its mean was {early} over the first {quarter} steps, and {late} over the last {quarter}.");
     // The validation loss has no such noise, so it has the last word.
     let has_learned = validation.iter().any(|(_, loss)| *loss < validation[0].1 * (1.0 - VALIDATION_CHANGE));
@@ -99,10 +105,12 @@ fn validation_rising(losses: &[(usize, f64)]) -> Option<Advice> {
     if before.1.min(last.1) - lowest <= least || pair(before.1, last.1) - floor <= least.max(3.0 * jitter) {
         return None;
     }
-    let (lowest, step, last) = (number(lowest), count(step), number(last.1));
+    let lowest = number(lowest);
+    let step = count(step);
+    let last = number(last.1);
     let text = format!(
         "It was lowest at step {step}, with {lowest}, and has since risen to {last}. The adapter is learning its \
-         pictures by heart. Keep the best checkpoint; next time train for fewer steps, or add pictures."
+         images by heart. Keep the best checkpoint; next time train for fewer steps, or add images."
     );
     warning("The validation loss is rising", text)
 }

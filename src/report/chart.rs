@@ -48,7 +48,8 @@ impl Plot {
         lines.iter_mut().for_each(|line| line.points.retain(|&(_, value)| scale.apply(value).is_finite()));
         let values = || lines.iter().flat_map(|line| &line.points).map(|&(_, value)| scale.apply(value));
         let ticks = scale.ticks(values().reduce(f64::min)?, values().reduce(f64::max)?);
-        let (bottom, top) = (ticks.first()?.0, ticks.last()?.0);
+        let bottom = ticks.first()?.0;
+        let top = ticks.last()?.0;
         let x = |step: usize| format!("{:.2}", 100.0 * step as f64 / last_step.max(1) as f64);
         let y = |applied: f64| format!("{:.2}", (100.0 * (top - applied) / (top - bottom)).clamp(0.0, 100.0));
 
@@ -83,7 +84,8 @@ impl Scale {
             _ => round_interval((high - low).max(high.abs() * 1e-3) / 5.0),
         };
         // Rounding must not add a tick to a value that lies on one.
-        let (first, last) = ((low / interval + 1e-6).floor() as i64, (high / interval - 1e-6).ceil() as i64);
+        let first = (low / interval + 1e-6).floor() as i64;
+        let last = (high / interval - 1e-6).ceil() as i64;
         // A level line runs through the middle.
         let (first, last) = if last > first { (first, last) } else { (first - i64::from(first != 0), first + 1) };
         let label = |place: f64| match self {

@@ -7,7 +7,7 @@ use serde::Serialize;
 use super::chart::{Line, Mark, Plot, Point, Scale};
 use super::metrics::{series, validation_losses};
 use super::words::{count, number};
-use super::{Best, Metrics};
+use crate::events::{Best, Metrics};
 
 /// A long line is cut into this many stretches.
 const STRETCHES: usize = 300;
@@ -25,7 +25,8 @@ pub struct Chart {
 }
 
 pub fn charts(history: &[Metrics], best: Option<&Best>) -> Vec<Chart> {
-    let all = [loss(history), validation(history, best), rate(history), gradient_norm(history), loss_scale(history)];
+    let all =
+        [loss(history), validation(history, best), learning_rate(history), gradient_norm(history), loss_scale(history)];
     all.into_iter().flatten().collect()
 }
 
@@ -40,7 +41,8 @@ fn plot(history: &[Metrics], scale: Scale, lines: Vec<Line>, marks: Vec<Mark>) -
 fn loss(history: &[Metrics]) -> Option<Chart> {
     let losses = series(history, |metrics| Some(metrics.loss));
     let mean = smoothed(&losses, weighted_mean);
-    let (latest, mut lines) = (number(mean.last()?.1), vec![line("main", "", mean)]);
+    let latest = number(mean.last()?.1);
+    let mut lines = vec![line("main", "", mean)];
     if reach(&losses) > 0 {
         let edge = |share| smoothed(&smoothed(&losses, |near, _| quantile(near, share)), weighted_mean);
         let outline = edge(0.75).into_iter().chain(edge(0.25).into_iter().rev());
@@ -76,19 +78,21 @@ fn validation(history: &[Metrics], best: Option<&Best>) -> Option<Chart> {
         losses.iter().filter(|_| losses.len() <= MOST_MARKS).map(|&point| mark("dot", point)).collect();
     let best = best.filter(|best| losses.iter().any(|&(step, _)| step == best.step));
     marks.extend(best.map(|best| mark("best", (best.step, best.loss))));
-    let (latest, plot) = (number(losses.last()?.1), plot(history, Scale::Close, lines, marks)?);
+    let latest = number(losses.last()?.1);
+    let plot = plot(history, Scale::Close, lines, marks)?;
     Some(Chart { title: "Validation loss", latest, is_large: true, plot })
 }
 
-fn rate(history: &[Metrics]) -> Option<Chart> {
-    let rates = series(history, |metrics| Some(metrics.lr));
-    let plot = plot(history, Scale::FromZero, vec![line("main", "", extremes(&rates))], Vec::new())?;
-    Some(Chart { title: "Learning rate", latest: number(rates.last()?.1), is_large: false, plot })
+fn learning_rate(history: &[Metrics]) -> Option<Chart> {
+    let lrs = series(history, |metrics| Some(metrics.lr));
+    let plot = plot(history, Scale::FromZero, vec![line("main", "", extremes(&lrs))], Vec::new())?;
+    Some(Chart { title: "Learning rate", latest: number(lrs.last()?.1), is_large: false, plot })
 }
 
 fn gradient_norm(history: &[Metrics]) -> Option<Chart> {
     let norms = series(history, |metrics| Some(metrics.grad_norm));
-    let (each, mean) = (extremes(&norms), smoothed(&norms, weighted_mean));
+    let each = extremes(&norms);
+    let mean = smoothed(&norms, weighted_mean);
     let latest = number(mean.last()?.1);
     let usual = quantile(&norms, 0.5);
     let has_spikes = each.iter().any(|&(_, norm)| norm > 20.0 * usual);
@@ -132,7 +136,8 @@ fn reach(points: &[Point]) -> usize {
 
 /// `summary` gets the points near one, and that one's place among them.
 fn smoothed(points: &[Point], summary: impl Fn(&[Point], usize) -> f64) -> Vec<Point> {
-    let (reach, count) = (reach(points), points.len().min(STRETCHES / 2));
+    let reach = reach(points);
+    let count = points.len().min(STRETCHES / 2);
     let smooth = |index: usize| {
         // A loss falls fastest at the start, where a wide window would hide that.
         let reach = reach.min(index.max(reach / 4));

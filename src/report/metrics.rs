@@ -1,54 +1,11 @@
 //! `NAME.metrics.jsonl`: a line for each step.
 
-use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{Seek, SeekFrom, Write};
 use std::path::PathBuf;
 
-use serde::{Deserialize, Deserializer, Serialize};
-
 use crate::error::{Error, Result};
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Metrics {
-    /// From 1.
-    pub step: usize,
-    pub loss: f64,
-    pub lr: f64,
-    /// Unscaled, before clipping. An overflow is written as `null`.
-    #[serde(deserialize_with = "number_or_null")]
-    pub grad_norm: f64,
-    pub loss_scale: f32,
-    pub skipped: bool,
-    pub seconds: f64,
-    /// The most that our tensors took on the device in this step.
-    pub peak_bytes: u64,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub rank: Option<usize>,
-    #[serde(flatten)]
-    pub validation: Option<Validation>,
-}
-
-/// The loss on the pictures that are held back.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Validation {
-    #[serde(rename = "validation_loss")]
-    pub loss: f64,
-    /// Empty, but for a DyLoRA.
-    #[serde(rename = "validation_loss_by_rank", skip_serializing_if = "BTreeMap::is_empty")]
-    #[serde(default, deserialize_with = "by_rank")]
-    pub by_rank: BTreeMap<usize, f64>,
-}
-
-fn number_or_null<'a, D: Deserializer<'a>>(from: D) -> Result<f64, D::Error> {
-    Ok(Option::deserialize(from)?.unwrap_or(f64::NAN))
-}
-
-/// Inside a flattened struct, serde does not read keys as numbers.
-fn by_rank<'a, D: Deserializer<'a>>(from: D) -> Result<BTreeMap<usize, f64>, D::Error> {
-    let losses = BTreeMap::<String, Option<f64>>::deserialize(from)?.into_iter();
-    Ok(losses.filter_map(|(rank, loss)| Some((rank.parse().ok()?, loss?))).collect())
-}
+use crate::events::Metrics;
 
 /// Steps with their values, where there is a finite one.
 pub fn series(history: &[Metrics], value: impl Fn(&Metrics) -> Option<f64>) -> Vec<(usize, f64)> {
@@ -70,7 +27,9 @@ pub struct MetricsFile {
 impl MetricsFile {
     /// Keeps and returns the lines up to `steps_done`, from an earlier run that this one resumes.
     pub fn open(path: PathBuf, steps_done: usize) -> Result<(Self, Vec<Metrics>)> {
-        let (earlier, mut history, mut length) = (fs::read(&path).unwrap_or_default(), Vec::<Metrics>::new(), 0);
+        let earlier = fs::read(&path).unwrap_or_default();
+        let mut history = Vec::<Metrics>::new();
+        let mut length = 0;
         for line in earlier.split_inclusive(|&byte| byte == b'\n').filter(|line| line.ends_with(b"\n")) {
             match serde_json::from_slice::<Metrics>(line) {
                 Ok(metrics) if metrics.step > steps_done => break,

@@ -3,26 +3,25 @@
 mod advice;
 mod chart;
 mod curves;
-mod events;
 mod metrics;
 mod page;
 mod samples;
+mod tensorboard;
 #[cfg(test)]
 mod tests;
 mod words;
 
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use events::{Events, now};
 use image::RgbImage;
-pub use metrics::Metrics;
 use metrics::MetricsFile;
-pub use metrics::Validation;
 use samples::Samples;
+use tensorboard::{Events, now};
 
 use crate::error::{Error, Result};
+use crate::events::{Best, Ending, Event, Metrics};
 use crate::weights::write_atomically;
 
 /// After a mere step, the page waits this long, and this many times what its last writing took.
@@ -39,8 +38,8 @@ pub struct About {
     /// By the run that this one resumes.
     pub steps_done: usize,
     /// Labels with their values.
-    pub facts: Vec<(&'static str, String)>,
-    /// Width, height and pictures.
+    pub overview: Vec<(&'static str, String)>,
+    /// Width, height and images.
     pub buckets: Vec<(usize, usize, usize)>,
     pub prompts: Vec<Prompt>,
     /// The resolved config, as TOML.
@@ -55,19 +54,6 @@ pub struct Prompt {
     pub seed: u64,
     /// It is shown beside the prompt's samples.
     pub control: Option<RgbImage>,
-}
-
-/// The checkpoint with the lowest validation loss.
-pub struct Best {
-    pub step: usize,
-    pub loss: f64,
-    pub file: PathBuf,
-}
-
-pub enum Ending {
-    Finished,
-    Interrupted,
-    Failed(String),
 }
 
 /// Once it has started, a failure of the page or of the events never stops the run: `end` returns it.
@@ -92,11 +78,11 @@ impl Report {
         let (metrics_file, history) = MetricsFile::open(path, about.steps_done)?;
         let samples = Samples::find(&about);
         let events = about.events.as_ref().map(|folder| {
-            let pictures =
-                samples.files().filter_map(|(step, prompt, path)| Some((step, prompt, fs::read(path).ok()?)));
-            Events::start(folder, about.steps_done, &history, pictures)
+            let images = samples.files().filter_map(|(step, prompt, path)| Some((step, prompt, fs::read(path).ok()?)));
+            Events::start(folder, about.steps_done, &history, images)
         });
-        let (events, written) = (Ok(events.transpose()?), (Instant::now(), Duration::ZERO));
+        let events = Ok(events.transpose()?);
+        let written = (Instant::now(), Duration::ZERO);
         let mut report =
             Self { about, metrics_file, history, samples, events, best: None, ending: None, has_news: false, written };
         let _ = report.write_page();
@@ -107,7 +93,24 @@ impl Report {
         self.about.folder.join(format!("{}.html", self.about.name))
     }
 
-    pub fn add_step(&mut self, metrics: &Metrics) -> Result<()> {
+    /// Where the sample for the prompt at that place in `About::prompts` belongs.
+    pub fn sample_path(&self, step: usize, prompt: usize) -> PathBuf {
+        self.samples.path(step, prompt)
+    }
+
+    pub fn hear(&mut self, event: Event) -> Result<()> {
+        match event {
+            Event::Step { metrics, .. } => self.add_step(metrics)?,
+            Event::Sample { step, prompt, path } => self.add_sample(step, prompt, path),
+            Event::Best(best) => self.set_best(best.clone()),
+            Event::Warning(text) => self.warn(text),
+            Event::Ended(ending) => self.end(ending.clone())?,
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn add_step(&mut self, metrics: &Metrics) -> Result<()> {
         self.metrics_file.append(metrics)?;
         self.history.push(metrics.clone());
         self.log(|events| events.add_step(now(), metrics));
@@ -115,21 +118,22 @@ impl Report {
         Ok(())
     }
 
-    /// Saves the picture for the prompt at that place in `About::prompts`. Step 0 is before training.
-    pub fn add_sample(&mut self, step: usize, prompt: usize, picture: &RgbImage) -> Result<PathBuf> {
-        let (path, png) = self.samples.save(step, prompt, picture)?;
-        self.log(|events| events.add_picture(now(), step, prompt, png));
+    fn add_sample(&mut self, step: usize, prompt: usize, path: &Path) {
+        self.samples.add(step, prompt);
+        self.log(|events| {
+            events.add_image(now(), step, prompt, fs::read(path).map_err(|cause| Error::unreadable(path, cause))?)
+        });
         self.has_news = true;
         self.refresh();
-        Ok(path)
     }
 
     /// The page shows it, like a warning, from the next step or sample on.
-    pub fn set_best(&mut self, best: Best) {
-        (self.best, self.has_news) = (Some(best), true);
+    fn set_best(&mut self, best: Best) {
+        self.best = Some(best);
+        self.has_news = true;
     }
 
-    pub fn warn(&mut self, warning: &str) {
+    fn warn(&mut self, warning: &str) {
         if !self.about.warnings.iter().any(|known| known == warning) {
             self.about.warnings.push(warning.to_owned());
             self.has_news = true;
@@ -137,7 +141,7 @@ impl Report {
     }
 
     /// Writes the page for the last time. An error concerns only the page or the events.
-    pub fn end(&mut self, ending: Ending) -> Result<()> {
+    fn end(&mut self, ending: Ending) -> Result<()> {
         self.ending = Some(ending);
         self.write_page()?;
         std::mem::replace(&mut self.events, Ok(None)).map(drop)
@@ -165,10 +169,12 @@ impl Report {
     fn write_page(&mut self) -> Result<()> {
         // A thumbnail is made only once, so it says nothing of what the next writing costs.
         let grid = self.samples.grid(self.best.as_ref().map(|best| best.step));
-        let (start, path) = (Instant::now(), self.page());
+        let start = Instant::now();
+        let path = self.page();
         let html = page::render(self, &grid).map_err(|cause| Error::unwritable(&path, cause));
         let outcome = html.and_then(|html| write_atomically(&path, html.as_bytes()));
-        (self.written, self.has_news) = ((Instant::now(), start.elapsed()), false);
+        self.written = (Instant::now(), start.elapsed());
+        self.has_news = false;
         outcome
     }
 }

@@ -6,7 +6,8 @@ use minijinja::{Environment, UndefinedBehavior, Value, context};
 
 use super::samples::Grid;
 use super::words::{count, duration, in_link, number};
-use super::{Ending, Report, advice, curves, events};
+use super::{Report, advice, curves, tensorboard};
+use crate::events::Ending;
 
 const MOST_WARNINGS: usize = 30;
 /// The speed is the mean of this many steps.
@@ -29,7 +30,7 @@ pub fn render(report: &Report, grid: &Grid) -> Result<String, minijinja::Error> 
         context! { step => best.step, loss => number(best.loss), file => file.display().to_string(), link }
     });
     let prompts = about.prompts.iter().map(|prompt| (&prompt.text, prompt.seed));
-    let second = events::now() as u64 % 86_400;
+    let second = tensorboard::now() as u64 % 86_400;
     let values = context! {
         style => Value::from_safe_string(include_str!("page.css").into()),
         version => env!("CARGO_PKG_VERSION"),
@@ -47,7 +48,7 @@ pub fn render(report: &Report, grid: &Grid) -> Result<String, minijinja::Error> 
         charts => Serde(curves::charts(history, best.as_ref())),
         prompts => Serde(prompts.collect::<Vec<_>>()),
         grid => Serde(grid),
-        facts => Serde(&about.facts),
+        overview => Serde(&about.overview),
         buckets => buckets(&about.buckets),
         config => Serde(about.config.lines().map(key_and_rest).collect::<Vec<_>>()),
     };
@@ -72,9 +73,9 @@ fn figures(Report { about, history, ending, .. }: &Report, step: usize) -> Vec<(
 
 fn buckets(buckets: &[(usize, usize, usize)]) -> Vec<Value> {
     let longest = buckets.iter().map(|&(width, height, _)| width.max(height)).fold(1, usize::max);
-    let bucket = |&(width, height, pictures): &(usize, usize, usize)| {
+    let bucket = |&(width, height, images): &(usize, usize, usize)| {
         let outline = [width, height].map(|side| (side * BUCKET_SIDE).div_ceil(longest));
-        context! { width, height, pictures, outline => Serde(outline) }
+        context! { width, height, images, outline => Serde(outline) }
     };
     buckets.iter().map(bucket).collect()
 }

@@ -1,18 +1,15 @@
-//! The sample pictures: their files, and the thumbnails of those that the page shows.
+//! The sample images: their files, and the thumbnails of those that the page shows.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
-use std::io::Cursor;
 use std::path::PathBuf;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use image::codecs::jpeg::JpegEncoder;
-use image::{ImageFormat, RgbImage, imageops};
+use image::{RgbImage, imageops};
 use serde::Serialize;
 
 use super::{About, words};
-use crate::error::{Error, Result};
-use crate::weights::write_atomically;
 
 const FOLDER: &str = "sample";
 const THUMBNAIL_SIDE: u32 = 256;
@@ -36,7 +33,7 @@ struct Thumbnail {
 pub struct Grid {
     rows: Vec<Row>,
     steps_shown: usize,
-    steps_drawn: usize,
+    steps_sampled: usize,
 }
 
 #[derive(Serialize)]
@@ -56,22 +53,23 @@ struct Cell {
 pub struct Samples {
     folder: PathBuf,
     name: String,
-    /// The seed and the control picture of each.
+    /// The seed and the control image of each.
     prompts: Vec<(u64, Option<Thumbnail>)>,
-    drawn: BTreeSet<Place>,
+    sampled: BTreeSet<Place>,
     shown: BTreeMap<Place, Option<Thumbnail>>,
 }
 
 impl Samples {
-    /// With the files that a resumed run drew up to its state.
+    /// With the files that a resumed run generated up to its state.
     pub fn find(about: &About) -> Self {
         let prompts = about.prompts.iter().map(|prompt| (prompt.seed, prompt.control.as_ref().and_then(thumbnail)));
-        let (folder, name) = (about.folder.join(FOLDER), about.name.clone());
-        let mut samples = Self { folder, name, prompts: prompts.collect(), drawn: [].into(), shown: [].into() };
+        let folder = about.folder.join(FOLDER);
+        let name = about.name.clone();
+        let mut samples = Self { folder, name, prompts: prompts.collect(), sampled: [].into(), shown: [].into() };
         if about.steps_done > 0 {
             let files = fs::read_dir(&samples.folder).into_iter().flatten().flatten();
             let places = files.filter_map(|file| samples.place_of(file.file_name().to_str()?));
-            samples.drawn = places.filter(|&(step, _)| step <= about.steps_done).collect();
+            samples.sampled = places.filter(|&(step, _)| step <= about.steps_done).collect();
         }
         samples
     }
@@ -82,30 +80,29 @@ impl Samples {
 
     fn place_of(&self, file_name: &str) -> Option<Place> {
         let mut numbers = file_name.rsplit('_').skip(1).map(|number| number.parse().ok());
-        let (prompt, step) = (numbers.next()??, numbers.next()??);
+        let prompt = numbers.next()??;
+        let step = numbers.next()??;
         (prompt < self.prompts.len() && self.file_name((step, prompt)) == file_name).then_some((step, prompt))
     }
 
     /// The step, the prompt and the path of each.
     pub fn files(&self) -> impl Iterator<Item = (usize, usize, PathBuf)> {
-        self.drawn.iter().map(|&(step, prompt)| (step, prompt, self.folder.join(self.file_name((step, prompt)))))
+        self.sampled.iter().map(|&(step, prompt)| (step, prompt, self.path(step, prompt)))
     }
 
-    /// Returns the file's path and its bytes.
-    pub fn save(&mut self, step: usize, prompt: usize, picture: &RgbImage) -> Result<(PathBuf, Vec<u8>)> {
-        let (path, mut png) = (self.folder.join(self.file_name((step, prompt))), Vec::new());
-        picture
-            .write_to(&mut Cursor::new(&mut png), ImageFormat::Png)
-            .map_err(|cause| Error::unwritable(&path, cause))?;
-        write_atomically(&path, &png)?;
-        self.drawn.insert((step, prompt));
-        self.shown.insert((step, prompt), thumbnail(picture));
-        Ok((path, png))
+    pub fn path(&self, step: usize, prompt: usize) -> PathBuf {
+        self.folder.join(self.file_name((step, prompt)))
+    }
+
+    /// Its file has been written.
+    pub fn add(&mut self, step: usize, prompt: usize) {
+        self.sampled.insert((step, prompt));
+        self.shown.remove(&(step, prompt));
     }
 
     /// Forgets the thumbnails that it leaves out, and reads those that it lacks.
     pub fn grid(&mut self, best_step: Option<usize>) -> Grid {
-        let mut steps: Vec<_> = self.drawn.iter().map(|&(step, _)| step).collect();
+        let mut steps: Vec<_> = self.sampled.iter().map(|&(step, _)| step).collect();
         steps.dedup();
         let columns = (MOST_THUMBNAILS / self.prompts.len().max(1)).clamp(3, MOST_COLUMNS);
         // A power of two, so that a step which has left the grid does not come back.
@@ -121,21 +118,21 @@ impl Samples {
             control: self.prompts[prompt].1.clone(),
             cells: shown.iter().map(|&step| self.cell((step, prompt))).collect(),
         };
-        Grid { rows: prompts.map(row).collect(), steps_shown: shown.len(), steps_drawn: steps.len() }
+        Grid { rows: prompts.map(row).collect(), steps_shown: shown.len(), steps_sampled: steps.len() }
     }
 
     fn cell(&mut self, place: Place) -> Cell {
         let file_name = self.file_name(place);
         let read = || thumbnail(&image::open(self.folder.join(&file_name)).ok()?.into_rgb8());
-        let thumbnail = self.drawn.contains(&place).then(|| self.shown.entry(place).or_insert_with(read).clone());
+        let thumbnail = self.sampled.contains(&place).then(|| self.shown.entry(place).or_insert_with(read).clone());
         Cell { step: place.0, link: format!("{FOLDER}/{}", words::in_link(&file_name)), thumbnail: thumbnail.flatten() }
     }
 }
 
-fn thumbnail(picture: &RgbImage) -> Option<Thumbnail> {
-    let longest = picture.width().max(picture.height()).max(THUMBNAIL_SIDE);
-    let [width, height] = [picture.width(), picture.height()].map(|side| (side * THUMBNAIL_SIDE).div_ceil(longest));
-    let small = if longest > THUMBNAIL_SIDE { &imageops::thumbnail(picture, width, height) } else { picture };
+fn thumbnail(image: &RgbImage) -> Option<Thumbnail> {
+    let longest = image.width().max(image.height()).max(THUMBNAIL_SIDE);
+    let [width, height] = [image.width(), image.height()].map(|side| (side * THUMBNAIL_SIDE).div_ceil(longest));
+    let small = if longest > THUMBNAIL_SIDE { &imageops::thumbnail(image, width, height) } else { image };
     let mut jpeg = Vec::new();
     JpegEncoder::new_with_quality(&mut jpeg, THUMBNAIL_QUALITY).encode_image(small).ok()?;
     Some(Thumbnail { jpeg: BASE64_STANDARD.encode(jpeg), width, height })

@@ -8,6 +8,7 @@ use rand_chacha::ChaCha8Rng;
 use rand_distr::{Exp1, StandardNormal};
 
 use super::*;
+use crate::events::Validation;
 
 fn about(folder: &Path, steps: usize, steps_done: usize) -> About {
     About {
@@ -15,7 +16,7 @@ fn about(folder: &Path, steps: usize, steps_done: usize) -> About {
         name: "my_run #1".into(),
         steps,
         steps_done,
-        facts: vec![("Model", "SDXL in fp16".into())],
+        overview: vec![("Model", "SDXL in fp16".into())],
         buckets: vec![(832, 1216, 40), (1024, 1024, 120), (1344, 768, 10)],
         prompts: [7, 8].map(|seed| Prompt { text: "a cat".into(), seed, control: None }).into(),
         config: "seed = 1".into(),
@@ -25,7 +26,10 @@ fn about(folder: &Path, steps: usize, steps_done: usize) -> About {
 }
 
 fn metrics(step: usize, loss: f64) -> Metrics {
-    let (lr, loss_scale, seconds, peak_bytes) = (1e-4, 1024.0, 1.5, 1 << 33);
+    let lr = 1e-4;
+    let loss_scale = 1024.0;
+    let seconds = 1.5;
+    let peak_bytes = 1 << 33;
     Metrics {
         step,
         loss,
@@ -62,7 +66,8 @@ fn last_page(report: &mut Report) -> String {
 
 #[test]
 fn a_hundred_thousand_steps_make_a_small_page_that_keeps_a_spike() {
-    let (folder, ranks) = (tempfile::tempdir().unwrap(), Vec::from_iter(1..=64));
+    let folder = tempfile::tempdir().unwrap();
+    let ranks = Vec::from_iter(1..=64);
     let mut report = Report::start(about(folder.path(), 100_000, 0)).unwrap();
     for mut metrics in noisy(100_000, 0, |share| 0.2 - 0.1 * share) {
         if metrics.step % 20 == 0 {
@@ -83,7 +88,7 @@ fn a_long_run_shows_a_bounded_grid_with_its_first_best_and_last_samples() {
     let folder = tempfile::tempdir().unwrap();
     let mut report = Report::start(about(folder.path(), 99, 0)).unwrap();
     for step in 0..100 {
-        report.add_sample(step, 0, &RgbImage::new(300, 4)).unwrap();
+        add_sample(&mut report, step, 0, &RgbImage::new(300, 4));
         if step == 90 {
             last_page(&mut report);
         }
@@ -98,15 +103,15 @@ fn a_long_run_shows_a_bounded_grid_with_its_first_best_and_last_samples() {
 }
 
 #[test]
-fn a_control_picture_starts_its_row_and_a_failed_sample_leaves_a_gap() {
+fn a_control_image_starts_its_row_and_a_failed_sample_leaves_a_gap() {
     let folder = tempfile::tempdir().unwrap();
     let mut about = about(folder.path(), 1, 0);
     about.prompts[1].control = Some(RgbImage::new(1024, 512));
     let mut report = Report::start(about).unwrap();
-    report.add_sample(0, 1, &RgbImage::new(8, 8)).unwrap();
+    add_sample(&mut report, 0, 1, &RgbImage::new(8, 8));
     let page = last_page(&mut report);
     let rows: Vec<_> = page.split(r#"class="row""#).skip(1).collect();
-    assert!(rows[0].contains("not drawn") && !rows[0].contains("<img"));
+    assert!(rows[0].contains("not generated") && !rows[0].contains("<img"));
     let [control, sample] = [r#"width="256" height="128""#, r#"width="8""#].map(|size| rows[1].find(size).unwrap());
     assert!(control < sample);
 }
@@ -120,10 +125,11 @@ fn a_resumed_run_has_its_steps_and_samples_up_to_its_state() {
     let overflow = Metrics { grad_norm: f64::INFINITY, skipped: true, ..metrics(3, 0.25) };
     for metrics in [overflow, validated(4, 0.5, &[4, 8]), validated(5, 0.25, &[]), metrics(6, 0.25)] {
         report.add_step(&metrics).unwrap();
-        report.add_sample(metrics.step, 1, &RgbImage::from_pixel(8, 8, Rgb([9; 3]))).unwrap();
+        add_sample(&mut report, metrics.step, 1, &RgbImage::from_pixel(8, 8, Rgb([9; 3])));
     }
     let lines = |report: &Report| report.history.iter().map(|line| serde_json::to_string(line).unwrap()).collect();
-    let (written, mut resumed): (Vec<_>, _) = (lines(&report), start(5));
+    let written: Vec<_> = lines(&report);
+    let mut resumed = start(5);
     assert!(written[1].ends_with(r#""validation_loss":0.5,"validation_loss_by_rank":{"4":0.52,"8":0.5}}"#));
     assert!(written[2].ends_with(r#""validation_loss":0.25}"#) && !written[3].contains("validation"));
     assert_eq!(lines(&resumed), written[..3]);
@@ -141,12 +147,12 @@ fn a_page_that_cannot_be_written_stops_nothing() {
     fs::create_dir(folder.path().join("my_run #1.html")).unwrap();
     let mut report = Report::start(about(folder.path(), 1, 0)).unwrap();
     report.add_step(&metrics(1, 0.1)).unwrap();
-    report.add_sample(1, 0, &RgbImage::new(8, 8)).unwrap();
+    add_sample(&mut report, 1, 0, &RgbImage::new(8, 8));
     assert!(report.end(Ending::Finished).unwrap_err().to_string().contains("my_run #1.html cannot be written"));
 }
 
 #[test]
-fn odd_values_are_drawn_inside_the_chart() {
+fn odd_values_are_plotted_inside_the_chart() {
     let values = [0.0, 1e-30, 1e-5, 0.1, 1.0, 1.0 + 1e-15, 3e38, f64::NAN];
     for (first, second) in values.into_iter().flat_map(|first| values.map(|second| (first, second))) {
         let history = [(1, first), (2, second)].map(|(step, value)| Metrics {
@@ -209,4 +215,11 @@ fn skipped_steps_are_a_warning_only_where_they_are_unusual() {
     assert_eq!(judge(3000, &[1, 2, 3, 4, 5, 6, 2010]), [false]);
     assert_eq!(judge(3000, &[900, 901, 920, 950, 951]), [true]);
     assert_eq!(judge(40, &[1, 2, 3]), [true]);
+}
+
+fn add_sample(report: &mut Report, step: usize, prompt: usize, image: &RgbImage) {
+    let path = report.sample_path(step, prompt);
+    fs::create_dir_all(path.parent().unwrap()).unwrap();
+    image.save(&path).unwrap();
+    report.hear(Event::Sample { step, prompt, path: &path }).unwrap();
 }

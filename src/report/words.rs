@@ -1,6 +1,7 @@
 //! Numbers and names, as the page writes them.
 
 use indicatif::HumanCount;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
 pub fn count(count: usize) -> String {
     HumanCount(count as u64).to_string()
@@ -32,6 +33,6 @@ pub fn duration(seconds: f64) -> String {
 
 /// A file's name, with `#`, `%`, `:` and their like made harmless.
 pub fn in_link(name: &str) -> String {
-    let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
-    name.bytes().map(|byte| if is_plain(byte) { char::from(byte).into() } else { format!("%{byte:02X}") }).collect()
+    const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
+    utf8_percent_encode(name, ESCAPED).to_string()
 }

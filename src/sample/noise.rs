@@ -1,4 +1,4 @@
-//! The noise of PyTorch's CPU generator, so that a seed draws what it draws in ComfyUI and diffusers.
+//! The noise of PyTorch's CPU generator, so that a seed generates what it generates in ComfyUI and diffusers.
 
 use std::f32::consts::TAU;
 
@@ -30,8 +30,10 @@ impl TorchNoise {
 fn box_muller(values: &mut [f32; FEWEST]) {
     let (radii, angles) = values.split_at_mut(FEWEST / 2);
     for (first, second) in radii.iter_mut().zip(angles) {
-        let (radius, angle) = ((-2.0 * (1.0 - *first).ln()).sqrt(), TAU * *second);
-        (*first, *second) = (radius * angle.cos(), radius * angle.sin());
+        let radius = (-2.0 * (1.0 - *first).ln()).sqrt();
+        let angle = TAU * *second;
+        *first = radius * angle.cos();
+        *second = radius * angle.sin();
     }
 }
 

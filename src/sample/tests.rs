@@ -8,7 +8,8 @@ use super::{Request, denoise};
 use crate::config::{LossPlan, SamplePrompt, Sampler, Schedule};
 use crate::device::Device;
 use crate::error::Result;
-use crate::models::{Checkpoint, Conditions, Descent, Example, Facts, Image, Model, Size, Slope};
+use crate::families::{Checkpoint, Conditions, Example, FamilySpec, Model, Predictor, SigmaSchedule};
+use crate::networks::{Image, Size};
 use crate::nn::{Adapters, Loader, Step};
 use crate::ops::Loss;
 use crate::precision::Policy;
@@ -16,14 +17,15 @@ use crate::progress::Silent;
 use crate::testing::{assert_close, copy_folder, fixture, fixture_path, options};
 use crate::weights::read_json;
 
-fn request(toml: &str, facts: Facts) -> Request {
+fn request(toml: &str, spec: FamilySpec) -> Request {
     let usual = options(toml).usual_prompt((72, 56), &mut Default::default());
-    Request::new(&SamplePrompt { text: "a photo of a cat".into(), steps: Some(7), ..usual }, 7, facts)
+    Request::new(&SamplePrompt { text: "a photo of a cat".into(), steps: Some(7), ..usual }, 7, spec)
 }
 
 #[test]
 fn each_sampler_follows_diffusers_scheduler() {
-    let (file, folder) = (fixture("samplers.safetensors"), tempfile::tempdir().unwrap());
+    let file = fixture("samplers.safetensors");
+    let folder = tempfile::tempdir().unwrap();
     let changes: Vec<Map<String, Value>> = serde_json::from_str(&file.metadata["configs"]).unwrap();
     for (index, changes) in changes.into_iter().enumerate() {
         let model = folder.path().join(index.to_string());
@@ -33,11 +35,11 @@ fn each_sampler_follows_diffusers_scheduler() {
         fs::write(path, Value::from(config).to_string()).unwrap();
 
         let family = Checkpoint::open(&model.into(), &Silent).unwrap().family;
-        let model = family.model(&Loader::new(&Device::cpu(), Policy::FULL), None).unwrap();
+        let model = family.whole_model(&Loader::new(&Device::cpu(), Policy::FULL)).unwrap();
         for sampler in ["euler", "euler_a", "ddim", "dpmpp_2m"] {
-            let (name, request) =
-                (format!("{sampler}.{index}"), request(&format!("sample_sampler = '{sampler}'"), family.facts()));
-            let latents = denoise(&*model, &Adapters::default(), family.facts(), &request, &Silent).unwrap();
+            let name = format!("{sampler}.{index}");
+            let request = request(&format!("sample_sampler = '{sampler}'"), family.spec());
+            let latents = denoise(&*model, &Adapters::default(), family.spec(), &request, &Silent).unwrap();
             let expected = Image::from_planes(latents.size, &file.get(&name).unwrap().to_vec());
             // From a sigma of 4096, the first step cancels three of fp32's digits.
             assert_close(&name, &latents.values, &expected.values, if index == 1 { 1e-3 } else { 1e-5 });
@@ -46,30 +48,31 @@ fn each_sampler_follows_diffusers_scheduler() {
 }
 
 #[test]
-fn each_schedule_has_comfyuis_noise_levels() {
+fn each_schedule_has_comfyuis_sigmas() {
     let file = fixture("samplers.safetensors");
     assert_eq!(file.under("levels.").count(), 18);
     for (name, expected) in file.under("levels.") {
         let [_, schedule, steps, zero_snr] = name.split('.').collect::<Vec<_>>()[..] else { panic!("{name}") };
         let toml = format!("sample_schedule = '{schedule}'\nzero_terminal_snr = {zero_snr}");
         let plan = options(&toml).model(fixture_path("sdxl.safetensors"), &mut Default::default());
-        let loader = Loader::new(&Device::cpu().rehearsal(), Policy::FULL);
+        let loader = Loader::new(&Device::cpu().meta(), Policy::FULL);
         let family = Checkpoint::open(&plan, &Silent).unwrap().family;
-        let model = family.model(&loader, None).unwrap();
-        let (request, expected) = (request(&toml, family.facts()), expected.to_vec());
-        let strides = model.descent(request.size, steps.parse().unwrap(), request.sampler, request.schedule).strides;
+        let model = family.whole_model(&loader).unwrap();
+        let request = request(&toml, family.spec());
+        let expected = expected.to_vec();
+        let steps_taken = model.sigmas(request.size, steps.parse().unwrap(), request.sampler, request.schedule).steps;
         let (sigmas, timesteps) = expected.split_at(expected.len() / 2);
-        assert_eq!(strides.len(), sigmas.len());
-        for ((stride, sigma), &timestep) in strides.iter().zip(sigmas).zip(timesteps) {
-            assert!((stride.from.sigma / sigma - 1.0).abs() < 1e-4, "{name}: {stride:?} is not at {sigma}");
+        assert_eq!(steps_taken.len(), sigmas.len());
+        for ((step, sigma), &timestep) in steps_taken.iter().zip(sigmas).zip(timesteps) {
+            assert!((step.from.sigma / sigma - 1.0).abs() < 1e-4, "{name}: {step:?} is not at {sigma}");
             // Halfway between two timesteps, rounding decides.
-            let is_tie = schedule == "normal" && steps == "7" && (stride.from.timestep - timestep).abs() == 1.0;
-            assert!(stride.from.timestep == timestep || is_tie, "{name}: {stride:?} is not at {timestep}");
+            let is_tie = schedule == "normal" && steps == "7" && (step.from.timestep - timestep).abs() == 1.0;
+            assert!(step.from.timestep == timestep || is_tie, "{name}: {step:?} is not at {timestep}");
         }
     }
 }
 
-/// A model's noise levels, with the sine of the latents for its slope.
+/// A model's sigmas, with the sine of the latents for its prediction.
 struct Sine(Box<dyn Model>);
 
 impl Model for Sine {
@@ -77,11 +80,11 @@ impl Model for Sine {
         self.0.loss(step, batch, plan)
     }
 
-    fn descent(&self, latents: Size, steps: usize, sampler: Sampler, schedule: Option<Schedule>) -> Descent {
-        self.0.descent(latents, steps, sampler, schedule)
+    fn sigmas(&self, latents: Size, steps: usize, sampler: Sampler, schedule: Option<Schedule>) -> SigmaSchedule {
+        self.0.sigmas(latents, steps, sampler, schedule)
     }
 
-    fn slope<'m>(&'m self, _: &'m Adapters, _: Conditions) -> Result<Slope<'m>> {
+    fn predictor<'m>(&'m self, _: &'m Adapters, _: Conditions) -> Result<Predictor<'m>> {
         Ok(Box::new(|latents, _| Ok(latents.values.iter().map(|value| value.sin()).collect())))
     }
 }
@@ -89,10 +92,10 @@ impl Model for Sine {
 #[test]
 fn a_flow_models_ancestral_steps_are_comfyuis() {
     let family = Checkpoint::open(&fixture_path("flux/dev").into(), &Silent).unwrap().family;
-    let model = Sine(family.model(&Loader::new(&Device::cpu().rehearsal(), Policy::FULL), None).unwrap());
-    let request = request("sample_sampler = 'euler_a'\nsample_schedule = 'simple'", family.facts());
+    let model = Sine(family.whole_model(&Loader::new(&Device::cpu().meta(), Policy::FULL)).unwrap());
+    let request = request("sample_sampler = 'euler_a'\nsample_schedule = 'simple'", family.spec());
     let request = Request { size: Size { width: 16, height: 16 }, ..request };
-    let latents = denoise(&model, &Adapters::default(), family.facts(), &request, &Silent).unwrap();
+    let latents = denoise(&model, &Adapters::default(), family.spec(), &request, &Silent).unwrap();
     let expected: Vec<f32> =
         serde_json::from_value(read_json::<Value>(&fixture_path("flow.json")).unwrap()["euler_a"].take()).unwrap();
     assert_close("latents", &latents.values, &Image::from_planes(latents.size, &expected).values, 1e-5);

@@ -1,4 +1,4 @@
-//! Runs the real training step on made-up pictures: to time it, or to compare two devices.
+//! Runs the real training step on made-up images: to time it, or to compare two devices.
 
 use std::collections::BTreeMap;
 use std::time::Instant;
@@ -7,11 +7,12 @@ use serde::Serialize;
 
 use super::Trainer;
 use super::memory::{Choice, STAND_IN_CAPTION, Workload, stand_in_for};
-use super::team::Team;
+use super::process_group::ProcessGroup;
 use crate::config::{Backend, MemoryPlan, StepPlan};
 use crate::device::{DType, Device, Engine, OpTotals};
 use crate::error::Result;
-use crate::models::{Batch, Checkpoint, KnownTexts, Size, Wording};
+use crate::families::{Batch, Checkpoint, KnownPrompts, Prompt};
+use crate::networks::Size;
 use crate::nn::Loader;
 use crate::ops::check::{calibrate, relative_error};
 use crate::precision::{Policy, Role};
@@ -66,13 +67,13 @@ pub struct Timing {
     pub ops: Option<BTreeMap<&'static str, OpTotals>>,
 }
 
-/// The same step on every replica at once. All other figures are those of the first, working alone.
+/// The same step on every replica at once. All other statistics are those of the first, working alone.
 #[derive(Serialize)]
 pub struct Together {
     pub replicas: usize,
     /// The median.
     pub seconds_per_step_together: f64,
-    /// How many times more pictures train in a second.
+    /// How many times more images train in a second.
     pub scaling: f64,
     /// Summing the gradients, once every replica has its own: the median, and its share of a step.
     pub reduce_seconds: f64,
@@ -86,45 +87,46 @@ fn median(seconds: &[f64]) -> f64 {
 }
 
 fn batches(checkpoint: &Checkpoint, plan: &StepPlan, size: Size, step: usize) -> [Batch; 1] {
-    [Batch::of(stand_in_for(plan, checkpoint.family.facts(), size, Key::new(0, step, 0)), 1)]
+    [Batch::of(stand_in_for(plan, checkpoint.family.spec(), size, Key::new(0, step, 0)), 1)]
 }
 
 impl Bench<'_> {
-    /// Times `steps` steps, after one that warms up. Only the leader has a timing.
+    /// Times `steps` steps, after one that warms up. Only rank 0 has a timing.
     pub fn run(&self, steps: usize, by_op: bool, progress: &dyn Progress) -> Result<Option<Timing>> {
         let Self { checkpoint, device, replicas, size, .. } = *self;
-        let team = Team::form(device, replicas)?;
+        let process_group = ProcessGroup::form(device, replicas)?;
         let (policy, other_precision) = Policy::choose(self.plan.precision, device);
         other_precision
             .into_iter()
-            .chain(replicas.leader_first(|| calibrate(device, policy, progress))?)
+            .chain(replicas.rank_zero_first(|| calibrate(device, policy, progress))?)
             .for_each(|warning| progress.warn(&warning));
-        let choice =
-            Workload { checkpoint, device, plan: self.plan.clone(), size, batch_size: 1, encoded: None, state: None }
-                .choose(self.memory)?;
+        let choice = Workload::of_one(checkpoint, device, self.plan.clone(), size).choose(self.memory)?;
         progress.begin("Making random weights", None);
-        let loader = Loader::holding(device, policy, choice.holding);
-        let texts = [Wording::Caption(STAND_IN_CAPTION.into())];
-        let mut trainer = Trainer::new(checkpoint, &loader, &self.plan, KnownTexts::silent(&texts), choice.recomputed)?;
+        let loader = Loader::placement(device, policy, choice.placement);
+        let texts = [Prompt::Caption(STAND_IN_CAPTION.into())];
+        let mut trainer =
+            Trainer::new(checkpoint, &loader, &self.plan, KnownPrompts::in_memory(&texts, true), choice.recomputed)?;
 
         replicas.wait()?;
-        let alone = replicas.leads().then(|| self.time(&mut trainer, (policy, &choice), steps, by_op, progress));
+        let alone = replicas.is_rank_zero().then(|| self.time(&mut trainer, (policy, &choice), steps, by_op, progress));
         let timing = alone.transpose()?;
         if replicas.place.count == 1 {
             return Ok(timing);
         }
 
         progress.begin("Timing all replicas", Some(1 + steps));
-        // The leader has trained meanwhile, and all must skip the same steps.
+        // Rank 0 has trained meanwhile, and all must skip the same steps.
         trainer.loss_scale = replicas.leaders(&trainer.loss_scale)?;
-        trainer.team = team;
+        trainer.process_group = process_group;
         let step = |number: usize| {
             let seconds = trainer.step(number, 1.0, &batches(checkpoint, &self.plan, size, number), progress)?.seconds;
             progress.advance(&format!("{seconds:.2} s/step"));
             Ok((seconds, trainer.summing_seconds))
         };
         let (whole, summing): (Vec<_>, Vec<_>) = (1..steps + 2).map(step).collect::<Result<_>>()?;
-        let ([together, summing], replicas) = ([median(&whole[1..]), median(&summing[1..])], replicas.place.count);
+        let together = median(&whole[1..]);
+        let summing = median(&summing[1..]);
+        let replicas = replicas.place.count;
         Ok(timing.map(|alone| Timing {
             together: Some(Together {
                 replicas,
@@ -185,7 +187,7 @@ impl Bench<'_> {
             compute_dtype: policy.activations(Role::Ordinary),
             quantize: self.plan.quantize.to_string(),
             network_module: self.plan.network.module.clone(),
-            segments: choice.segments,
+            segments: choice.blocks,
             recomputed_segments: choice.recomputed,
             offloaded_bytes: meter.offloaded_bytes.get(),
             seconds_per_step,
@@ -218,16 +220,22 @@ pub fn compare_step(
     plan: &StepPlan,
     size: Size,
 ) -> Result<f64> {
-    let figures = |device: &Device, policy: Policy| {
-        let mut trainer =
-            Trainer::new(checkpoint, &Loader::new(device, policy), plan, KnownTexts::silent(&[]), usize::MAX)?;
+    let gradients = |device: &Device, policy: Policy| {
+        let mut trainer = Trainer::new(
+            checkpoint,
+            &Loader::new(device, policy),
+            plan,
+            KnownPrompts::in_memory(&[], false),
+            usize::MAX,
+        )?;
         let steps = [1, 2].map(|number| trainer.step(number, 1.0, &batches(checkpoint, plan, size, number), &Silent));
         steps
             .into_iter()
             .map(|metrics| metrics.map(|metrics| [metrics.loss as f32, metrics.grad_norm as f32]))
             .collect::<Result<Vec<_>>>()
     };
-    let (own, reference) = (figures(device, policy)?.concat(), figures(&Device::cpu(), Policy::FULL)?.concat());
+    let own = gradients(device, policy)?.concat();
+    let reference = gradients(&Device::cpu(), Policy::FULL)?.concat();
     Ok(own
         .chunks(1)
         .zip(reference.chunks(1))

@@ -7,7 +7,7 @@ use crate::progress::Progress;
 use crate::replicas::{Replicas, launch};
 
 impl Run {
-    /// Checks the run and does `work` with it. Only the leader reports to `progress`, and only its process gets an
+    /// Checks the run and does `work` with it. Only rank 0 reports to `progress`, and only its process gets an
     /// outcome; each other replica makes itself a `follower`.
     pub fn on_each_replica<P: Progress>(
         given: &Given,
@@ -19,12 +19,15 @@ impl Run {
         let replica = |replicas: &Replicas, progress: &P| {
             work(Self::check(Plan::new(given, progress)?, dry, replicas, progress)?, progress)
         };
-        let (devices, mut outcome) = (given.options(&mut Problems::default()).0.devices().listed.len(), None);
+        let devices = given.options(&mut Problems::default()).0.devices().listed.len();
+        let mut outcome = None;
         let lead = |replicas: &Replicas| replica(replicas, progress).map(|own| outcome = own);
-        launch(devices, lead, |replicas| replica(replicas, &follower()).map(drop)).map(|()| outcome)
+        launch(devices, lead, |replicas| replica(replicas, &follower()).map(drop))
+            .map_err(|error| given.locate(error))?;
+        Ok(outcome)
     }
 
-    pub fn leads(&self) -> bool {
-        self.team.replicas.leads()
+    pub fn is_rank_zero(&self) -> bool {
+        self.process_group.replicas.is_rank_zero()
     }
 }

@@ -1,4 +1,4 @@
-//! The memory plan. It rehearses the real step, so it needs no formula for any model or adapter.
+//! The memory plan. It simulates the real step, so it needs no formula for any model or adapter.
 
 use indicatif::BinaryBytes;
 
@@ -7,9 +7,10 @@ use super::{Trainer, previews};
 use crate::config::{ControlPlan, MemoryPlan, Method, Precision, Quantize, Recompute, StepPlan};
 use crate::device::{Device, Fit, Footprint};
 use crate::error::Result;
-use crate::models::{Batch, Checkpoint, Example, Facts, Framing, Image, ImageEncoder, KnownTexts, Size, Wording};
+use crate::families::{Batch, Checkpoint, Example, FamilySpec, Framing, KnownPrompts, Prompt};
+use crate::networks::{Image, Size, vae};
 use crate::nn::Loader;
-use crate::precision::{Holding, Policy};
+use crate::precision::{Policy, WeightPlacement};
 use crate::progress::Silent;
 use crate::random::Key;
 use crate::sample::Request;
@@ -24,8 +25,10 @@ pub struct Workload<'a> {
     pub plan: StepPlan,
     pub size: Size,
     pub batch_size: usize,
-    /// The largest picture that is encoded between steps, if any is.
+    /// The largest image that is encoded between steps, if any is.
     pub encoded: Option<Size>,
+    /// Every caption is encoded before the first step.
+    pub caches_captions: bool,
     /// A state that must fit it.
     pub state: Option<&'a State>,
 }
@@ -35,18 +38,18 @@ pub struct Choice {
     /// See `Network::fingerprints`.
     pub fingerprints: [String; 2],
     pub recomputed: usize,
-    pub segments: usize,
-    pub holding: Holding,
+    pub blocks: usize,
+    pub placement: WeightPlacement,
     pub offloaded_bytes: u64,
     pub footprint: Footprint,
     pub modules: usize,
     pub trainable_values: usize,
 }
 
-/// An example of unit noise, where no picture is at hand.
-pub fn stand_in(facts: Facts, size: Size, key: Key) -> Example {
-    let mut distribution = Image::zeros(size.shrunk(facts.latent_side), 2 * facts.latent_channels);
-    distribution.values.chunks_mut(distribution.channels).for_each(|latent| latent[facts.latent_channels..].fill(1.0));
+/// An example of unit noise, where no image is at hand.
+pub fn stand_in(spec: FamilySpec, size: Size, key: Key) -> Example {
+    let mut distribution = Image::zeros(size.shrunk(spec.latent_side), 2 * spec.latent_channels);
+    distribution.values.chunks_mut(distribution.channels).for_each(|latent| latent[spec.latent_channels..].fill(1.0));
     Example {
         distribution,
         caption: STAND_IN_CAPTION.into(),
@@ -58,44 +61,50 @@ pub fn stand_in(facts: Facts, size: Size, key: Key) -> Example {
     }
 }
 
-/// The same, with a plain control picture if `plan` reads one.
-pub fn stand_in_for(plan: &StepPlan, facts: Facts, size: Size, key: Key) -> Example {
-    let example = stand_in(facts, size, key);
-    let control = || if facts.reads_references { example.distribution.clone() } else { Image::zeros(size, 4) };
+/// The same, with a plain control image if `plan` reads one.
+pub fn stand_in_for(plan: &StepPlan, spec: FamilySpec, size: Size, key: Key) -> Example {
+    let example = stand_in(spec, size, key);
+    let control = || if spec.reads_references { example.distribution.clone() } else { Image::zeros(size, 4) };
     Example { control: plan.is_paired.then(control), ..example }
 }
 
-impl Workload<'_> {
+impl<'a> Workload<'a> {
+    /// On one image, whose latents and text are cached.
+    pub fn of_one(checkpoint: &'a Checkpoint, device: &'a Device, plan: StepPlan, size: Size) -> Self {
+        Self { checkpoint, device, plan, size, batch_size: 1, encoded: None, caches_captions: true, state: None }
+    }
+
     fn policy(&self) -> Policy {
         Policy::choose(self.plan.precision, self.device).0
     }
 
-    fn holding(&self, resident_bytes: u64) -> Holding {
-        Holding { quantize: self.plan.quantize, resident_bytes }
+    fn placement(&self, resident_bytes: u64) -> WeightPlacement {
+        WeightPlacement { quantize: self.plan.quantize, resident_bytes }
     }
 
     /// What stays on `device` from step to step.
     fn residents(
         &self,
         device: &Device,
-        texts: &[Wording],
+        texts: &[Prompt],
         recomputed: usize,
         resident_bytes: u64,
-    ) -> Result<(Trainer, Option<Box<dyn ImageEncoder>>)> {
-        let of_model = Loader::holding(device, self.policy(), self.holding(resident_bytes));
-        let trainer = Trainer::new(self.checkpoint, &of_model, &self.plan, KnownTexts::silent(texts), recomputed)?;
+    ) -> Result<(Trainer, Option<vae::Encoder>)> {
+        let of_model = Loader::placement(device, self.policy(), self.placement(resident_bytes));
+        let known = KnownPrompts::in_memory(texts, self.caches_captions);
+        let trainer = Trainer::new(self.checkpoint, &of_model, &self.plan, known, recomputed)?;
         let loader = Loader::new(device, self.policy());
-        Ok((trainer, self.encoded.map(|_| self.checkpoint.family.image_encoder(&loader)).transpose()?))
+        Ok((trainer, self.encoded.map(|_| self.checkpoint.family.vae().encoder(&loader)).transpose()?))
     }
 
-    pub fn rehearse(&self, recomputed: usize, resident_bytes: u64) -> Result<Choice> {
+    pub fn simulate(&self, recomputed: usize, resident_bytes: u64) -> Result<Choice> {
         let batch = Batch::of(
-            stand_in_for(&self.plan, self.checkpoint.family.facts(), self.size, Key::new(0, 0, 0)),
+            stand_in_for(&self.plan, self.checkpoint.family.spec(), self.size, Key::new(0, 0, 0)),
             self.batch_size,
         );
-        let (footprint, trainer) = self.device.rehearse(|device| {
-            let (mut trainer, encoder) =
-                self.residents(device, &[Wording::Caption(STAND_IN_CAPTION.into())], recomputed, resident_bytes)?;
+        let known = self.caches_captions.then(|| Prompt::Caption(STAND_IN_CAPTION.into()));
+        let (footprint, trainer) = self.device.simulate(|device| {
+            let (mut trainer, encoder) = self.residents(device, known.as_slice(), recomputed, resident_bytes)?;
             if let Some(state) = self.state {
                 state.restore(&mut trainer)?;
             }
@@ -105,11 +114,12 @@ impl Workload<'_> {
             }
             Ok(trainer)
         })?;
-        let (network, segments) = (&trainer.network, trainer.segments);
+        let network = &trainer.network;
+        let blocks = trainer.blocks;
         Ok(Choice {
-            recomputed: recomputed.min(segments),
-            segments,
-            holding: self.holding(resident_bytes),
+            recomputed: recomputed.min(blocks),
+            blocks,
+            placement: self.placement(resident_bytes),
             offloaded_bytes: trainer.device.meter().offloaded_bytes.get(),
             footprint,
             modules: network.modules(),
@@ -120,14 +130,15 @@ impl Workload<'_> {
 
     /// The step with the least offload that fits, or with all of it.
     fn offloading(&self, plan: MemoryPlan, recomputed: usize) -> Result<Choice> {
-        let (budget, resident) = (self.device.budget(plan.limit), self.rehearse(recomputed, u64::MAX)?);
+        let budget = self.device.budget(plan.limit);
+        let resident = self.simulate(recomputed, u64::MAX)?;
         if budget.holds(resident.footprint) {
             return Ok(resident);
         }
-        self.rehearse(recomputed, budget.most_resident(|bytes| Ok(self.rehearse(recomputed, bytes)?.footprint))?)
+        self.simulate(recomputed, budget.most_resident(|bytes| Ok(self.simulate(recomputed, bytes)?.footprint))?)
     }
 
-    /// Recomputes as few segments as the budget allows. If all are too few it offloads, and then it refuses.
+    /// Recomputes as few checkpointed blocks as the budget allows. If all are too few it offloads, and then it refuses.
     pub fn choose(&self, plan: MemoryPlan) -> Result<Choice> {
         let budget = self.device.budget(plan.limit);
         let mut best = self.offloading(plan, if plan.recompute == Recompute::None { 0 } else { usize::MAX })?;
@@ -135,7 +146,7 @@ impl Workload<'_> {
         let has_room = plan.recompute == Recompute::Auto && best.offloaded_bytes == 0 && budget.holds(best.footprint);
         let mut too_few = 0;
         while has_room && too_few < best.recomputed {
-            let tried = self.rehearse(too_few.midpoint(best.recomputed), best.holding.resident_bytes)?;
+            let tried = self.simulate(too_few.midpoint(best.recomputed), best.placement.resident_bytes)?;
             if budget.holds(tried.footprint) {
                 best = tried;
             } else {
@@ -146,44 +157,45 @@ impl Workload<'_> {
         Ok(best)
     }
 
-    /// The bands in which to encode a picture and what that needs, or a refusal.
+    /// The tiles in which to encode an image and what that needs, or a refusal.
     pub fn encoding(&self, plan: MemoryPlan) -> Result<(usize, Footprint)> {
         let budget = self.device.budget(plan.limit);
-        let (bands, footprint) = budget.fewest_bands(|device, bands| {
-            let encoder = self.checkpoint.family.image_encoder(&Loader::new(device, self.policy()).in_bands(bands))?;
+        let (tiles, footprint) = budget.fewest_tiles(|device, tiles| {
+            let encoder = self.checkpoint.family.vae().encoder(&Loader::new(device, self.policy()).in_tiles(tiles))?;
             encoder.encode(&Image::zeros(self.size, 4)).map(drop)
         })?;
-        budget.admit(&format!("Encoding a picture of {}", self.size), footprint, || "Lower resolution.".into())?;
-        Ok((bands, footprint))
+        budget.admit(&format!("Encoding an image of {}", self.size), footprint, || "Lower resolution.".into())?;
+        Ok((tiles, footprint))
     }
 
-    /// The same for drawing `requests` between two steps. If they need more offload than `step` has, it gets more.
-    pub fn drawing(&self, requests: &[Request], plan: MemoryPlan, step: &mut Choice) -> Result<(usize, Footprint)> {
+    /// The same for generating `requests` between two steps. If they need more offload than `step` has, it gets more.
+    pub fn sampling(&self, requests: &[Request], plan: MemoryPlan, step: &mut Choice) -> Result<(usize, Footprint)> {
         let weight =
             |request: &&Request| (request.size.area() * (1 + request.control.iter().len()), request.prompt.len());
         let Some(largest) = requests.iter().max_by_key(weight) else {
             return Ok((1, Footprint::default()));
         };
-        let (budget, request) = (self.device.budget(plan.limit), [Request { steps: 1, ..largest.clone() }]);
-        let (fit, footprint) = budget.fit(step.holding.resident_bytes, |device, Fit { bands, resident_bytes }| {
+        let budget = self.device.budget(plan.limit);
+        let request = [Request { steps: 1, ..largest.clone() }];
+        let (fit, footprint) = budget.fit(step.placement.resident_bytes, |device, Fit { tiles, resident_bytes }| {
             let (trainer, _encoder) =
                 self.residents(device, &Vec::from_iter(previews::texts(&request)), 0, resident_bytes)?;
-            let loader = Loader::new(device, self.policy()).in_bands(bands);
-            previews::draw(&trainer, &*self.checkpoint.family, &loader, &request[0], &Silent).map(drop)
+            let loader = Loader::new(device, self.policy()).in_tiles(tiles);
+            previews::generate(&trainer, &*self.checkpoint.family, &loader, &request[0], &Silent).map(drop)
         })?;
-        let advice = || "Lower --w and --h in sample_prompts, or draw no samples.".into();
-        budget.admit(&format!("Drawing a sample of {} while training", largest.size), footprint, advice)?;
-        if fit.resident_bytes < step.holding.resident_bytes {
-            *step = self.rehearse(step.recomputed, fit.resident_bytes)?;
+        let advice = || "Lower --w and --h in sample_prompts, or generate no samples.".into();
+        budget.admit(&format!("Generating a sample of {} while training", largest.size), footprint, advice)?;
+        if fit.resident_bytes < step.placement.resident_bytes {
+            *step = self.simulate(step.recomputed, fit.resident_bytes)?;
         }
-        Ok((fit.bands, footprint))
+        Ok((fit.tiles, footprint))
     }
 
     /// If `step` offloads, the mildest quantising under which it would not have to.
     pub fn instead_of_offload(&self, plan: MemoryPlan, step: &Choice) -> Option<String> {
         let fits = |quantize: Quantize| {
             let smaller = Self { plan: StepPlan { quantize, ..self.plan.clone() }, state: None, ..self.clone() };
-            let tried = smaller.rehearse(step.recomputed, u64::MAX);
+            let tried = smaller.simulate(step.recomputed, u64::MAX);
             tried.is_ok_and(|tried| self.device.budget(plan.limit).holds(tried.footprint))
         };
         let is_the_cause = step.offloaded_bytes > 0 && !fits(self.plan.quantize);
@@ -219,7 +231,8 @@ impl Workload<'_> {
             |work| work.shrink_to(768),
             |work| work.shrink_to(512),
         ];
-        let (budget, mut smaller) = (self.device.budget(plan.limit), Self { state: None, ..self.clone() });
+        let budget = self.device.budget(plan.limit);
+        let mut smaller = Self { state: None, ..self.clone() };
         let mut changes: Vec<String> =
             (plan.recompute == Recompute::None).then(|| "recompute = \"auto\"".into()).into_iter().collect();
         let mut savings = savings.into_iter();
@@ -245,8 +258,9 @@ impl Workload<'_> {
         let mut lighter = Self { state: None, ..self.clone() };
         let network = &mut lighter.plan.network;
         network.control.filter(|&control| control == ControlPlan::ControlNet)?;
-        (network.control, network.start) = (Some(ControlPlan::Lllite(Default::default())), None);
-        let needed = BinaryBytes(lighter.rehearse(usize::MAX, u64::MAX).ok()?.footprint.needed_bytes);
+        network.control = Some(ControlPlan::Lllite(Default::default()));
+        network.start = None;
+        let needed = BinaryBytes(lighter.simulate(usize::MAX, u64::MAX).ok()?.footprint.needed_bytes);
         Some(format!(" ControlNet-LLLite needs only {needed}: set network_module = \"lllite\"."))
     }
 

@@ -6,10 +6,9 @@ use std::collections::{BTreeMap, HashMap};
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use serde_json::{Map, Value, json};
-use sha2::{Digest, Sha256};
 
-use super::Run;
-use super::state::Identity;
+use super::identity::Identity;
+use super::{Run, format_1};
 use crate::config::{ControlPlan, NetworkPlan, Part, Plan, StepPlan};
 use crate::weights::HASH_KEY;
 
@@ -34,13 +33,12 @@ pub fn of_save(step: usize, epoch: usize) -> HashMap<String, String> {
 
 /// What a resumed run needs to know of the best adapter. Only a loss of the same `identity` compares with its own.
 pub fn of_best(loss: f64, identity: &Identity) -> HashMap<String, String> {
-    let run = Sha256::digest(json!(identity).to_string());
-    as_strings(json!({VALIDATION_LOSS: loss, RUN: format!("{run:x}")}))
+    as_strings(json!({VALIDATION_LOSS: loss, RUN: format_1::run_hash(identity)}))
 }
 
 /// Its step and its validation loss.
 pub fn read_best(header: &HashMap<String, String>, identity: &Identity) -> Option<(usize, f64)> {
-    header.get(RUN).filter(|&run| *run == of_best(0.0, identity)[RUN])?;
+    header.get(RUN).filter(|&run| *run == format_1::run_hash(identity))?;
     Some((header.get("ss_steps")?.parse().ok()?, header.get(VALIDATION_LOSS)?.parse().ok()?))
 }
 
@@ -48,7 +46,8 @@ pub fn of_run(run: &Run) -> HashMap<String, String> {
     let Plan {
         model, schedule, data, output, step: StepPlan { network, loss, optimizer, precision, seed, .. }, ..
     } = &run.plan;
-    let (facts, (width, height)) = (run.checkpoint.family.facts(), data.datasets[0].resolution);
+    let spec = run.checkpoint.family.spec();
+    let (width, height) = data.datasets[0].resolution;
     let (kind, own) = match network.control {
         Some(ControlPlan::ControlNet) => ("controlnet", json!({"format": "pt"})),
         Some(ControlPlan::Lllite(_)) => ("control-net-lllite", json!({})),
@@ -59,12 +58,12 @@ pub fn of_run(run: &Run) -> HashMap<String, String> {
         "lorakiln.version": env!("CARGO_PKG_VERSION"),
         "lorakiln.quantize": run.plan.step.quantize.to_string(),
         "modelspec.sai_model_spec": "1.0.1",
-        "modelspec.architecture": format!("{}/{kind}", facts.architecture),
-        "modelspec.implementation": facts.implementation,
+        "modelspec.architecture": format!("{}/{kind}", spec.architecture),
+        "modelspec.implementation": spec.implementation,
         "modelspec.title": output.name,
         "modelspec.resolution": format!("{width}x{height}"),
-        "modelspec.prediction_type": if facts.predicts_velocity { "v" } else { "epsilon" },
-        "ss_base_model_version": facts.kohya_version,
+        "modelspec.prediction_type": if spec.predicts_velocity { "v" } else { "epsilon" },
+        "ss_base_model_version": spec.kohya_version,
 
         "ss_output_name": output.name,
         "ss_network_module": network.module,
@@ -79,9 +78,9 @@ pub fn of_run(run: &Run) -> HashMap<String, String> {
         "ss_lr_warmup_steps": schedule.warmup.steps(run.order.steps),
         "ss_scale_weight_norms": network.max_norm.map_or("None".into(), |norm| norm.to_string()),
         "ss_optimizer": optimizer.kind,
-        "ss_learning_rate": network.main_rate(),
-        "ss_unet_lr": network.rate(Part::Denoiser),
-        "ss_text_encoder_lr": network.rate(Part::TextEncoder(0)),
+        "ss_learning_rate": network.main_lr(),
+        "ss_unet_lr": network.lr(Part::Denoiser),
+        "ss_text_encoder_lr": network.lr(Part::TextEncoder(0)),
         "ss_lr_scheduler": schedule.scheduler,
         "ss_max_grad_norm": optimizer.max_grad_norm.unwrap_or(0.0),
         "ss_mixed_precision": precision,
@@ -112,21 +111,20 @@ fn of_factors(network: &NetworkPlan) -> Value {
 }
 
 fn of_dataset(run: &Run) -> Value {
-    let (mut tags, mut folders) = (Map::new(), Map::new());
-    let trained: Vec<_> = run.dataset.pictures.iter().filter(|picture| picture.repeats > 0).collect();
-    for pictures in trained.chunk_by(|a, b| a.folder == b.folder) {
+    let mut tags = Map::new();
+    let mut folders = Map::new();
+    let trained: Vec<_> = run.dataset.images.iter().filter(|image| image.repeats > 0).collect();
+    for images in trained.chunk_by(|a, b| a.folder == b.folder) {
         let mut counts = BTreeMap::<_, usize>::new();
-        for tag in
-            pictures.iter().flat_map(|picture| picture.caption.split(',')).map(str::trim).filter(|tag| !tag.is_empty())
+        for tag in images.iter().flat_map(|image| image.caption.split(',')).map(str::trim).filter(|tag| !tag.is_empty())
         {
             *counts.entry(tag.to_lowercase()).or_default() += 1;
         }
-        tags.insert(pictures[0].folder.clone(), json!(counts));
-        folders
-            .insert(pictures[0].folder.clone(), json!({"n_repeats": pictures[0].repeats, "img_count": pictures.len()}));
+        tags.insert(images[0].folder.clone(), json!(counts));
+        folders.insert(images[0].folder.clone(), json!({"n_repeats": images[0].repeats, "img_count": images.len()}));
     }
-    let buckets = run.dataset.buckets().into_iter().enumerate().map(|(index, (size, pictures))| {
-        (index.to_string(), json!({"resolution": [size.width, size.height], "count": pictures.len()}))
+    let buckets = run.dataset.buckets().into_iter().enumerate().map(|(index, (size, images))| {
+        (index.to_string(), json!({"resolution": [size.width, size.height], "count": images.len()}))
     });
     json!({"ss_tag_frequency": tags, "ss_dataset_dirs": folders, "ss_bucket_info": {"buckets": buckets.collect::<Map<_, _>>()}})
 }

@@ -1,8 +1,12 @@
-//! Training: everything is checked, then the pictures are encoded, and then the one loop runs.
+//! Training: everything is checked, then the images are encoded, and then the one loop runs.
 
 mod bench;
 mod checks;
-mod class_pictures;
+mod class_images;
+mod files;
+mod format_1;
+mod identity;
+mod inputs;
 mod launch;
 mod memory;
 mod metadata;
@@ -11,62 +15,86 @@ mod outcome;
 mod overflow;
 mod pivotal;
 mod previews;
+mod process_group;
+mod run;
 mod saver;
 mod state;
 mod suggest;
 mod summary;
-mod team;
 #[cfg(test)]
 mod tests;
 mod trainer;
 mod validation;
 mod watcher;
 
-use std::collections::BTreeSet;
-
 pub use bench::{Bench, Timing, compare_step};
-pub use checks::Run;
 pub use outcome::Outcome;
+pub use process_group::open_device;
+pub use run::Run;
 use saver::Saver;
-pub use state::KEY as STATE_KEY;
+pub use state::{Header as StateHeader, KEY as STATE_KEY};
 pub use suggest::suggest;
 pub use summary::Summary;
-pub use team::open_device;
 use trainer::Trainer;
 use watcher::Watcher;
 
 use crate::data::{Encoding, Latents};
 use crate::error::Result;
-use crate::models::{KnownTexts, Wording};
+use crate::events::{Command, Event};
+use crate::families::KnownPrompts;
 use crate::nn::Loader;
-use crate::optim::rate_factor;
-use crate::progress::Progress;
+use crate::optim::lr_factor;
+use crate::progress::{Commands, Progress};
 
 impl Run {
-    /// Only the leader has an outcome.
+    /// Only rank 0 has an outcome.
     pub fn train(mut self, progress: &dyn Progress) -> Result<Option<Outcome>> {
-        let leads = self.team.replicas.leads();
-        leads.then(|| saver::write_config(&self.plan, progress)).transpose()?;
-        self.draw_class_pictures(progress)?;
-        let (plan, loader) = (&self.plan, &Loader::new(&self.device, self.policy).in_bands(self.bands));
-        let (family, replicas) = (&*self.checkpoint.family, &self.team.replicas);
-        let encoding = Encoding { family, loader, replicas, store: plan.data.store, scratch: &plan.output.folder };
-        let latents = Latents::prepare(&self.dataset, &encoding, progress)?;
-        self.device.release_unused()?;
+        if self.is_rank_zero() {
+            saver::write_config(&self.plan, progress)?;
+        }
+        self.generate_class_images(progress)?;
+        let latents = self.encode_images(progress)?;
+        let mut trainer = self.load(progress)?;
+        self.cache.trim();
 
-        progress.begin("Loading the model", None);
-        let loader = &Loader::holding(&self.device, self.policy, self.memory.holding);
-        let known = KnownTexts { texts: &self.texts(), progress };
-        let mut trainer = Trainer::new(&self.checkpoint, loader, &plan.step, known, self.memory.recomputed)?;
-        self.state.iter().try_for_each(|state| state.restore(&mut trainer))?;
-        (trainer.team, trainer.length) = (self.team.clone(), self.order.steps);
-        self.team.check_level(&trainer.network.parameters, "at the start")?;
-        let mut watcher = leads.then(|| Watcher::start(&self, &latents, progress)).transpose()?;
-        let result = self.the_loop(&mut trainer, &latents, &mut watcher, progress);
+        let commands = Commands::default();
+        let mut watcher =
+            self.is_rank_zero().then(|| Watcher::start(&self, &latents, &commands, progress)).transpose()?;
+        let result = self.the_loop(&mut trainer, &latents, &mut watcher, &commands, progress);
         match watcher {
             Some(watcher) => watcher.end(result, &mut trainer).map(Some),
             None => result.map(|()| None),
         }
+    }
+
+    fn encode_images(&self, progress: &dyn Progress) -> Result<Latents> {
+        let loader = &Loader::new(&self.device, self.policy).in_tiles(self.memory.tiles);
+        let encoding = Encoding {
+            family: &*self.checkpoint.family,
+            loader,
+            replicas: &self.process_group.replicas,
+            cache: &self.cache,
+        };
+        let latents = Latents::prepare(&self.dataset, &encoding, progress)?;
+        self.device.release_unused().map(|()| latents)
+    }
+
+    fn load(&self, progress: &dyn Progress) -> Result<Trainer> {
+        progress.begin("Loading the model", None);
+        let loader = Loader::placement(&self.device, self.policy, self.memory.step.placement);
+        let known = KnownPrompts {
+            texts: &self.texts(),
+            is_complete: self.caches_captions,
+            cache: Some(&self.cache),
+            progress,
+        };
+        let mut trainer = Trainer::new(&self.checkpoint, &loader, &self.plan.step, known, self.memory.step.recomputed)?;
+        if let Some(state) = &self.state {
+            state.restore(&mut trainer)?;
+        }
+        trainer.process_group = self.process_group.clone();
+        trainer.length = self.order.steps;
+        self.process_group.check_in_sync(&trainer.network.parameters, "at the start").map(|()| trainer)
     }
 
     fn the_loop(
@@ -74,28 +102,26 @@ impl Run {
         trainer: &mut Trainer,
         latents: &Latents,
         watcher: &mut Option<Watcher>,
+        commands: &Commands,
         progress: &dyn Progress,
     ) -> Result<()> {
-        let replicas = &self.team.replicas;
-        progress.should_stop();
-        watcher.iter_mut().try_for_each(|watcher| watcher.before_training(trainer))?;
+        let replicas = &self.process_group.replicas;
+        progress.send(Event::Started);
+        if let Some(watcher) = watcher {
+            watcher.before_training(trainer)?;
+        }
         for fed in latents.feed(self.order.iter().skip(self.steps_done()), replicas.place) {
             let (step, batches) = fed?;
-            let rate_factor = rate_factor(&self.plan.schedule, step.number - 1, self.order.steps);
-            let metrics = trainer.step(step.number, rate_factor, &batches, progress)?;
+            let lr_factor = lr_factor(&self.plan.schedule, step.number - 1, self.order.steps);
+            let metrics = trainer.step(step.number, lr_factor, &batches, progress)?;
             if let Some(watcher) = watcher {
                 watcher.after_step(&step, metrics, trainer)?;
             }
-            if replicas.any(progress.should_stop())? {
+            commands.receive(progress);
+            if replicas.any(commands.has(Command::Stop))? {
                 break;
             }
         }
-        self.team.check_level(&trainer.network.parameters, "at the end")
-    }
-
-    /// Every caption and prompt that is known before the run.
-    fn texts(&self) -> Vec<Wording> {
-        let captions = self.dataset.fixed_captions().into_iter().flatten().map(|text| Wording::Caption(text.into()));
-        Vec::from_iter(captions.chain(previews::texts(&self.previews)).collect::<BTreeSet<_>>())
+        self.process_group.check_in_sync(&trainer.network.parameters, "at the end")
     }
 }

@@ -3,8 +3,8 @@
 use serde::Serialize;
 
 use crate::config::Events;
+use crate::events::Best;
 use crate::progress::as_argument;
-use crate::report::Best;
 
 #[derive(Default, Serialize)]
 pub struct Outcome {
@@ -16,7 +16,7 @@ pub struct Outcome {
     /// A running mean over about the last twenty steps.
     pub loss: f64,
     pub best: Option<BestAdapter>,
-    /// In the order in which they were drawn.
+    /// In the order in which they were generated.
     pub samples: Vec<String>,
     /// The page, unless it could not be written.
     pub report: Option<String>,

@@ -9,7 +9,8 @@ use super::Trainer;
 use super::memory::{STAND_IN_CAPTION, stand_in};
 use crate::config::Precision;
 use crate::device::{DType, Device};
-use crate::models::{Batch, Checkpoint, KnownTexts, Size, Wording};
+use crate::families::{Batch, Checkpoint, KnownPrompts, Prompt};
+use crate::networks::Size;
 use crate::nn::{Adapter, Changes, Loader, Site, Step};
 use crate::ops::Var;
 use crate::precision::Policy;
@@ -21,11 +22,11 @@ use crate::weights::{Export, NETWORK_FILE, Saved, Weights, peak};
 /// Each family's folder and adapter.
 const FAMILIES: [[&str; 2]; 6] = [
     ["flux/dev", "flux/diffusers.safetensors"],
-    ["later/klein", "later/klein-lora.safetensors"],
-    ["later/flux2", "later/flux2-lora.safetensors"],
-    ["later/z-image", "later/z-image-lora.safetensors"],
-    ["later/qwen-image", "later/qwen-image-lora.safetensors"],
-    ["later/hidream", "later/hidream-lora.safetensors"],
+    ["flow/klein", "flow/klein-lora.safetensors"],
+    ["flow/flux2", "flow/flux2-lora.safetensors"],
+    ["flow/z-image", "flow/z-image-lora.safetensors"],
+    ["flow/qwen-image", "flow/qwen-image-lora.safetensors"],
+    ["flow/hidream", "flow/hidream-lora.safetensors"],
 ];
 
 /// The layers that make q, k, v and the feed-forward's hidden values, and what their weights are multiplied by.
@@ -86,7 +87,8 @@ impl Adapter for Probe {
     }
 
     fn change_input(&self, _: &Step, x: Var) -> Var {
-        let [inputs, weight] = [x.value.to_vec().unwrap(), self.site.weight.to_vec()];
+        let inputs = x.value.to_vec().unwrap();
+        let weight = self.site.weight.to_vec();
         let dots = inputs.chunks(self.site.inputs).flat_map(|row| {
             weight.chunks(self.site.inputs).map(move |own| row.iter().zip(own).map(|(a, b)| a * b).sum::<f32>())
         });
@@ -100,14 +102,14 @@ impl Adapter for Probe {
 fn trainer(checkpoint: &Checkpoint, adapter: &str, device: &Device, precision: Precision) -> Trainer {
     let adapter = fixture_path(adapter);
     let plan = step_plan(&format!("network_weights = {adapter:?}\ndim_from_weights = true"));
-    let texts = [Wording::Caption(STAND_IN_CAPTION.into())];
+    let texts = [Prompt::Caption(STAND_IN_CAPTION.into())];
     let loader = Loader::new(device, Policy::choose(precision, device).0);
-    Trainer::new(checkpoint, &loader, &plan, KnownTexts::silent(&texts), usize::MAX).unwrap()
+    Trainer::new(checkpoint, &loader, &plan, KnownPrompts::in_memory(&texts, false), usize::MAX).unwrap()
 }
 
 /// The loss, and all the gradients.
 fn step(checkpoint: &Checkpoint, trainer: &mut Trainer) -> (f32, Vec<f32>) {
-    let example = stand_in(checkpoint.family.facts(), Size { width: 64, height: 48 }, Key::new(0, 0, 0));
+    let example = stand_in(checkpoint.family.spec(), Size { width: 64, height: 48 }, Key::new(0, 0, 0));
     let (loss, _) = trainer.gradients(&[Batch::of(example, 1)], trainer.plan.network.rank).unwrap();
     let gradients = trainer.network.export_gradients().unwrap().into_iter().flat_map(|own| own.values);
     (loss as f32, gradients.map(|value| value / trainer.loss_scale.get()).collect())

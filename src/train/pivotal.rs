@@ -4,7 +4,7 @@ use crate::adapters::TokenNames;
 use crate::config::StepPlan;
 use crate::data::Dataset;
 use crate::error::{Problems, Result};
-use crate::models::Checkpoint;
+use crate::families::Checkpoint;
 use crate::sample::Request;
 
 /// Refuses a word that would never train.
@@ -15,16 +15,19 @@ pub fn introduce(
     previews: &mut [Request],
 ) -> Result<TokenNames> {
     let Some(tokens) = checkpoint.tokens(&plan.network, plan.seed)? else { return Ok(TokenNames::default()) };
-    let (names, mut problems) = (tokens.names, Problems::default());
-    problems.keep(checkpoint.check_token_cache(plan));
+    let names = tokens.names;
+    let mut problems = Problems::default();
     dataset.reword(|caption| names.spell_out(caption));
     previews.iter_mut().for_each(|request| request.spell_out(&names));
-    let trained = dataset.pictures.iter().filter(|picture| picture.repeats > 0);
-    for word in names.unused(trained.map(|picture| picture.caption.as_str())) {
-        problems.add(format!(
-            "token_abstraction holds {word}, which is a word of no caption, so its tokens would learn nothing. \
+    let trained = dataset.images.iter().filter(|image| image.repeats > 0);
+    for word in names.unused(trained.map(|image| image.caption.as_str())) {
+        problems.refuse(
+            "token_abstraction",
+            format!(
+                "token_abstraction holds {word}, which is a word of no caption, so its tokens would learn nothing. \
              Put it in the captions, in instance_prompt or in caption_prefix."
-        ));
+            ),
+        );
     }
     problems.finish().map(|()| names)
 }

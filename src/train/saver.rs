@@ -2,19 +2,18 @@
 
 use std::collections::HashMap;
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Instant;
 
+use super::files::{BEST, epoch_ending, step_ending, tensors_file};
 use super::{Run, Trainer, metadata, state};
 use crate::adapters::Tokens;
 use crate::config::{FORMAT_KEY, OutputPlan, Plan, Series};
 use crate::data::StepBatches;
 use crate::error::{Error, Result};
+use crate::events::{Best, Event};
 use crate::progress::{Progress, as_argument};
-use crate::report::Best;
-use crate::weights::{CONFIG, Export, NETWORK_FILE, Weights, write_atomically};
-
-pub const BEST: &str = "-best";
+use crate::weights::{CONFIG, Export, Weights, write_atomically};
 
 pub struct Saver<'a> {
     run: &'a Run,
@@ -27,40 +26,19 @@ pub struct Saver<'a> {
     has_timed_state: bool,
 }
 
-pub fn step_ending(step: usize) -> String {
-    format!("-step{step:08}")
-}
-
-fn epoch_ending(epoch: usize) -> String {
-    format!("-{epoch:06}")
-}
-
-/// The file that holds the tensors of the save whose name has this `ending`.
-pub fn tensors_file(output: &OutputPlan, ending: &str) -> PathBuf {
-    if output.saves_folders { output.adapter(ending).join(NETWORK_FILE) } else { output.adapter(ending) }
-}
-
 /// Removes our files, and their folder if that was all of it.
 fn remove(output: &OutputPlan, ending: &str) {
-    let (removed, folder) = (fs::remove_file(tensors_file(output, ending)), output.adapter(ending));
+    let removed = fs::remove_file(tensors_file(output, ending));
+    let folder = output.adapter(ending);
     if removed.is_ok() && output.saves_folders {
         let _ = fs::remove_file(folder.join(CONFIG)).and_then(|()| fs::remove_dir(folder));
     }
 }
 
-/// Whether `folder` has the name of one of this run's states.
-pub fn names_state(output: &OutputPlan, folder: &Path) -> bool {
-    let name = folder.file_name().unwrap_or_default().to_string_lossy();
-    let Some(ending) = name.strip_prefix(&output.name).and_then(|rest| rest.strip_suffix("-state")) else {
-        return false;
-    };
-    let number = ending.trim_start_matches(|letter: char| !letter.is_ascii_digit()).parse().unwrap_or(0);
-    [String::new(), step_ending(number), epoch_ending(number)].iter().any(|own| own == ending)
-}
-
 /// Writes the resolved config, which also shows that the folder can be written.
 pub fn write_config(plan: &Plan, progress: &dyn Progress) -> Result<()> {
-    let (mut config, adapter) = (plan.output.file(".toml"), tensors_file(&plan.output, ""));
+    let mut config = plan.output.file(".toml");
+    let adapter = tensors_file(&plan.output, "");
     if fs::read(&config).is_ok_and(|text| !text.starts_with(FORMAT_KEY.as_bytes())) {
         let yours = std::mem::replace(&mut config, plan.output.file(".resolved.toml"));
         progress.note(&format!("{} is yours, so the resolved config is {}", yours.display(), config.display()));
@@ -110,7 +88,8 @@ impl<'a> Saver<'a> {
             )?;
         }
         if self.timer.elapsed() >= self.output.state_interval && !is_last {
-            progress.note(&format!("Saved {}", self.save_state("", trainer, step.number)?.display()));
+            let path = self.save_state("", trainer, step.number)?;
+            progress.send(Event::Saved { step: step.number, path: &path });
             self.has_timed_state = true;
         }
         Ok(())
@@ -128,17 +107,25 @@ impl<'a> Saver<'a> {
     ) -> Result<()> {
         let Some(every) = series.every.filter(|&every| count.is_multiple_of(every)) else { return Ok(()) };
         let expired = |kept: Option<usize>| count.checked_sub(kept? * every).map(ending);
-        progress.note(&format!("Saved {}", self.save_adapter(&ending(count), trainer, step.number)?.display()));
+        let path = self.save_adapter(&ending(count), trainer, step.number)?;
+        progress.send(Event::Saved { step: step.number, path: &path });
         if let Some(old) = expired(series.adapters_kept) {
             remove(self.output, &old);
             let _ = self.tokens_file(&old).map(fs::remove_file);
         }
         if self.output.state_with_each_save {
             self.save_state(&ending(count), trainer, step.number)?;
-            expired(series.states_kept)
-                .into_iter()
-                .for_each(|old| state::remove(&self.output.file(&format!("{old}-state"))));
+            if let Some(old) = expired(series.states_kept) {
+                state::remove(&self.output.file(&format!("{old}-state")));
+            }
         }
+        Ok(())
+    }
+
+    /// A checkpoint that the user has asked for.
+    pub fn save_now(&mut self, step: usize, trainer: &Trainer, progress: &dyn Progress) -> Result<()> {
+        let path = self.save_adapter(&step_ending(step), trainer, step)?;
+        progress.send(Event::Saved { step, path: &path });
         Ok(())
     }
 
@@ -157,8 +144,8 @@ impl<'a> Saver<'a> {
 
     /// Saves after Ctrl-C, and says how to go on.
     pub fn interrupt(&mut self, step: usize, trainer: &mut Trainer) -> Result<Error> {
-        let (state, adapter) =
-            (self.save_state("", trainer, step)?, self.save_adapter(&step_ending(step), trainer, step)?);
+        let state = self.save_state("", trainer, step)?;
+        let adapter = self.save_adapter(&step_ending(step), trainer, step)?;
         Ok(Error::Interrupted(format!(
             "Stopped after step {step}, and saved {}. To go on, add --resume {}",
             adapter.display(),
@@ -188,7 +175,9 @@ impl<'a> Saver<'a> {
         trainer: &Trainer,
         step: usize,
     ) -> Result<PathBuf> {
-        let (network, chunks, path) = (&trainer.network, trainer.optimizer.saved_values(), self.output.adapter(ending));
+        let network = &trainer.network;
+        let chunks = trainer.optimizer.saved_values();
+        let path = self.output.adapter(ending);
         metadata.extend(self.metadata.clone());
         metadata.extend(metadata::of_save(step, step.div_ceil(self.run.order.steps_per_epoch)));
         let file = network.file(&chunks, self.output, &self.run.checkpoint.targets)?;

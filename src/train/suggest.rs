@@ -1,18 +1,21 @@
-//! Settles a first config. It rehearses each candidate, and so needs no table for any family.
+//! Settles a first config. It simulates each candidate, and so needs no table for any family.
 
+use super::checks::caches_captions;
 use super::memory::Workload;
+use crate::cache::Cache;
 use crate::config::{Backend, Draft, Given, Plan, Precision, Quantize};
 use crate::data::Dataset;
 use crate::device::{self, DType, Device};
 use crate::error::{Problems, Result};
-use crate::models::{Checkpoint, Size};
+use crate::families::Checkpoint;
+use crate::networks::Size;
 use crate::progress::{Progress, Silent};
 
 /// Bucket sides are multiples of this.
 const STEP: usize = 64;
 /// From the best to the last resort, each with the bytes of the model that may stay on the device. Dense weights
 /// come again at the end, since offloading them takes none of the host's memory.
-const HOLDINGS: [(Quantize, u64); 5] = [
+const PLACEMENTS: [(Quantize, u64); 5] = [
     (Quantize::None, u64::MAX),
     (Quantize::Int8, u64::MAX),
     (Quantize::Nf4, u64::MAX),
@@ -29,44 +32,50 @@ fn plan_of(draft: &Draft, more: &str) -> Result<Plan> {
 
 /// The best config that fits what is `given`. If none does it is the smallest, and its dry run says what is short.
 pub fn suggest(given: Vec<(&'static str, String)>, progress: &dyn Progress) -> Result<Draft> {
-    let (precision, quantize) = (Precision::Fp16, Quantize::None);
+    let precision = Precision::Fp16;
+    let quantize = Quantize::None;
     let mut draft =
-        Draft { given, pictures: 0, caption: String::new(), side: STEP, precision, quantize, advice: Vec::new() };
+        Draft { given, images: 0, caption: String::new(), side: STEP, precision, quantize, advice: Vec::new() };
     let plan = plan_of(&draft, "")?;
     let gpu = match device::open(plan.devices.first()) {
         // As in a dry run, which says so.
         Err(_) if plan.devices.backend == Backend::Auto && plan.devices.first().index == 0 => None,
         opened => Some(opened?),
     };
-    // The pictures come first, since the model may be a long download.
-    let dataset = Dataset::check(&plan.data, progress)?;
+    // The images come first, since the model may be a long download.
+    let cache = Cache::open(&plan.output.folder, progress)?;
+    let dataset = Dataset::check(&plan.data, &cache, progress)?;
     let checkpoint = Checkpoint::open(&plan.model, progress)?;
     progress.begin("Finding what fits", None);
 
-    let mut captions = dataset.pictures.iter().map(|picture| &picture.caption);
+    let mut captions = dataset.images.iter().map(|image| &image.caption);
     draft.caption = captions.find(|caption| !caption.is_empty()).cloned().unwrap_or_default();
     if draft.caption.is_empty() {
-        progress.warn("No picture has a caption. Put each one's in a .txt file of its name, or set instance_prompt to one for all.");
+        progress.warn(
+            "No image has a caption. Put each one's in a .txt file of its name, or set instance_prompt to one for all.",
+        );
     }
-    draft.pictures = dataset.pictures.len();
+    draft.images = dataset.images.len();
     if gpu.as_ref().is_some_and(|device| device.has_matrix_cores(DType::BF16)) {
         draft.precision = Precision::Bf16;
     }
     draft.advice = Draft::ADVICE.into_iter().filter(|line| is_read(line, &draft, &checkpoint)).collect();
 
-    let (native, usual) = (checkpoint.family.facts().native_side, dataset.median_area().isqrt());
+    let native = checkpoint.family.spec().native_side;
+    let usual = dataset.median_area().isqrt();
     let largest = native.min(usual + STEP / 2);
     if largest < native / 2 {
         progress.warn(&format!(
-            "The pictures measure about {usual}x{usual}, so the run trains at that size. The model was made for {native}x{native}."
+            "The images measure about {usual}x{usual}, so the run trains at that size. The model was made for {native}x{native}."
         ));
     }
     let device = gpu.unwrap_or_else(Device::cpu);
+    let caches_captions = caches_captions(&dataset, &checkpoint)?;
     for quarters in [4, 3, 2] {
         draft.side = (largest * quarters / 4 / STEP).max(1) * STEP;
-        for (quantize, resident_bytes) in HOLDINGS {
+        for (quantize, resident_bytes) in PLACEMENTS {
             draft.quantize = quantize;
-            if fits(&draft, resident_bytes, &checkpoint, &device)? {
+            if fits(&draft, resident_bytes, caches_captions, &checkpoint, &device)? {
                 return Ok(draft);
             }
         }
@@ -82,9 +91,16 @@ fn is_read(line: &str, draft: &Draft, checkpoint: &Checkpoint) -> bool {
 }
 
 /// No bucket has a larger area than the square that this tries.
-fn fits(draft: &Draft, resident_bytes: u64, checkpoint: &Checkpoint, device: &Device) -> Result<bool> {
-    let (plan, size) = (plan_of(draft, "")?, Size { width: draft.side, height: draft.side });
-    let step = Workload { checkpoint, device, plan: plan.step, size, batch_size: 1, encoded: None, state: None };
-    let footprint = step.rehearse(usize::MAX, resident_bytes)?.footprint;
+fn fits(
+    draft: &Draft,
+    resident_bytes: u64,
+    caches_captions: bool,
+    checkpoint: &Checkpoint,
+    device: &Device,
+) -> Result<bool> {
+    let plan = plan_of(draft, "")?;
+    let size = Size { width: draft.side, height: draft.side };
+    let step = Workload { caches_captions, ..Workload::of_one(checkpoint, device, plan.step, size) };
+    let footprint = step.simulate(usize::MAX, resident_bytes)?.footprint;
     Ok(device.budget(plan.memory.limit).admit("", footprint, String::new).is_ok() && step.encoding(plan.memory).is_ok())
 }

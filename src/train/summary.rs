@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::Run;
 use crate::device::{DType, Description};
-use crate::models::Size;
+use crate::networks::Size;
 use crate::precision::Role;
 
 #[derive(Serialize)]
@@ -23,7 +23,7 @@ pub struct Summary<'a> {
     pub replicas: usize,
     /// The device of each.
     pub replica_devices: &'a [String],
-    /// The pictures in a full step, over all replicas.
+    /// The images in a full step, over all replicas.
     pub effective_batch_size: usize,
     pub family: &'static str,
     pub compute_dtype: DType,
@@ -63,33 +63,33 @@ impl Run {
         let buckets = self.dataset.buckets().into_iter();
         Summary {
             device: self.device.description(),
-            replicas: self.team.members.len(),
-            replica_devices: &self.team.members,
+            replicas: self.process_group.members.len(),
+            replica_devices: &self.process_group.members,
             effective_batch_size: self.effective_batch(),
-            family: self.checkpoint.family.facts().name,
+            family: self.checkpoint.family.spec().name,
             compute_dtype: self.policy.activations(Role::Ordinary),
             quantize: self.plan.step.quantize.to_string(),
             images: self.dataset.with_repeats(),
-            image_files: self.dataset.pictures.len(),
-            validation_images: self.dataset.held_back().count(),
-            class_images_to_draw: self.dataset.missing_class_pictures,
+            image_files: self.dataset.images.len(),
+            validation_images: self.dataset.validation_set().count(),
+            class_images_to_draw: self.dataset.missing_class_images,
             sample_prompts: self.previews.len(),
             buckets: buckets
-                .map(|(Size { width, height }, pictures)| Bucket { width, height, images: pictures.len() })
+                .map(|(Size { width, height }, images)| Bucket { width, height, images: images.len() })
                 .collect(),
             epochs: self.order.epochs(),
             steps: self.order.steps,
             steps_done: self.steps_done(),
             seed: self.plan.step.seed,
-            modules: self.memory.modules,
+            modules: self.memory.step.modules,
             new_tokens: self.token_names.spellings().into_iter().collect(),
-            trainable_parameters: self.memory.trainable_values,
-            peak_bytes: self.peak_bytes,
+            trainable_parameters: self.memory.step.trainable_values,
+            peak_bytes: self.memory.peak_bytes,
             memory_budget_bytes: self.device.budget(self.plan.memory.limit).bytes,
-            segments: self.memory.segments,
-            recomputed_segments: self.memory.recomputed,
-            offloaded_bytes: self.memory.offloaded_bytes,
-            vae_bands: self.bands,
+            segments: self.memory.step.blocks,
+            recomputed_segments: self.memory.step.recomputed,
+            offloaded_bytes: self.memory.step.offloaded_bytes,
+            vae_bands: self.memory.tiles,
             warnings: &self.warnings,
         }
     }
@@ -97,26 +97,26 @@ impl Run {
 
 impl Summary<'_> {
     /// Each topic with its line.
-    pub fn facts(&self) -> Vec<(&'static str, String)> {
+    pub fn overview(&self) -> Vec<(&'static str, String)> {
         let any = |count: usize, text: String| if count > 0 { text } else { String::new() };
         let Self { image_files, images, validation_images, class_images_to_draw, steps, steps_done, .. } = *self;
         let buckets =
             self.buckets.iter().map(|bucket| format!("{}x{} ({})", bucket.width, bucket.height, bucket.images));
-        let pictures = format!(
+        let images = format!(
             "{image_files} files, {images} with repeats, in {}{}{}",
             buckets.collect::<Vec<_>>().join(", "),
-            any(validation_images, format!("; {validation_images} held back for validation")),
-            any(class_images_to_draw, format!("; {class_images_to_draw} class pictures to draw")),
+            any(validation_images, format!("; {validation_images} in the validation set")),
+            any(class_images_to_draw, format!("; {class_images_to_draw} class images to generate")),
         );
         let resumed = any(steps_done, format!(", resuming after step {steps_done}"));
         let memory = format!(
-            "{} of {}, recomputing {} of {} segments{}{}",
+            "{} of {}, recomputing {} of {} checkpointed blocks{}{}",
             BinaryBytes(self.peak_bytes),
             BinaryBytes(self.memory_budget_bytes),
             self.recomputed_segments,
             self.segments,
             any(usize::from(self.offloaded_bytes > 0), format!(", offloading {}", BinaryBytes(self.offloaded_bytes))),
-            any(self.vae_bands - 1, format!(", VAE in {} bands", self.vae_bands))
+            any(self.vae_bands - 1, format!(", VAE in {} tiles", self.vae_bands))
         );
         let weights = any(usize::from(self.quantize != "none"), format!(", with frozen weights in {}", self.quantize));
         let values = HumanCount(self.trainable_parameters as u64);
@@ -124,7 +124,7 @@ impl Summary<'_> {
         let devices =
             alike.map(|alike| format!("{}{}", any(alike.len() - 1, format!("{} replicas on ", alike.len())), alike[0]));
         let batch = format!(
-            "{} picture{} in a step{}",
+            "{} image{} in a step{}",
             self.effective_batch_size,
             any(self.effective_batch_size - 1, "s".into()),
             any(self.replicas - 1, format!(", over {} replicas", self.replicas))
@@ -134,7 +134,7 @@ impl Summary<'_> {
             ("Device", devices.collect::<Vec<_>>().join("; ")),
             ("Model", format!("{} in {}{weights}", self.family, self.compute_dtype)),
             ("Adapter", format!("{} modules, {values} trainable values in fp32{tokens}", self.modules)),
-            ("Pictures", pictures),
+            ("Images", images),
             ("Batch", batch),
             ("Length", format!("{steps} steps over {} epochs, seed {}{resumed}", self.epochs, self.seed)),
             ("Memory", memory),

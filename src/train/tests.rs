@@ -2,12 +2,13 @@
 
 use super::Trainer;
 use super::memory::stand_in;
-use super::team::Team;
+use super::process_group::ProcessGroup;
 
 use crate::config::StepPlan;
 use crate::device::{DType, Device};
 use crate::error::Result;
-use crate::models::{Batch, Checkpoint, Example, Size};
+use crate::families::{Batch, Checkpoint, Example};
+use crate::networks::Size;
 use crate::nn::Loader;
 use crate::precision::Policy;
 use crate::progress::Silent;
@@ -30,7 +31,7 @@ fn checkpoint() -> Checkpoint {
 }
 
 fn batches(checkpoint: &Checkpoint) -> [Batch; 1] {
-    [Batch::of(stand_in(checkpoint.family.facts(), Size { width: 56, height: 40 }, Key::new(0, 0, 0)), 1)]
+    [Batch::of(stand_in(checkpoint.family.spec(), Size { width: 56, height: 40 }, Key::new(0, 0, 0)), 1)]
 }
 
 /// A trainer that starts from the adapter in `path`, so that no factor is zero.
@@ -47,7 +48,7 @@ fn trainer(
         checkpoint,
         &Loader::new(device, Policy::choose(plan.precision, device).0),
         &plan,
-        crate::models::KnownTexts::silent(&[]),
+        crate::families::KnownPrompts::in_memory(&[], false),
         recomputed,
     )
     .unwrap()
@@ -58,8 +59,8 @@ fn dylora(checkpoint: &Checkpoint, device: &Device, recomputed: usize) -> Traine
 }
 
 /// The adapter with only the components `kept`.
-fn cut(trainer: &Trainer, kept: std::ops::Range<usize>) -> Vec<Saved> {
-    let cut = |Saved { name, shape, values }| {
+fn truncated(trainer: &Trainer, kept: std::ops::Range<usize>) -> Vec<Saved> {
+    let truncated = |Saved { name, shape, values }| {
         let (shape, values) = match shape[..] {
             [_, inputs] if name.contains("lora_down") => {
                 (vec![kept.len(), inputs], values[kept.start * inputs..kept.end * inputs].to_vec())
@@ -71,7 +72,7 @@ fn cut(trainer: &Trainer, kept: std::ops::Range<usize>) -> Vec<Saved> {
         };
         Saved { name, shape, values }
     };
-    trainer.export().unwrap().into_iter().map(cut).collect()
+    trainer.export().unwrap().into_iter().map(truncated).collect()
 }
 
 fn flat(tensors: Vec<Saved>) -> Vec<f32> {
@@ -80,7 +81,7 @@ fn flat(tensors: Vec<Saved>) -> Vec<f32> {
 
 /// The number of a step that draws `rank`.
 fn step_at(trainer: &Trainer, rank: usize) -> usize {
-    (1..).find(|&number| trainer.network.draw_rank(Key::new(0, number, 0)) == rank).unwrap()
+    (1..).find(|&number| trainer.network.sample_rank(Key::new(0, number, 0)) == rank).unwrap()
 }
 
 on_each_device! {
@@ -89,7 +90,7 @@ on_each_device! {
         let [kept, half, recomputed] = [0, 14, usize::MAX].map(|recomputed| {
             let mut trainer = dylora(&checkpoint, &device, recomputed);
             trainer.gradients(&batches(&checkpoint), 6).unwrap();
-            assert!(trainer.segments > 14);
+            assert!(trainer.blocks > 14);
             trainer.network.export_gradients().unwrap()
         });
         // SDXL reads the first encoder before its last layer, so only that layer gets no gradient.
@@ -100,10 +101,12 @@ on_each_device! {
         assert!(kept == flat(half) && kept == flat(recomputed));
     }
 
-    fn a_dylora_step_has_the_loss_of_its_cut(device) {
-        let (checkpoint, folder) = (checkpoint(), tempfile::tempdir().unwrap());
-        let (mut whole, path) = (dylora(&checkpoint, &device, 0), folder.path().join("cut.safetensors"));
-        Export::new(cut(&whole, 0..2), DType::F32).write(&path, Default::default()).unwrap();
+    fn a_dylora_step_has_the_loss_of_its_truncation(device) {
+        let checkpoint = checkpoint();
+        let folder = tempfile::tempdir().unwrap();
+        let mut whole = dylora(&checkpoint, &device, 0);
+        let path = folder.path().join("cut.safetensors");
+        Export::new(truncated(&whole, 0..2), DType::F32).write(&path, Default::default()).unwrap();
         let mut plain = trainer(&checkpoint, &device, &step_plan("network_dim = 2\nnetwork_alpha = 3"), &path, 0);
 
         let (full_rank_loss, _) = whole.gradients(&batches(&checkpoint), 6).unwrap();
@@ -122,8 +125,8 @@ on_each_device! {
             // A full step first, so that there is momentum that could move them.
             trainer.step(step_at(&trainer, 6), 1.0, &batches(&checkpoint), &Silent).unwrap();
             let look = |trainer: &Trainer| {
-                let units = [0..2, 2..4, 4..6].map(|unit| flat(cut(trainer, unit)));
-                (units, trainer.optimizer.state_by_cohort())
+                let units = [0..2, 2..4, 4..6].map(|unit| flat(truncated(trainer, unit)));
+                (units, trainer.optimizer.state_by_group())
             };
             let (values, state) = look(&trainer);
             trainer.step(step_at(&trainer, 4), 1.0, &batches(&checkpoint), &Silent).unwrap();
@@ -137,11 +140,11 @@ on_each_device! {
         let checkpoint = checkpoint();
         let plan = step_plan(&format!("{DYLORA}mixed_precision = 'fp16'\ninitial_loss_scale = 1099511627776"));
         let mut trainer = trainer(&checkpoint, &device, &plan, &fixture_path("lora.safetensors"), 0);
-        let before = (flat(trainer.export().unwrap()), trainer.optimizer.state_by_cohort());
+        let before = (flat(trainer.export().unwrap()), trainer.optimizer.state_by_group());
         let [first, second] = [1, 2].map(|number| trainer.step(number, 1.0, &batches(&checkpoint), &Silent).unwrap());
         assert!(first.skipped && first.loss.is_finite() && !first.grad_norm.is_finite());
         assert_eq!(second.loss_scale, first.loss_scale / 2.0);
-        assert!(before == (flat(trainer.export().unwrap()), trainer.optimizer.state_by_cohort()));
+        assert!(before == (flat(trainer.export().unwrap()), trainer.optimizer.state_by_group()));
     }
 }
 
@@ -149,14 +152,15 @@ on_each_device! {
 fn on_replicas(open: fn() -> Device, count: usize, toml: &str, weight: fn(usize) -> f32) -> Vec<bool> {
     let mut skipped = Vec::new();
     let work = |replicas: &Replicas| {
-        let (checkpoint, device, rank) = (checkpoint(), open(), replicas.place.rank);
+        let checkpoint = checkpoint();
+        let device = open();
+        let rank = replicas.place.rank;
         let mut trainer = trainer(&checkpoint, &device, &step_plan(toml), &fixture_path("lora.safetensors"), 0);
-        trainer.team = Team::form(&device, replicas)?;
+        trainer.process_group = ProcessGroup::form(&device, replicas)?;
         let step = |number: usize| {
-            let example =
-                stand_in(checkpoint.family.facts(), Size { width: 32, height: 32 }, Key::new(0, number, rank));
+            let example = stand_in(checkpoint.family.spec(), Size { width: 32, height: 32 }, Key::new(0, number, rank));
             let loss_weight = if rank == count - 1 { weight(number) } else { 1.0 };
-            // In the last step, the last replica has no picture.
+            // In the last step, the last replica has no image.
             let batch = (number < 3 || rank < count - 1).then(|| Batch::of(Example { loss_weight, ..example }, 1));
             let metrics = trainer.step(number, 1.0, batch.as_slice(), &Silent)?;
             let bits: Vec<u32> = bytemuck::cast_vec(flat(trainer.export()?));

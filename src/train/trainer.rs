@@ -2,19 +2,19 @@
 
 use std::time::Instant;
 
-use super::team::Team;
+use super::process_group::ProcessGroup;
 use crate::adapters::Network;
 use crate::config::{LossPlan, StepPlan};
 use crate::device::{DType, Device};
 use crate::error::{Error, Result};
-use crate::models::{Batch, Checkpoint, Example, KnownTexts, Model};
+use crate::events::Metrics;
+use crate::families::{Batch, Checkpoint, Example, KnownPrompts, Model};
 use crate::nn::{Choices, Dropping, Loader, Step};
 use crate::ops::{SquareSum, Tape};
 use crate::optim::{self, Optimizer};
 use crate::precision::LossScale;
 use crate::progress::Progress;
 use crate::random::Key;
-use crate::report::Metrics;
 
 pub struct Trainer {
     pub plan: StepPlan,
@@ -23,11 +23,11 @@ pub struct Trainer {
     pub network: Network,
     pub optimizer: Optimizer,
     pub loss_scale: LossScale,
-    /// How many of the model's segments are computed twice.
+    /// How many of the model's checkpointed blocks are computed twice.
     recomputed: usize,
     /// How many it has, as of the last step.
-    pub segments: usize,
-    pub team: Team,
+    pub blocks: usize,
+    pub process_group: ProcessGroup,
     /// The steps of the whole run.
     pub length: usize,
     /// The seconds in which the last gradients were summed.
@@ -35,18 +35,17 @@ pub struct Trainer {
 }
 
 impl Trainer {
-    /// `texts` holds every caption and prompt that it will see, if the plan caches text.
     pub fn new(
         checkpoint: &Checkpoint,
         loader: &Loader,
         plan: &StepPlan,
-        texts: KnownTexts,
+        texts: KnownPrompts,
         recomputed: usize,
     ) -> Result<Self> {
-        let (device, model) =
-            (loader.device.clone(), checkpoint.family.model(loader, plan.caches_text.then_some(texts))?);
+        let device = loader.device.clone();
+        let model = checkpoint.model(loader, &plan.network, texts)?;
         let network = checkpoint.network(loader, &plan.network, plan.seed)?;
-        let optimizer = Optimizer::new(&plan.optimizer, &network.parameters, network.cohorts());
+        let optimizer = Optimizer::new(&plan.optimizer, &network.parameters, network.param_groups());
         let loss_scale = LossScale::new(loader.policy, plan.initial_loss_scale);
         device.finish()?;
         Ok(Self {
@@ -57,8 +56,8 @@ impl Trainer {
             optimizer,
             loss_scale,
             recomputed,
-            segments: 0,
-            team: Team::alone(),
+            blocks: 0,
+            process_group: ProcessGroup::alone(),
             length: usize::MAX,
             summing_seconds: 0.0,
         })
@@ -90,28 +89,29 @@ impl Trainer {
 
     /// The loss of `batch` without dropout, and without a gradient.
     pub fn loss(&self, batch: &[Example], plan: &LossPlan, rank: usize) -> Result<f64> {
-        let (tape, choices) =
-            (Tape::off(), Choices { rank: Some((rank, self.plan.network.rank)), ..Choices::default() });
+        let tape = Tape::off();
+        let choices = Choices { rank: Some((rank, self.plan.network.rank)), ..Choices::default() };
         let loss = self.model.loss(&Step { choices, ..Step::plain(&tape, &self.network.adapters) }, batch, plan)?;
         Ok(SquareSum::totals([&[loss.backward(tape, 1.0, 1.0)]])?[0])
     }
 
-    /// The schedule multiplies every rate by `rate_factor`.
+    /// The schedule multiplies every learning rate by `lr_factor`.
     pub fn step(
         &mut self,
         number: usize,
-        rate_factor: f64,
+        lr_factor: f64,
         batches: &[Batch],
         progress: &dyn Progress,
     ) -> Result<Metrics> {
         let start = Instant::now();
         self.device.meter().restart_peak();
-        let (rank, loss_scale) = (self.network.draw_rank(Key::new(self.plan.seed, number, 0)), self.loss_scale.get());
+        let rank = self.network.sample_rank(Key::new(self.plan.seed, number, 0));
+        let loss_scale = self.loss_scale.get();
 
         self.optimizer.share_done = number.saturating_sub(1) as f64 / self.length as f64;
-        self.team.level(&self.network.parameters)?;
+        self.process_group.level(&self.network.parameters)?;
         let (mut loss, mut grad_norm) = self.gradients(batches, rank)?;
-        if !loss.is_finite() && self.team.replicas.any(self.device.widen_sums())? {
+        if !loss.is_finite() && self.process_group.replicas.any(self.device.widen_sums())? {
             progress.warn("A short fp16 sum overflowed. From here on all sums are fp32, which is slower.");
             (loss, grad_norm) = self.gradients(batches, rank)?;
         }
@@ -124,14 +124,14 @@ impl Trainer {
         let skipped = !self.loss_scale.accept(grad_norm)?;
         if !skipped {
             let clipping = optim::clipping(grad_norm, self.plan.optimizer.max_grad_norm);
-            self.optimizer.step(rank, rate_factor, clipping / loss_scale)?;
+            self.optimizer.step(rank, lr_factor, clipping / loss_scale)?;
             self.network.constrain(self.optimizer.share_done)?;
             self.optimizer.update_average();
         }
         Ok(Metrics {
             step: number,
             loss,
-            lr: self.plan.network.main_rate() * rate_factor * self.optimizer.own_factor(),
+            lr: self.plan.network.main_lr() * lr_factor * self.optimizer.own_factor(),
             grad_norm,
             loss_scale,
             skipped,
@@ -159,14 +159,14 @@ impl Trainer {
                 examples,
                 &self.plan.loss,
             )?;
-            self.segments = tape.segments();
+            self.blocks = tape.blocks();
             losses.push(loss.backward(tape, weight, loss_scale));
         }
         self.optimizer.clear_finished_gradients();
-        self.summing_seconds = self.team.sum_gradients(&self.device, &self.network.parameters)?;
+        self.summing_seconds = self.process_group.sum_gradients(&self.device, &self.network.parameters)?;
         let own = SquareSum::totals([&losses, &optim::squared_norm(&self.network.parameters, loss_scale)])?;
         // As bits, since JSON has no infinity.
-        let all = self.team.replicas.gather(&own.map(f64::to_bits))?;
+        let all = self.process_group.replicas.gather(&own.map(f64::to_bits))?;
         Ok((all.iter().map(|&[loss, _]| f64::from_bits(loss)).sum(), f64::from_bits(all[0][1]).sqrt()))
     }
 }

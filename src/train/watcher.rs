@@ -1,18 +1,18 @@
-//! What a run does between its steps: it validates, reports, saves and draws. None of it changes what trains.
-
-use indicatif::BinaryBytes;
+//! What a run does between its steps: it validates, reports, saves and samples. None of it changes what trains.
 
 use super::{Outcome, Run, Saver, Trainer, outcome, previews, validation};
 use crate::data::{Latents, StepBatches};
 use crate::error::{Error, Result};
+use crate::events::{Best, Command, Ending, Event, Metrics, Validation};
 use crate::nn::Loader;
-use crate::progress::{Aside, Progress};
-use crate::report::{About, Best, Ending, Metrics, Prompt, Report, Validation};
-use crate::sample::to_rgb;
+use crate::progress::{Aside, Commands, Progress};
+use crate::report::{About, Prompt, Report};
+use crate::sample::{save_png, to_rgb};
 
 pub struct Watcher<'a> {
     run: &'a Run,
     latents: &'a Latents,
+    commands: &'a Commands,
     progress: &'a dyn Progress,
     saver: Saver<'a>,
     report: Report,
@@ -21,44 +21,64 @@ pub struct Watcher<'a> {
 }
 
 impl<'a> Watcher<'a> {
-    pub fn start(run: &'a Run, latents: &'a Latents, progress: &'a dyn Progress) -> Result<Self> {
-        let (saver, report) = (Saver::new(run), Report::start(about(run))?);
+    pub fn start(
+        run: &'a Run,
+        latents: &'a Latents,
+        commands: &'a Commands,
+        progress: &'a dyn Progress,
+    ) -> Result<Self> {
+        let saver = Saver::new(run);
+        let report = Report::start(about(run))?;
         progress.note(&format!("Follow the run in {}", report.page().display()));
         let wandb_command = run.plan.watch.events.as_ref().and_then(outcome::wandb_command);
         let outcome = Outcome { steps: run.order.steps, wandb_command, ..Outcome::default() };
-        let mut watcher = Self { run, latents, progress, saver, report, outcome, steps_done: run.steps_done() };
-        watcher.saver.earlier_best().into_iter().for_each(|best| watcher.name_best(best));
+        let mut watcher =
+            Self { run, latents, commands, progress, saver, report, outcome, steps_done: run.steps_done() };
+        if let Some(best) = watcher.saver.earlier_best() {
+            watcher.name_best(&best)?;
+        }
         Ok(watcher)
     }
 
+    /// Sends `event` to the report, and to whoever started the run.
+    fn send(&mut self, event: Event) -> Result<()> {
+        let heard = self.report.hear(event);
+        self.progress.send(event);
+        heard
+    }
+
     pub fn before_training(&mut self, trainer: &Trainer) -> Result<()> {
-        let (run, done) = (self.run, self.run.steps_done());
+        let run = self.run;
+        let done = self.run.steps_done();
         self.progress.begin("Training", Some(run.order.steps.saturating_sub(done)));
-        if run.plan.watch.samples_at_first && done == 0 { self.draw(0, trainer) } else { Ok(()) }
+        if run.plan.watch.samples_at_first && done == 0 { self.generate(0, trainer) } else { Ok(()) }
     }
 
     pub fn after_step(&mut self, step: &StepBatches, mut metrics: Metrics, trainer: &mut Trainer) -> Result<()> {
-        let (run, is_last) = (self.run, step.number == self.run.order.steps);
-        let [validates, draws] = [run.plan.watch.validations, run.plan.watch.samples]
+        let run = self.run;
+        let is_last = step.number == self.run.order.steps;
+        let [validates, takes_samples] = [run.plan.watch.validations, run.plan.watch.samples]
             .map(|cadence| is_last || cadence.is_due(step.number, step.ends_epoch.then_some(step.epoch)));
         self.steps_done = step.number;
-        if validates && run.dataset.held_back().next().is_some() {
+        if validates && run.dataset.validation_set().next().is_some() {
             metrics.validation = self.validate(step.number, trainer)?;
         }
-        self.report.add_step(&metrics)?;
-        self.saver.after_step(step, trainer, self.progress)?;
-        if is_last {
-            self.finish(trainer)?;
-        }
-        if draws {
-            self.draw(step.number, trainer)?;
-        }
-
         let Outcome { loss, skipped_steps, .. } = &mut self.outcome;
         *loss += (metrics.loss - *loss) / (step.number - run.steps_done()).min(20) as f64;
         *skipped_steps += usize::from(metrics.skipped);
-        let (seconds, memory) = (metrics.seconds, BinaryBytes(metrics.peak_bytes));
-        self.progress.advance(&format!("loss {loss:.4}, {seconds:.2} s/step, {memory}"));
+        self.send(Event::Step { metrics: &metrics, mean_loss: self.outcome.loss })?;
+
+        self.commands.receive(self.progress);
+        self.saver.after_step(step, trainer, self.progress)?;
+        if self.commands.take(Command::Save) {
+            self.saver.save_now(step.number, trainer, self.progress)?;
+        }
+        if is_last {
+            self.finish(trainer)?;
+        }
+        if self.commands.take(Command::Sample) || takes_samples {
+            self.generate(step.number, trainer)?;
+        }
         Ok(())
     }
 
@@ -70,17 +90,17 @@ impl<'a> Watcher<'a> {
             }
             Ok(()) if self.steps_done == self.run.steps_done() => self.finish(trainer),
             // This replica is sound, and has taken no part of the step that failed.
-            Err(error) if trainer.team.replicas.has_lost_one() => {
+            Err(error) if trainer.process_group.replicas.has_lost_one() => {
                 self.saver.save_state("", trainer, self.steps_done).and(Err(error))
             }
             other => other,
         };
         let result = result.map_err(|error| self.saver.with_last_good_files(error));
-        let written = self.report.end(match &result {
+        let written = self.send(Event::Ended(&match &result {
             Ok(()) => Ending::Finished,
             Err(Error::Interrupted(_)) => Ending::Interrupted,
             Err(error) => Ending::Failed(error.to_string()),
-        });
+        }));
         written.unwrap_or_else(|error| self.progress.warn(&error.to_string()));
         let report = Some(self.report.page()).filter(|page| page.is_file()).map(|page| page.display().to_string());
         result.map(|()| Outcome { report, ..self.outcome })
@@ -92,64 +112,71 @@ impl<'a> Watcher<'a> {
         Ok(())
     }
 
-    fn name_best(&mut self, best: Best) {
-        self.outcome.best = Some((&best).into());
-        self.report.set_best(best);
+    fn name_best(&mut self, best: &Best) -> Result<()> {
+        self.outcome.best = Some(best.into());
+        self.send(Event::Best(best))
     }
 
     fn validate(&mut self, step: usize, trainer: &Trainer) -> Result<Option<Validation>> {
-        let (run, aside) = (self.run, Aside::new(self.progress));
+        let run = self.run;
+        let aside = Aside::new(self.progress);
         let validate = || validation::validate(run, trainer, self.latents, &aside);
         let validation = trainer.as_saved(run.plan.output.precision.into(), validate)??;
         let loss = validation.loss;
         if !loss.is_finite() {
-            self.warn(&format!("The validation loss at step {step} is not finite, and is left out."));
+            self.send(Event::Warning(&format!("The validation loss at step {step} is not finite, and is left out.")))?;
             return Ok(None);
         }
         if self.outcome.best.as_ref().is_none_or(|best| loss < best.validation_loss) {
             let best = self.saver.save_best(trainer, step, loss)?;
-            self.name_best(best);
+            self.name_best(&best)?;
         }
         Ok(Some(validation))
     }
 
     /// A sample that fails is only a warning.
-    fn draw(&mut self, step: usize, trainer: &Trainer) -> Result<()> {
-        let (run, progress, aside) = (self.run, self.progress, Aside::new(self.progress));
+    fn generate(&mut self, step: usize, trainer: &Trainer) -> Result<()> {
+        let run = self.run;
+        let progress = self.progress;
+        let aside = Aside::new(self.progress);
         if run.previews.is_empty() {
             return Ok(());
         }
-        let loader = Loader::new(&run.device, run.policy).in_bands(run.preview_bands);
-        aside.begin("drawing samples", Some(run.previews.iter().map(|request| request.steps).sum()));
+        let loader = Loader::new(&run.device, run.policy).in_tiles(run.memory.preview_tiles);
+        aside.begin("sampling", Some(run.previews.iter().map(|request| request.steps).sum()));
         trainer.as_saved(run.plan.output.precision.into(), || {
-            for (index, request) in run.previews.iter().enumerate().take_while(|_| !progress.should_stop()) {
-                let drawn = previews::draw(trainer, &*run.checkpoint.family, &loader, request, &aside);
-                match drawn.and_then(|picture| self.report.add_sample(step, index, &picture)) {
-                    Ok(file) => self.outcome.samples.push(file.display().to_string()),
-                    Err(error) => {
-                        self.warn(&format!("Sample {index} of step {step} failed, and training goes on: {error}"))
-                    }
+            for (prompt, request) in run.previews.iter().enumerate() {
+                self.commands.receive(progress);
+                if self.commands.has(Command::Stop) {
+                    break;
                 }
+                let path = self.report.sample_path(step, prompt);
+                let generated = previews::generate(trainer, &*run.checkpoint.family, &loader, request, &aside);
                 run.device.recover();
+                if let Err(error) = generated.and_then(|image| save_png(&image, &path)) {
+                    self.send(Event::Warning(&format!(
+                        "Sample {prompt} of step {step} failed, and training goes on: {error}"
+                    )))?;
+                    continue;
+                }
+                self.outcome.samples.push(path.display().to_string());
+                self.send(Event::Sample { step, prompt, path: &path })?;
             }
-        })
-    }
-
-    fn warn(&mut self, text: &str) {
-        self.progress.warn(text);
-        self.report.warn(text);
+            Ok(())
+        })?
     }
 }
 
 fn about(run: &Run) -> About {
-    let (summary, plan) = (run.summary(), &run.plan);
+    let summary = run.summary();
+    let plan = &run.plan;
     let prompts = run.previews.iter();
     About {
         folder: plan.output.folder.clone(),
         name: plan.output.name.clone(),
         steps: summary.steps,
         steps_done: summary.steps_done,
-        facts: summary.facts(),
+        overview: summary.overview(),
         buckets: summary.buckets.iter().map(|bucket| (bucket.width, bucket.height, bucket.images)).collect(),
         prompts: prompts
             .map(|request| Prompt {

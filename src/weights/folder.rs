@@ -1,8 +1,7 @@
 //! A diffusers folder: a subfolder for each component, with its config and its weights.
 
-use std::collections::BTreeMap;
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use serde::de::DeserializeOwned;
 
@@ -14,17 +13,6 @@ pub const INDEX: &str = "model_index.json";
 pub const CONFIG: &str = "config.json";
 /// Where diffusers saves the weights of one network.
 pub const NETWORK_FILE: &str = "diffusion_pytorch_model.safetensors";
-
-pub struct Folder {
-    pub path: PathBuf,
-    /// Those of a stand-in, which is on no disk and has no tokenizers.
-    networks: Option<BTreeMap<String, Network>>,
-}
-
-pub struct Network {
-    pub config: serde_json::Value,
-    pub weights: Weights,
-}
 
 pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
     let bytes = fs::read(path).map_err(|cause| Error::unreadable(path, cause))?;
@@ -62,58 +50,6 @@ fn split_shard(name: &str) -> (String, usize) {
     split.unwrap_or_else(|| (name.to_owned(), 1))
 }
 
-impl Folder {
-    pub(super) fn open(path: PathBuf) -> Result<Self> {
-        if path.join(INDEX).is_file() {
-            return Ok(Self { path, networks: None });
-        }
-        Err(Error::input(format!(
-            "{} is not a diffusers folder: it has no {INDEX}. Give that file's folder, or a .safetensors file.",
-            path.display()
-        )))
-    }
-
-    pub fn in_memory(name: &str, networks: BTreeMap<String, Network>) -> Self {
-        Self { path: name.into(), networks: Some(networks) }
-    }
-
-    pub fn is_in_memory(&self) -> bool {
-        self.networks.is_some()
-    }
-
-    /// Of a folder in memory.
-    pub fn network(&self, component: &str) -> Option<&Network> {
-        self.networks.as_ref()?.get(component)
-    }
-
-    /// In memory, every file but a network's config holds the defaults.
-    pub fn json<T: DeserializeOwned>(&self, file: &str) -> Result<T> {
-        if !self.is_in_memory() {
-            return read_json(&self.path.join(file));
-        }
-        let network = file.split_once('/').and_then(|(component, _)| self.network(component));
-        let value = network.map_or_else(|| serde_json::json!({}), |network| network.config.clone());
-        T::deserialize(value).map_err(|cause| Error::Run(format!("{} lacks {file}: {cause}.", self.path.display())))
-    }
-
-    pub fn index<T: DeserializeOwned>(&self) -> Result<T> {
-        self.json(INDEX)
-    }
-
-    /// The tensors of `components`, each named `COMPONENT.NAME`.
-    pub fn weights(&self, components: &[&str]) -> Result<Weights> {
-        let mut all = Weights { origin: self.path.display().to_string(), ..Weights::default() };
-        for component in components {
-            let own = match self.network(component) {
-                Some(network) => network.weights.clone(),
-                None => component_weights(&self.path.join(component))?,
-            };
-            all.tensors.extend(own.renamed(|name| Some(format!("{component}.{name}"))).tensors);
-        }
-        Ok(all)
-    }
-}
-
 fn names_in(folder: &Path) -> Result<Vec<String>> {
     let entries = fs::read_dir(folder).map_err(|cause| Error::unreadable(folder, cause))?;
     let names = entries.flatten().map(|entry| entry.file_name().to_string_lossy().into_owned());
@@ -127,10 +63,11 @@ pub(super) fn all_weights(path: &Path) -> Result<Weights> {
     let refusal = |what: &str| Err(Error::input(format!("{} {what}.", path.display())));
     match names.iter().filter(|name| name.ends_with(".safetensors")).collect::<Vec<_>>()[..] {
         _ if has(INDEX) => {
-            let (folder, is_network) = (Folder { path: path.to_owned(), networks: None }, |name: &&String| {
-                path.join(name).join(CONFIG).is_file()
-            });
-            folder.weights(&names.iter().filter(is_network).map(String::as_str).collect::<Vec<_>>())
+            let mut all = Weights { origin: path.display().to_string(), ..Weights::default() };
+            for name in names.iter().filter(|name| path.join(name).join(CONFIG).is_file()) {
+                all = all.joined([&component_weights(&path.join(name))?.renamed(|own| Some(format!("{name}.{own}")))]);
+            }
+            Ok(all)
         }
         _ if has(CONFIG) => component_weights(path),
         _ if has("optimizer.bin") => refusal(
@@ -142,7 +79,17 @@ pub(super) fn all_weights(path: &Path) -> Result<Weights> {
     }
 }
 
-pub(super) fn component_weights(folder: &Path) -> Result<Weights> {
+/// A component's folder or its file. One shard stands for all in its folder.
+pub fn open_component(path: &Path) -> Result<Weights> {
+    let is_shard = split_shard(&path.file_name().unwrap_or_default().to_string_lossy()).1 > 1;
+    match path.parent() {
+        _ if path.is_dir() => component_weights(path),
+        Some(folder) if is_shard => component_weights(&folder.join(".")),
+        _ => Weights::open(path),
+    }
+}
+
+pub fn component_weights(folder: &Path) -> Result<Weights> {
     let names = names_in(folder)?;
     let files = weight_files(&names.iter().map(String::as_str).collect::<Vec<_>>(), ["", ".fp16"]);
     let expected = files.first().map_or(1, |file| split_shard(file).1);
@@ -155,7 +102,7 @@ pub(super) fn component_weights(folder: &Path) -> Result<Weights> {
     }
     let mut all = Weights { origin: folder.display().to_string(), ..Weights::default() };
     for file in files {
-        all.tensors.extend(Weights::open(&folder.join(file))?.tensors);
+        all = all.joined([&Weights::open(&folder.join(file))?]);
     }
     Ok(all)
 }

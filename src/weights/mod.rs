@@ -17,10 +17,11 @@ use std::str::FromStr;
 use std::sync::Arc;
 
 use memmap2::Mmap;
+use rayon::prelude::*;
 use safetensors::{SafeTensorError, SafeTensors};
 use sha2::{Digest, Sha256};
 
-pub use folder::{CONFIG, Folder, NETWORK_FILE, Network, config_of, read_json};
+pub use folder::{CONFIG, INDEX, NETWORK_FILE, component_weights, config_of, open_component, read_json};
 pub use fp8::E4M3;
 pub use hub::HubDataset;
 pub use key_map::KeyMap;
@@ -30,12 +31,7 @@ pub use write::{Export, HASH_KEY, Outline, Saved, write_atomically};
 
 use crate::error::{Error, Result};
 use crate::progress::Progress;
-
-/// A model on the disk.
-pub enum Location {
-    File(PathBuf),
-    Folder(Folder),
-}
+use crate::stamp::stamp;
 
 /// The path of a model, or of one of its parts, which is downloaded if it is a Hub id.
 pub fn find(model: &Path, progress: &dyn Progress) -> Result<PathBuf> {
@@ -49,21 +45,6 @@ pub fn find(model: &Path, progress: &dyn Progress) -> Result<PathBuf> {
     }
 }
 
-/// Finds a model by its path or its Hub id, and downloads it if need be.
-pub fn locate(model: &Path, progress: &dyn Progress) -> Result<Location> {
-    let path = find(model, progress)?;
-    Ok(if path.is_dir() { Location::Folder(Folder::open(path)?) } else { Location::File(path) })
-}
-
-/// The weights of one part of a model: from a file, from the part's own folder, or from a whole model's.
-pub fn component(source: &Path, name: &str, progress: &dyn Progress) -> Result<Weights> {
-    let path = find(source, progress)?;
-    match [path.join(name), path.clone()].into_iter().find(|folder| folder.is_dir()) {
-        Some(folder) => folder::component_weights(&folder),
-        None => Weights::open(&path),
-    }
-}
-
 /// Named tensors whose values have not been read.
 #[derive(Clone, Default)]
 pub struct Weights {
@@ -71,6 +52,8 @@ pub struct Weights {
     pub origin: String,
     pub tensors: BTreeMap<String, Stored>,
     pub metadata: HashMap<String, String>,
+    /// The `stamp` of each of their files.
+    pub stamps: Vec<Option<String>>,
 }
 
 impl Weights {
@@ -84,11 +67,12 @@ impl Weights {
             (name, Stored::mapped(map.clone(), 8 + length + info.data_offsets.0, info.dtype, info.shape.clone()))
         });
         let mut tensors = tensors.collect();
-        fp8::fold_scales(&mut tensors);
+        stored::fold_fp8_scales(&mut tensors);
         Ok(Self {
             origin: path.display().to_string(),
             tensors,
             metadata: header.metadata().clone().unwrap_or_default(),
+            stamps: vec![stamp(path)],
         })
     }
 
@@ -112,7 +96,7 @@ impl Weights {
             let is_gain = ["weight", "scale", "gamma", "running_var"].iter().any(|ending| name.ends_with(ending));
             (name, Stored::random(index, shape, is_gain))
         });
-        Self { origin: origin.to_owned(), tensors: tensors.collect(), metadata: HashMap::new() }
+        Self { origin: origin.to_owned(), tensors: tensors.collect(), ..Self::default() }
     }
 
     pub fn get(&self, name: &str) -> Result<&Stored> {
@@ -141,8 +125,38 @@ impl Weights {
         Self { tensors: tensors.collect(), ..self }
     }
 
-    /// A figure that tensor shapes do not tell, if the header's metadata gives it.
-    pub fn figure<T: FromStr + PartialOrd + Default>(&self, name: &str) -> Result<Option<T>> {
+    /// The tensors under `prefix`, by the rest of their names.
+    pub fn without_prefix(&self, prefix: &str) -> Self {
+        let tensors = self.under(prefix).map(|(name, stored)| (name[prefix.len()..].to_owned(), stored.clone()));
+        Self {
+            origin: self.origin.clone(),
+            tensors: tensors.collect(),
+            metadata: self.metadata.clone(),
+            stamps: self.stamps.clone(),
+        }
+    }
+
+    pub fn joined<'a>(mut self, others: impl IntoIterator<Item = &'a Self>) -> Self {
+        for other in others {
+            self.tensors.extend(other.tensors.clone());
+            self.stamps.extend(other.stamps.clone());
+        }
+        self
+    }
+
+    /// It reads every value.
+    pub fn content_hash(&self) -> String {
+        let of_tensor = |(name, stored): (&String, &Stored)| {
+            let outline = format!("{name} {:?} {} {:?}", stored.shape, stored.dtype_name(), stored.scale);
+            let hash = Sha256::new_with_prefix(outline).chain_update(stored.bytes()).finalize();
+            stored.release();
+            hash.to_vec()
+        };
+        format!("{:x}", Sha256::digest(self.tensors.par_iter().map(of_tensor).collect::<Vec<_>>().concat()))
+    }
+
+    /// A number that tensor shapes do not tell, if the header's metadata gives it.
+    pub fn number<T: FromStr + PartialOrd + Default>(&self, name: &str) -> Result<Option<T>> {
         let parse = |text: &String| {
             let value = text.parse().ok().filter(|value| *value > T::default());
             value

@@ -93,7 +93,8 @@ impl Repository {
         if let Some(path) = self.cached.get(file) {
             return Ok(path);
         }
-        let (remote, mut pauses) = (self.remote()?, PAUSES.iter().filter(|_| self.is_reachable.get()));
+        let remote = self.remote()?;
+        let mut pauses = PAUSES.iter().filter(|_| self.is_reachable.get());
         loop {
             let size = Cell::new(None);
             let downloaded = remote.download_with_progress(file, Megabytes { progress, size: &size, bytes: 0 });

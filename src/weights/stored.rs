@@ -1,5 +1,6 @@
 //! One tensor in a mapped file, or a random stand-in for one.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -224,7 +225,8 @@ impl Stored {
         if !self.by_columns {
             return self.read_as_stored(first, values);
         }
-        let (rows, columns) = (self.shape[0], self.shape[1]);
+        let rows = self.shape[0];
+        let columns = self.shape[1];
         for (index, value) in (first..).zip(values.chunks_mut(1)) {
             self.read_as_stored(index % columns * rows + index / columns, value);
         }
@@ -240,7 +242,8 @@ impl Stored {
         match self.source {
             Source::Mapped { ref map, start } if self.is_fp8() => {
                 let levels = self.levels();
-                let (bytes, scale) = (&map[start + first..][..values.len()], self.scale.unwrap_or(f32::NAN));
+                let bytes = &map[start + first..][..values.len()];
+                let scale = self.scale.unwrap_or(f32::NAN);
                 values.iter_mut().zip(bytes).for_each(|(value, &byte)| *value = levels[usize::from(byte)] * scale);
             }
             Source::Mapped { ref map, start } => {
@@ -257,7 +260,8 @@ impl Stored {
             Source::Stacked(ref parts) => {
                 let mut start = 0;
                 for part in parts.iter() {
-                    let (from, to) = (first.max(start), (first + values.len()).min(start + part.count()));
+                    let from = first.max(start);
+                    let to = (first + values.len()).min(start + part.count());
                     if from < to {
                         part.read(from - start, &mut values[from - first..to - first]);
                     }
@@ -267,7 +271,8 @@ impl Stored {
             Source::Picked { ref whole, run, ref pick } => {
                 let mut done = 0;
                 while done < values.len() {
-                    let (place, within) = ((first + done) / run, (first + done) % run);
+                    let place = (first + done) / run;
+                    let within = (first + done) % run;
                     let count = (run - within).min(values.len() - done);
                     whole.read(pick(place) * run + within, &mut values[done..done + count]);
                     done += count;
@@ -349,9 +354,25 @@ impl Stored {
             // The system maps the pages around each one that is read, so take the neighbours too.
             const AROUND: usize = 2 << 20;
             let range = self.byte_range(*start);
-            let (first, end) = (range.start.saturating_sub(AROUND), (range.end + AROUND).min(map.len()));
+            let first = range.start.saturating_sub(AROUND);
+            let end = (range.end + AROUND).min(map.len());
             // SAFETY: the map is read-only and backed by its file, so a later read finds the same bytes.
             let _ = unsafe { map.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, first, end - first) };
         }
     }
+}
+
+/// ComfyUI's "scaled" files hold a factor beside each fp8 weight. It becomes part of that weight, and what
+/// concerns fp8 activations is dropped.
+pub(super) fn fold_fp8_scales(tensors: &mut BTreeMap<String, Stored>) {
+    let layers = tensors.iter().filter(|(_, stored)| stored.is_fp8());
+    let layers: Vec<_> = layers.filter_map(|(name, _)| name.strip_suffix("weight").map(str::to_owned)).collect();
+    for layer in &layers {
+        let [old, new, ..] = ["scale_weight", "weight_scale", "scale_input", "input_scale", "comfy_quant"]
+            .map(|ending| tensors.remove(&format!("{layer}{ending}")));
+        if let Some((scale, weight)) = old.or(new).zip(tensors.get_mut(&format!("{layer}weight"))) {
+            weight.scale = scale.scalar();
+        }
+    }
+    tensors.retain(|name, _| name.rsplit('.').next() != Some("scaled_fp8"));
 }

@@ -79,7 +79,8 @@ impl<'a> Export<'a> {
         // Windows replaces no file that another program holds, and this one may be the work of hours.
         file.disable_cleanup(true);
         fs::rename(&file, path).map_err(|cause| {
-            let (path, kept) = (path.display(), file.display());
+            let path = path.display();
+            let kept = file.display();
             Error::Run(format!(
                 "{path} cannot be replaced: {cause}. Close any program that uses it, and rename {kept} to it."
             ))
@@ -115,7 +116,9 @@ impl<'a> Export<'a> {
             if are_numbers && !values.iter().all(|value| value.is_finite()) {
                 return Err(Error::Run(format!("{name} is not finite in {dtype}, so nothing was saved.")));
             }
-            hash.iter_mut().for_each(|hash| hash.update(&*bytes));
+            if let Some(hash) = &mut hash {
+                hash.update(&*bytes);
+            }
             out.write_all(bytes).map_err(&failure)?;
         }
         let header = header(hash)?;

@@ -5,11 +5,11 @@ use std::fs;
 use nalgebra::DMatrix;
 use serde_json::{Value, json};
 
-use crate::sample::{DRAW, assert_draws};
+use crate::sample::{SAMPLE, assert_samples};
 use crate::support::*;
 
 const LOCON: &str = "--learning_rate 0.02 --network_alpha 3 --network_args conv_dim=3 conv_alpha=2";
-/// At a rate too small to move anything, a step's loss is that of the adapter that the run starts from.
+/// At a learning rate too small to move anything, a step's loss is that of the adapter that the run starts from.
 const IDLE: &str = "--learning_rate 1e-30 --output_name idle";
 
 fn losses(studio: &Studio, name: &str) -> Vec<f64> {
@@ -25,7 +25,7 @@ fn hollow(studio: &Studio, name: &str, tensors: &str, metadata: Value) {
 }
 
 #[test]
-fn diffusers_layout_draws_and_goes_on_as_kohyas() {
+fn diffusers_layout_generates_and_goes_on_as_kohyas() {
     let studio = Studio::new();
     for model in ["sdxl.safetensors", "sd15.safetensors"] {
         studio.write("model.safetensors", fs::read(fixture(model)).unwrap());
@@ -40,7 +40,7 @@ fn diffusers_layout_draws_and_goes_on_as_kohyas() {
 
         for name in ["kohya", "diffusers"] {
             let flags = format!("--model model.safetensors --adapter out/{name}.safetensors --out {name}.png");
-            studio.run(&format!("{DRAW} --backend cpu {flags}")).ok();
+            studio.run(&format!("{SAMPLE} --backend cpu {flags}")).ok();
         }
         assert!(psnr(&studio.path("kohya.png"), &studio.path("diffusers.png")) > 60.0);
 
@@ -67,14 +67,14 @@ fn the_names_and_the_alpha_of_diffusers_scripts_are_read() {
     let settings = json!({"unet.lora_alpha": 12, "text_encoder.lora_alpha": 12, "text_encoder_2.lora_alpha": 12});
     file.metadata = [("lora_adapter_metadata".to_owned(), settings.to_string())].into();
     file.write(&studio.path("theirs.safetensors"));
-    assert_draws(&studio, "--model model.safetensors --adapter theirs.safetensors:0.5", "adapted.png");
+    assert_samples(&studio, "--model model.safetensors --adapter theirs.safetensors:0.5", "adapted.png");
     assert_eq!(inspect(&studio, "theirs.safetensors")["alphas"], json!([12.0]));
-    studio.run("extract theirs.safetensors --rank 6 --out cut.safetensors").ok();
-    assert_draws(&studio, "--model model.safetensors --adapter cut.safetensors:0.5", "adapted.png");
+    studio.run("extract theirs.safetensors --rank 6 --out resized.safetensors").ok();
+    assert_samples(&studio, "--model model.safetensors --adapter resized.safetensors:0.5", "adapted.png");
 }
 
 #[test]
-fn other_kinds_are_named_and_neither_saved_for_diffusers_nor_cut() {
+fn other_kinds_are_named_and_neither_saved_for_diffusers_nor_resized() {
     let studio = Studio::new();
     for (arguments, kind) in
         [("algo=loha", "LoHa"), ("algo=lokr", "LoKr"), ("dora_wd=True", "DoRA"), ("use_tucker=True", "Tucker LoCon")]
@@ -85,15 +85,16 @@ fn other_kinds_are_named_and_neither_saved_for_diffusers_nor_cut() {
             .refuses(&["adapter_layout = \"kohya\""]);
         studio.train(&flags);
         assert_eq!(inspect(&studio, "out/last.safetensors")["kind"], kind);
-        studio.run("extract out/last.safetensors --rank 2 --out cut.safetensors").refuses(&[kind, "plain LoRA"]);
+        studio.run("extract out/last.safetensors --rank 2 --out resized.safetensors").refuses(&[kind, "plain LoRA"]);
     }
-    assert!(!studio.path("cut.safetensors").exists());
+    assert!(!studio.path("resized.safetensors").exists());
 }
 
 #[test]
 fn an_adapter_for_another_family_says_which() {
     let studio = Studio::new();
-    let draw = |file: &str| studio.run(&format!("{DRAW} --backend cpu --model model.safetensors --adapter {file}"));
+    let generate =
+        |file: &str| studio.run(&format!("{SAMPLE} --backend cpu --model model.safetensors --adapter {file}"));
     let unet = "lora_unet_down_blocks_1_attentions_0_transformer_blocks_0_attn2_to_k";
     for (family, module, inputs, metadata) in [
         ("SD 1.5", unet, 768, json!({})),
@@ -111,31 +112,33 @@ fn an_adapter_for_another_family_says_which() {
     ] {
         let tensors = format!("{module}.lora_down.weight 4x{inputs},{module}.lora_up.weight 640x4");
         hollow(&studio, "other.safetensors", &tensors, metadata);
-        draw("other.safetensors").refuses(&[&format!("other.safetensors is for {family}, but the model is SDXL")]);
+        generate("other.safetensors").refuses(&[&format!("other.safetensors is for {family}, but the model is SDXL")]);
         assert_eq!(inspect(&studio, "other.safetensors")["family"], family);
     }
     for name in ["lora.safetensors", "sd15.safetensors", "sd15-lora.safetensors"] {
         studio.write(name, fs::read(fixture(name)).unwrap());
     }
-    draw("sd15-lora.safetensors").refuses(&["is for SD 1.5"]);
-    draw("sd15.safetensors").refuses(&["is no adapter"]);
+    generate("sd15-lora.safetensors").refuses(&["is for SD 1.5"]);
+    generate("sd15.safetensors").refuses(&["is no adapter"]);
     studio
         .run("train run.toml --pretrained_model_name_or_path sd15.safetensors --network_weights lora.safetensors")
         .refuses(&["is for SDXL, but the model is SD 1.5"]);
 }
 
 #[test]
-fn a_cut_of_a_dylora_computes_what_training_at_that_rank_computed() {
+fn a_truncated_dylora_computes_what_training_at_that_rank_computed() {
     let studio = Studio::new();
     for layout in ["kohya", "diffusers"] {
         let network = "--network_module networks.dylora --network_dim 8 --network_args conv_dim=3 unit=1";
         let course = "--max_train_steps 6 --save_every_n_steps 1 --learning_rate 0.02 --network_alpha 5";
         studio.train(&format!("{network} {course} --adapter_layout {layout}"));
-        let (ranks, trained) = (studio.metric("out/last.metrics.jsonl", "rank"), losses(&studio, "last"));
+        let ranks = studio.metric("out/last.metrics.jsonl", "rank");
+        let trained = losses(&studio, "last");
         let cuts: Vec<_> = (2..6).filter(|&done| ranks[done] < 8.0).collect();
         assert!(cuts.len() > 1, "this seed must draw low ranks");
         for done in cuts {
-            let (file, rank) = (format!("out/last-step{done:08}.safetensors"), ranks[done]);
+            let file = format!("out/last-step{done:08}.safetensors");
+            let rank = ranks[done];
             let miss = |adapter: &str| {
                 studio.train(&format!(
                     "--max_train_steps {} --network_weights {adapter} --dim_from_weights {IDLE}",
@@ -143,9 +146,13 @@ fn a_cut_of_a_dylora_computes_what_training_at_that_rank_computed() {
                 ));
                 (losses(&studio, "idle")[done] / trained[done] - 1.0).abs()
             };
-            let result = studio.run(&format!("extract {file} --rank {rank} --out cut.safetensors --json")).json();
-            let (cut, whole) = (miss("cut.safetensors"), miss(&file));
-            assert!(result["method"] == "exact" && cut < 1e-6 && whole > 1e-4, "{layout} at {rank}: {cut} and {whole}");
+            let result = studio.run(&format!("extract {file} --rank {rank} --out resized.safetensors --json")).json();
+            let resize = miss("resized.safetensors");
+            let whole = miss(&file);
+            assert!(
+                result["method"] == "exact" && resize < 1e-6 && whole > 1e-4,
+                "{layout} at {rank}: {resize} and {whole}"
+            );
         }
 
         // Convolutions keep 3 components at rank 6, and 2 at rank 5.
@@ -174,16 +181,18 @@ fn change(file: &Tensors, module: &str) -> DMatrix<f64> {
 }
 
 #[test]
-fn another_lora_is_cut_to_its_strongest_directions() {
+fn another_lora_is_resized_to_its_strongest_directions() {
     let studio = Studio::new();
     // The last convolution has only four outputs, which is less than the rank that is kept.
     studio.write("model.safetensors", fs::read(fixture("sd15.safetensors")).unwrap());
     let whole = studio.train("--learning_rate 0.02 --max_train_steps 4 --network_module lycoris.kohya --network_dim 8");
-    let result = studio.run("extract out/last.safetensors --rank 5 --out cut.safetensors --json").json();
-    let (cut, mut sums) = (Tensors::read(&studio.path("cut.safetensors")), [0.0; 2]);
+    let result = studio.run("extract out/last.safetensors --rank 5 --out resized.safetensors --json").json();
+    let resize = Tensors::read(&studio.path("resized.safetensors"));
+    let mut sums = [0.0; 2];
     for module in whole.tensors.keys().filter_map(|name| name.strip_suffix(".alpha")) {
-        let (before, after) = (change(&whole, module), change(&cut, module));
-        assert_eq!(cut.tensors[&format!("{module}.lora_down.weight")].shape[0], 5);
+        let before = change(&whole, module);
+        let after = change(&resize, module);
+        assert_eq!(resize.tensors[&format!("{module}.lora_down.weight")].shape[0], 5);
         // No matrix of rank 5 misses by less than the values after the fifth.
         let least_miss: f64 = before.singular_values().iter().skip(5).map(|value| value * value).sum();
         assert!(((&after - &before).norm_squared() - least_miss).abs() <= 1e-6 * before.norm_squared(), "{module}");
@@ -203,24 +212,24 @@ fn extract_refuses_what_it_cannot_do_and_keeps_the_input() {
         ("lora.safetensors --rank 2 --out img/../lora.safetensors", ["--out", "the adapter itself"]),
         ("lora.safetensors --rank 2 --out new/../lora.safetensors", ["--out", "the adapter itself"]),
         ("lora.safetensors --rank 2 --out img", ["--out", ".safetensors"]),
-        ("lora.safetensors --rank 7 --out cut.safetensors", ["--rank", "rank 6"]),
-        ("lora.safetensors --rank 0 --out cut.safetensors", ["--rank", "0"]),
-        ("model.safetensors --rank 2 --out cut.safetensors", ["model.safetensors", "no adapter"]),
-        ("missing --rank 2 --out cut.safetensors", ["missing", "cannot be read"]),
+        ("lora.safetensors --rank 7 --out resized.safetensors", ["--rank", "rank 6"]),
+        ("lora.safetensors --rank 0 --out resized.safetensors", ["--rank", "0"]),
+        ("model.safetensors --rank 2 --out resized.safetensors", ["model.safetensors", "no adapter"]),
+        ("missing --rank 2 --out resized.safetensors", ["missing", "cannot be read"]),
     ] {
         studio.run(&format!("extract {line}")).refuses(&parts);
     }
     assert!(fs::read(studio.path("lora.safetensors")).unwrap() == original);
     let name = "lora_te1_text_model_encoder_layers_0_mlp_fc1.lora_up.weight";
     Tensors::edit(&studio.path("lora.safetensors"), |file| file.tensors.get_mut(name).unwrap().bytes.fill(0xff));
-    studio.run("extract lora.safetensors --rank 2 --out cut.safetensors").refuses(&[name, "not finite"]);
+    studio.run("extract lora.safetensors --rank 2 --out resized.safetensors").refuses(&[name, "not finite"]);
 
     studio.train("--network_module networks.dylora --network_args unit=2");
-    studio.run("extract out/last.safetensors --rank 3 --out cut.safetensors").exits(0, &["multiples of 2"]);
+    studio.run("extract out/last.safetensors --rank 3 --out resized.safetensors").exits(0, &["multiples of 2"]);
     // kohya's DyLoRA has no rank that was trained alone.
     Tensors::edit(&studio.path("out/last.safetensors"), |file| file.metadata.retain(|key, _| key.starts_with("ss_")));
     assert_eq!(
-        studio.run("extract out/last.safetensors --rank 2 --out cut.safetensors --json").json()["method"],
+        studio.run("extract out/last.safetensors --rank 2 --out resized.safetensors --json").json()["method"],
         "svd"
     );
 }

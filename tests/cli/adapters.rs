@@ -1,11 +1,11 @@
-//! The kinds of adapter, their layers and rates, and going on from a file.
+//! The kinds of adapter, their layers and learning rates, and going on from a file.
 
 use std::collections::BTreeSet;
 use std::fs;
 
 use serde_json::Value;
 
-use crate::sample::{DRAW, assert_draws};
+use crate::sample::{SAMPLE, assert_samples};
 use crate::support::*;
 
 const LYCORIS: &str = "--network_module lycoris.kohya --network_dim 2 --network_args";
@@ -36,17 +36,17 @@ on_each_backend! {
         }
     }
 
-    fn sd15_draws_diffusers_pictures(backend) {
+    fn sd15_generates_diffusers_images(backend) {
         let studio = sd15_studio();
         studio.copy_folder(&fixture("sd15"), "folder");
         studio.write("lora.safetensors", fs::read(fixture("sd15-lora.safetensors")).unwrap());
-        assert_draws(&studio, &format!("--backend {backend} --model folder"), "sd15-base.png");
-        assert_draws(&studio, &format!("--backend {backend} --model model.safetensors --adapter lora.safetensors"), "sd15-adapted.png");
+        assert_samples(&studio, &format!("--backend {backend} --model folder"), "sd15-base.png");
+        assert_samples(&studio, &format!("--backend {backend} --model model.safetensors --adapter lora.safetensors"), "sd15-adapted.png");
     }
 }
 
 #[test]
-fn a_saved_adapter_goes_on_as_it_was_and_draws() {
+fn a_saved_adapter_goes_on_as_it_was_and_generates() {
     let studio = Studio::new();
     for kind in KINDS.into_iter().chain(["algo=lokr decompose_both=True factor=4 dora_wd=True use_cp=True"]) {
         let flags = format!("--learning_rate 0.02 {LYCORIS} {kind}");
@@ -54,17 +54,17 @@ fn a_saved_adapter_goes_on_as_it_was_and_draws() {
         let third_loss = studio.metric("out/last.metrics.jsonl", "loss")[2];
         let first = studio.train(&format!("--output_name first {flags}"));
 
-        // At a rate too small to move anything, the third step sees what two steps had made.
+        // At a learning rate too small to move anything, the third step sees what two steps had made.
         let again = studio.train(
             "--max_train_steps 3 --learning_rate 1e-30 --network_weights out/first.safetensors --dim_from_weights",
         );
         assert_eq!(studio.metric("out/last.metrics.jsonl", "loss")[2], third_loss, "{kind}");
         assert!(relative_error(&again.values(""), &first.values("")) < 1e-7, "{kind}");
 
-        let draw = format!("{DRAW} --backend cpu --model model.safetensors --adapter out/first.safetensors");
-        studio.run(&draw).ok();
-        assert!(psnr(&studio.path("drawn.png"), &fixture("base.png")) < 40.0, "{kind}");
-        assert_draws(&studio, "--model model.safetensors --adapter out/first.safetensors:0", "base.png");
+        let generate = format!("{SAMPLE} --backend cpu --model model.safetensors --adapter out/first.safetensors");
+        studio.run(&generate).ok();
+        assert!(psnr(&studio.path("sampled.png"), &fixture("base.png")) < 40.0, "{kind}");
+        assert_samples(&studio, "--model model.safetensors --adapter out/first.safetensors:0", "base.png");
     }
     studio
         .run("train run.toml --network_weights out/first.safetensors")
@@ -97,11 +97,11 @@ fn presets_adapt_the_layers_that_kohya_and_lycoris_adapt() {
 }
 
 #[test]
-fn lora_plus_and_block_weights_multiply_the_rate() {
+fn lora_plus_and_block_weights_multiply_the_learning_rate() {
     let studio = Studio::new();
     let arguments = "loraplus_lr_ratio=4 loraplus_text_encoder_lr_ratio=2 down_lr_weight=1,1,1,1,0.5,0 mid_lr_weight=1,0.25 up_lr_weight=linear+0.5";
     let adapter = studio.train(&format!("--max_train_steps 1 --network_args {}", arguments.replace('+', "%2B")));
-    // Adam's first step moves each value by its rate, which here is 0.001 before the factors.
+    // Adam's first step moves each value by its learning rate, which here is 0.001 before the factors.
     let factor = |part: &str| {
         let ups = adapter.tensors.iter().filter(|(name, _)| name.contains(part) && name.contains("lora_up"));
         ups.flat_map(|(_, tensor)| tensor.values()).reduce(f32::max).map(|step| (step * 1e5).round() / 100.0)
@@ -119,7 +119,7 @@ fn lora_plus_and_block_weights_multiply_the_rate() {
 }
 
 #[test]
-fn dropout_changes_training_and_recompute_draws_the_same() {
+fn dropout_changes_training_and_recompute_drops_the_same() {
     let studio = Studio::new();
     for (kind, dropout) in [
         ("locon", "dropout"),

@@ -103,7 +103,7 @@ fn flags_may_be_written_in_many_ways() {
 #[test]
 fn every_bad_file_is_listed_at_once() {
     let studio = Studio::new();
-    studio.picture("img/2_cat/cut.jpg", 200, 200);
+    studio.image("img/2_cat/cut.jpg", 200, 200);
     for name in ["img/2_cat/cut.jpg", "img/2_cat/1.png"] {
         let bytes = fs::read(studio.path(name)).unwrap();
         studio.write(name, &bytes[..bytes.len() * 2 / 3]);
@@ -117,7 +117,7 @@ fn every_bad_file_is_listed_at_once() {
 fn an_empty_dataset_is_refused() {
     let studio = Studio::new();
     studio.write("empty/10_cat/only.txt", "a caption");
-    studio.run("train run.toml --train_data_dir empty").refuses(&["empty", "no pictures"]);
+    studio.run("train run.toml --train_data_dir empty").refuses(&["empty", "no images"]);
     studio.run("train run.toml --train_data_dir gone").refuses(&["gone", "train_data_dir"]);
 }
 
@@ -131,7 +131,7 @@ fn input_past_a_limit_is_refused_unread() {
     };
     let words = [0, 0, 54, 40, 20_000, 20_000, 24 << 16 | 1].map(u32::to_le_bytes);
     hollow("img/2_cat/huge.bmp", &[b"BM", words.as_flattened()].concat());
-    studio.picture("small.jpg", 16, 16);
+    studio.image("small.jpg", 16, 16);
     let mut jpeg = fs::read(studio.path("small.jpg")).unwrap();
     let frame = jpeg.windows(2).position(|marker| marker == [0xff, 0xc0]).unwrap();
     jpeg[frame + 5..frame + 9].fill(0x60);
@@ -152,7 +152,7 @@ fn input_past_a_limit_is_refused_unread() {
 }
 
 #[test]
-fn a_preview_never_replaces_the_pictures() {
+fn a_preview_never_replaces_the_images() {
     let studio = Studio::new();
     studio.run("dataset run.toml --out img/../img/2_cat").refuses(&["--out", "would replace"]);
     studio.run("dataset run.toml --out run.toml").refuses(&["--out", "run.toml"]);

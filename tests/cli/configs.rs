@@ -108,3 +108,17 @@ fn a_gui_preset_trains() {
     studio.write("preset.json", "{\n\"epoch\": 1,\n}");
     studio.run("train preset.json").refuses(&["preset.json", "line 3"]);
 }
+
+#[test]
+fn json_gives_each_problem_with_its_option_and_place() {
+    let studio = Studio::new();
+    studio.write("run.toml", std::fs::read_to_string(studio.path("run.toml")).unwrap() + "max_grad_norm = 'high'");
+    let ran = studio.run("train run.toml --json --rank many").exits(2, &[]);
+    let result: serde_json::Value = serde_json::from_str(&ran.stdout).unwrap();
+    let place_of = |option: &str| {
+        let problem = result["problems"].as_array().unwrap().iter().find(|problem| problem["option"] == option);
+        problem.expect(option)["place"].clone()
+    };
+    assert_eq!(place_of("max_grad_norm"), serde_json::json!({"file": "run.toml", "key": "max_grad_norm"}));
+    assert_eq!(place_of("network_dim"), serde_json::json!({"file": null, "key": "rank"}));
+}

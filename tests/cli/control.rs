@@ -1,4 +1,4 @@
-//! ControlNet and ControlNet-LLLite: training, their files, drawing with them, and what is refused.
+//! ControlNet and ControlNet-LLLite: training, their files, generating with them, and what is refused.
 
 use std::fs;
 
@@ -11,14 +11,14 @@ const WEIGHTS: &str = "diffusion_pytorch_model.safetensors";
 const PAIRS: &str = "--conditioning_data_dir edges --network_dim=";
 const FULL: &str = "--conditioning_data_dir edges --network_dim= --network_module controlnet";
 const LLLITE: &str = "--conditioning_data_dir edges --cond_emb_dim 8";
-const DRAW: &str = "sample --prompt a+photo+of+a+cat --steps 4 --seed 7 --out drawn.png";
+const SAMPLE: &str = "sample --prompt a+photo+of+a+cat --steps 4 --seed 7 --out sampled.png";
 
-/// With the fixtures' control networks in `control`, and a control in `edges` for each picture.
+/// With the fixtures' control networks in `control`, and a control in `edges` for each image.
 fn studio() -> Studio {
     let studio = Studio::new();
     studio.copy_folder(&fixture("control"), "control");
     studio.write("sd15.safetensors", fs::read(fixture("sd15.safetensors")).unwrap());
-    (0..4).for_each(|index| studio.picture(&format!("edges/{index}.png"), 96 + 8 * index, 80));
+    (0..4).for_each(|index| studio.image(&format!("edges/{index}.png"), 96 + 8 * index, 80));
     studio
 }
 
@@ -31,7 +31,7 @@ fn train(studio: &Studio, flags: &str) -> Tensors {
 on_each_backend! {
     fn two_replicas_train_what_a_batch_of_two_trains(backend) {
         let studio = studio();
-        // SGD moves in proportion to the gradient, and these tensors start as zeros. Three pictures leave a batch of one.
+        // SGD moves in proportion to the gradient, and these tensors start as zeros. Three images leave a batch of one.
         let usual = format!("--optimizer_type SGD --learning_rate 0.1 --max_train_samples 3 --max_train_steps 3 --backend {backend}");
         for (kind, moved) in [(FULL, "controlnet_down_blocks"), (&format!("{LLLITE} --network_dropout 0.2"), "up.0.weight")] {
             let [together, alone] = ["--device 0,0", "--train_batch_size 2"].map(|how| train(&studio, &format!("{kind} {usual} {how}")));
@@ -46,7 +46,7 @@ on_each_backend! {
         let studio = studio();
         studio.copy_folder(&fixture("poses/parquet"), "served");
         studio.copy_folder(&fixture("control/sd15"), "served");
-        studio.picture("pose.jpeg", 50, 40);
+        studio.image("pose.jpeg", 50, 40);
         let (address, _requests) = serve(studio.path("served"));
         // Only a prompt file can ask for fewer steps, which spares a software driver minutes.
         studio.write("prompts.txt", "a man standing on a rock --s 2 --cn pose.jpeg");
@@ -65,7 +65,7 @@ on_each_backend! {
         let outcome = Ran::of(studio.command(&command).env("HF_ENDPOINT", &address)).json();
         assert_eq!((&outcome["adapter"], outcome["samples"].as_array().unwrap().len()), (&json!("pose_model"), 3));
         assert!(outcome["wandb_command"].as_str().unwrap().contains("pose_train") && outcome["skipped_steps"].as_u64() < Some(2));
-        assert!(fs::read_to_string(studio.path("pose_model/last.html")).unwrap().contains("The control picture"));
+        assert!(fs::read_to_string(studio.path("pose_model/last.html")).unwrap().contains("The control image"));
         assert_eq!(studio.files("pose_model/last-step00000002"), ["config.json", WEIGHTS]);
 
         let [start, trained] = ["served", "pose_model"].map(|folder| Tensors::read(&studio.path(folder).join(WEIGHTS)));
@@ -84,7 +84,7 @@ on_each_backend! {
 }
 
 #[test]
-fn sample_draws_what_diffusers_and_kohya_draw() {
+fn sample_generates_what_diffusers_and_kohya_generate() {
     let studio = studio();
     for (model, adapter, expected) in [
         ("model", "sdxl", "sdxl"),
@@ -93,8 +93,8 @@ fn sample_draws_what_diffusers_and_kohya_draw() {
         ("model", "lllite.safetensors", "lllite"),
     ] {
         let flags = format!("--model {model}.safetensors --adapter control/{adapter}:0.7 --backend cpu");
-        studio.run(&format!("{DRAW} {flags} --control_image control/guide.png")).ok();
-        let psnr = psnr(&studio.path("drawn.png"), &fixture(&format!("control/{expected}.png")));
+        studio.run(&format!("{SAMPLE} {flags} --control_image control/guide.png")).ok();
+        let psnr = psnr(&studio.path("sampled.png"), &fixture(&format!("control/{expected}.png")));
         assert!(psnr > 60.0, "{adapter}: {psnr}");
     }
 }
@@ -115,7 +115,7 @@ fn a_new_controlnet_is_the_unets_trunk_and_changes_nothing() {
 }
 
 #[test]
-fn every_tensor_trains_and_a_preview_is_what_sample_draws() {
+fn every_tensor_trains_and_a_preview_is_what_sample_generates() {
     let studio = studio();
     // The size is no multiple of an LLLite's patches.
     studio.write("prompts.txt", "a photo of a cat --s 4 --d 7 --w 56 --h 40 --cn edges/1.png");
@@ -124,10 +124,10 @@ fn every_tensor_trains_and_a_preview_is_what_sample_draws() {
         let before = train(&studio, &format!("{flags} --max_train_steps 1"));
         let watched = "--max_train_steps 4 --sample_prompts prompts.txt --save_precision fp16 --use_ema";
         let outcome = studio.run(&format!("train run.toml --json {flags} {watched}")).json();
-        let drawing = "--backend cpu --model model.safetensors --control_image edges/1.png --width 56 --height 40";
-        studio.run(&format!("{DRAW} {drawing} --adapter {adapter}")).ok();
+        let sampling = "--backend cpu --model model.safetensors --control_image edges/1.png --width 56 --height 40";
+        studio.run(&format!("{SAMPLE} {sampling} --adapter {adapter}")).ok();
         let [first, last] = [0, 1].map(|index| studio.path(outcome["samples"][index].as_str().unwrap()));
-        assert!(psnr(&studio.path("drawn.png"), &last).is_infinite() && psnr(&first, &last).is_finite());
+        assert!(psnr(&studio.path("sampled.png"), &last).is_infinite() && psnr(&first, &last).is_finite());
 
         let after = train(&studio, &format!("{flags} --max_train_steps 4"));
         let still = before.tensors.iter().filter(|(name, tensor)| after.tensors[*name] == **tensor);
@@ -140,7 +140,8 @@ fn a_new_lllite_has_kohyas_tensors_and_goes_on_from_a_file() {
     let studio = studio();
     let shapes =
         |file: &Tensors| Vec::from_iter(file.tensors.iter().map(|(name, own)| (name.clone(), own.shape.clone())));
-    let (kohyas, flags) = (Tensors::read(&fixture("control/lllite.safetensors")), format!("{LLLITE} --network_dim 12"));
+    let kohyas = Tensors::read(&fixture("control/lllite.safetensors"));
+    let flags = format!("{LLLITE} --network_dim 12");
     let new = train(&studio, &flags);
     assert_eq!(shapes(&new), shapes(&kohyas));
     assert_eq!(studio.run("inspect out/last.safetensors --json").json()["kind"], "ControlNet-LLLite");
@@ -166,7 +167,7 @@ fn saves_are_folders_and_the_best_outlives_a_resumption() {
 }
 
 #[test]
-fn diffusers_flags_bring_diffusers_rate() {
+fn diffusers_flags_bring_diffusers_learning_rate() {
     let studio = studio();
     studio.copy_folder(&fixture("poses"), ".");
     let usual = "--pretrained_model_name_or_path sd15.safetensors --resolution 32 --max_train_steps 1 --backend cpu";
@@ -191,7 +192,7 @@ fn what_cannot_train_is_refused_before_the_model_loads() {
     Tensors::edit(&studio.path("cut").join(WEIGHTS), |file| drop(file.tensors.remove("controlnet_mid_block.bias")));
     let from = |start: &str| format!("{PAIRS} --controlnet_model_name_or_path {start}");
     for (flags, parts) in [
-        ("--network_module controlnet".to_owned(), &["needs a control picture"][..]),
+        ("--network_module controlnet".to_owned(), &["needs a control image"][..]),
         ("--conditioning_data_dir edges".to_owned(), &["have controls", "controlnet"]),
         (format!("{FULL} --masked_loss"), &["Remove masked_loss"]),
         (
@@ -201,7 +202,7 @@ fn what_cannot_train_is_refused_before_the_model_loads() {
         (format!("{FULL} --train_text_encoder"), &["train_text_encoder does not apply"]),
         (format!("{FULL} --output_dir mine"), &["would replace", "config.json"]),
         (format!("{FULL} --validation_prompt a --validation_image gone.png"), &["gone.png"]),
-        (format!("{FULL} --validation_prompt a b --validation_image c d e"), &["3 pictures for the 2 prompts"]),
+        (format!("{FULL} --validation_prompt a b --validation_image c d e"), &["3 images for the 2 prompts"]),
         ("--validation_prompt a --validation_image edges/0.png".to_owned(), &["only a control network"]),
         (format!("{LLLITE} --cond_emb_dim 12 --network_dim 6"), &["multiple of 8", "multiple of 4"]),
         (format!("{LLLITE} --pretrained_model_name_or_path sd15.safetensors"), &["LLLite is for SDXL"]),
@@ -218,10 +219,10 @@ fn what_cannot_train_is_refused_before_the_model_loads() {
     let warnings = studio.dry_run(&format!("{FULL} --validation_prompt a --network_dim 8"))["warnings"].to_string();
     assert!(warnings.contains("only the base model") && warnings.contains("network_dim does nothing"), "{warnings}");
 
-    let draw = |flags: &str| studio.run(&format!("{DRAW} --backend cpu --model model.safetensors {flags}"));
-    draw("--adapter control/sdxl").refuses(&["Pass --control_image"]);
-    draw("--control_image edges/0.png").refuses(&["needs a ControlNet or an LLLite"]);
-    draw("--adapter control/sdxl --control_image run.toml").refuses(&["run.toml cannot be decoded"]);
+    let generate = |flags: &str| studio.run(&format!("{SAMPLE} --backend cpu --model model.safetensors {flags}"));
+    generate("--adapter control/sdxl").refuses(&["Pass --control_image"]);
+    generate("--control_image edges/0.png").refuses(&["needs a ControlNet or an LLLite"]);
+    generate("--adapter control/sdxl --control_image run.toml").refuses(&["run.toml cannot be decoded"]);
 }
 
 #[test]

@@ -4,7 +4,7 @@ use std::fs;
 
 use serde_json::{Value, json};
 
-use crate::support::{Studio, Tensors, fixture};
+use crate::support::{Studio, fixture};
 
 /// Each option of the data, the flags that it needs, and a value under which training sees something else.
 pub const DATA_OPTIONS: &[(&str, &str, &str)] = &[
@@ -56,9 +56,9 @@ pub fn preview(studio: &Studio, flags: &str) -> Value {
     studio.run(&format!("dataset run.toml --out seen --json {flags}")).json()
 }
 
-/// One key of each picture of a preview.
+/// One key of each image of a preview.
 pub fn column(preview: &Value, key: &str) -> Value {
-    preview["pictures"].as_array().unwrap().iter().map(|picture| picture[key].clone()).collect()
+    preview["pictures"].as_array().unwrap().iter().map(|image| image[key].clone()).collect()
 }
 
 #[test]
@@ -66,17 +66,17 @@ fn each_option_changes_what_training_sees() {
     let studio = Studio::new();
     studio.write("img/2_cat/0.txt", "a, b, c; d, {e|f}, g, h");
     studio.write("img/2_cat/1.tags", "other");
-    studio.write("img/2_cat/clear.png", fs::read(fixture("pictures/clear-rgba.png")).unwrap());
-    studio.picture("class/1_animal/a.png", 40, 40);
-    (0..12).for_each(|index| studio.picture(&format!("plain/{index}.png"), 40, 40));
+    studio.write("img/2_cat/clear.png", fs::read(fixture("images/clear-rgba.png")).unwrap());
+    studio.image("class/1_animal/a.png", 40, 40);
+    (0..12).for_each(|index| studio.image(&format!("plain/{index}.png"), 40, 40));
     studio.write("data.toml", "[[datasets]]\n[[datasets.subsets]]\nimage_dir = 'plain'");
     studio.write("list.json", json!({"2_cat/0": {"caption": "a", "title": "b"}}).to_string());
-    studio.picture("configs/a.png", 40, 40);
+    studio.image("configs/a.png", 40, 40);
     studio.copy_folder(&fixture("poses/imagefolder/train"), "configs/other");
     let seen = |flags: &str| {
-        let pictures = preview(&studio, flags)["pictures"].take();
+        let images = preview(&studio, flags)["pictures"].take();
         let files = studio.files("seen").into_iter().map(|name| fs::read(studio.path(&format!("seen/{name}"))).ok());
-        (pictures, files.collect::<Vec<_>>())
+        (images, files.collect::<Vec<_>>())
     };
     assert!(seen("--flip_aug --shuffle_caption") == seen("--flip_aug --shuffle_caption"));
     for (name, flags, value) in DATA_OPTIONS {
@@ -93,7 +93,9 @@ fn augmented_runs_differ_and_repeat() {
     for flag in all {
         assert!(train(flag) != plain, "{flag}");
     }
-    assert!(train(&all.join(" ")) == train(&format!("{} --cache_latents false", all.join(" "))));
+    let from_the_cache = train(&all.join(" "));
+    fs::remove_dir_all(studio.path("cache")).unwrap();
+    assert!(train(&all.join(" ")) == from_the_cache);
     assert!(studio.files("out").iter().all(|name| name.starts_with("last.")), "a temporary file was left");
 }
 
@@ -114,7 +116,7 @@ fn captions_read_the_same_however_they_were_saved() {
     studio.write("img/2_cat/2.txt", "");
     fs::rename(studio.path("img/2_cat/3.txt"), studio.path("img/2_cat/3.TXT")).unwrap();
     for name in ["._0.jpg", "Thumbs.db", "0_0048x0040_sdxl.npz"] {
-        studio.write(&format!("img/2_cat/{name}"), "no picture");
+        studio.write(&format!("img/2_cat/{name}"), "no image");
     }
     let seen = preview(&studio, "--pretrained_model_name_or_path gone");
     assert_eq!(column(&seen, "caption"), json!(["café, 猫", "café, 猫", "", "a cat, pose 3"]));
@@ -135,15 +137,15 @@ fn long_captions_get_one_warning() {
 }
 
 #[test]
-fn lists_give_pictures_and_captions() {
+fn lists_give_images_and_captions() {
     let studio = Studio::new();
     let list = json!({"0": {"caption": "a", "tags": "b, c"}, "1.png": {"tags": ["d", "e"]}});
     studio.write("list.json", list.to_string());
     let seen = preview(&studio, "--train_data_dir img/2_cat --in_json list.json --dataset_repeats 5");
     assert_eq!([&column(&seen, "caption"), &seen["images"]], [&json!(["a,b, c", "d,e"]), &json!(10)]);
-    assert!(seen["warnings"].to_string().contains("2 pictures, such as"));
+    assert!(seen["warnings"].to_string().contains("2 images, such as"));
 
-    studio.picture("hub/sub/a.png", 40, 40);
+    studio.image("hub/sub/a.png", 40, 40);
     studio.write("hub/metadata.jsonl", "\u{feff}{\"file_name\": \"sub\\\\a.png\", \"text\": \"f\"}\r\n\r\n");
     assert_eq!(column(&preview(&studio, "--train_data_dir hub"), "caption"), json!(["f"]));
 
@@ -152,9 +154,9 @@ fn lists_give_pictures_and_captions() {
 }
 
 #[test]
-fn regularisation_pictures_match_the_others_in_number() {
+fn regularisation_images_match_the_others_in_number() {
     let studio = Studio::new();
-    (0..3).for_each(|index| studio.picture(&format!("class/1_animal/{index}.png"), 40, 40));
+    (0..3).for_each(|index| studio.image(&format!("class/1_animal/{index}.png"), 40, 40));
     let seen = preview(&studio, "--reg_data_dir class --prior_loss_weight 0.5");
     assert_eq!(column(&seen, "repeats"), json!([2, 2, 2, 2, 3, 3, 2]));
     assert_eq!(column(&seen, "loss_weight"), json!([1.0, 1.0, 1.0, 1.0, 0.5, 0.5, 0.5]));
@@ -163,7 +165,7 @@ fn regularisation_pictures_match_the_others_in_number() {
     fs::rename(studio.path("class/1_animal"), studio.path("class/5_animal")).unwrap();
     let seen = preview(&studio, "--reg_data_dir class");
     assert_eq!(column(&seen, "repeats"), json!([2, 2, 2, 2, 5, 5]));
-    assert!(seen["warnings"].to_string().contains("1 of 3 regularisation pictures are left out"));
+    assert!(seen["warnings"].to_string().contains("1 of 3 regularisation images are left out"));
 }
 
 #[test]
@@ -176,7 +178,7 @@ fn the_fingerprint_follows_the_content_and_not_the_place() {
     all.push(fingerprint("--resolution 40"));
     studio.write("img/2_cat/0.txt", "another");
     all.push(fingerprint(""));
-    studio.picture("img/2_cat/0.png", 96, 80);
+    studio.image("img/2_cat/0.png", 96, 80);
     all.push(fingerprint(""));
     fs::rename(studio.path("img/2_cat"), studio.path("img/3_cat")).unwrap();
     all.push(fingerprint(""));
@@ -186,7 +188,8 @@ fn the_fingerprint_follows_the_content_and_not_the_place() {
 #[test]
 fn the_record_of_a_check_hides_no_damage() {
     let studio = Studio::new();
-    let (path, long_ago) = (studio.path("img/2_cat/0.png"), std::time::UNIX_EPOCH + std::time::Duration::from_secs(9));
+    let path = studio.path("img/2_cat/0.png");
+    let long_ago = std::time::UNIX_EPOCH + std::time::Duration::from_secs(9);
     let backdate = || fs::File::options().write(true).open(&path).unwrap().set_modified(long_ago).unwrap();
     backdate();
     let first = preview(&studio, "");
@@ -204,7 +207,7 @@ fn the_record_of_a_check_hides_no_damage() {
 fn folders_give_repeats_and_what_is_left_out_is_named() {
     let studio = Studio::new();
     for name in ["img/3_dog/a.jpg", "img/0_off/a.png", "img/notes/a.png", "img/loose.png", "img/2_cat/._0.png"] {
-        studio.picture(name, 40, 40);
+        studio.image(name, 40, 40);
     }
     let plan = studio.dry_run("");
     assert_eq!([&plan["images"], &plan["image_files"]], [11, 5]);
@@ -218,10 +221,10 @@ fn folders_give_repeats_and_what_is_left_out_is_named() {
 }
 
 #[test]
-fn pictures_go_to_the_bucket_nearest_their_shape() {
+fn images_go_to_the_bucket_nearest_their_shape() {
     let studio = Studio::new();
     for (index, (width, height)) in [(300, 200), (200, 300), (100, 100), (900, 30)].into_iter().enumerate() {
-        studio.picture(&format!("shapes/{index}.png"), width, height);
+        studio.image(&format!("shapes/{index}.png"), width, height);
     }
     let plan = studio.dry_run("--train_data_dir shapes --resolution 512 --enable_bucket");
     let bucket = |width: u32, height: u32| json!({"width": width, "height": height, "images": 1});
@@ -229,37 +232,4 @@ fn pictures_go_to_the_bucket_nearest_their_shape() {
     studio
         .run("train run.toml --train_data_dir shapes --resolution 512 --enable_bucket --bucket_no_upscale")
         .refuses(&["3.png", "too small"]);
-}
-
-#[test]
-fn no_cache_option_changes_the_adapter() {
-    let studio = Studio::new();
-    let in_memory = studio.train("").tensors;
-    for flags in ["--cache_latents false", "--cache_latents_to_disk", "--cache_latents_to_disk"] {
-        assert!(studio.train(flags).tensors == in_memory, "{flags}");
-    }
-    assert!(studio.files("out").iter().all(|name| name.starts_with("last.")), "a temporary file was left");
-}
-
-#[test]
-fn the_disk_cache_follows_the_content() {
-    let studio = Studio::new();
-    let reuses = |count: usize, flags: &str| {
-        studio
-            .run(&format!("train run.toml --cache_latents_to_disk {flags}"))
-            .exits(0, &[&format!("{count} of 4 were already")])
-    };
-    reuses(0, "");
-    reuses(4, "");
-    studio.write(&format!("cache/latents/{}", studio.files("cache/latents")[0]), "damaged");
-    reuses(3, "");
-    fs::rename(studio.path("img/2_cat/1.png"), studio.path("img/2_cat/renamed.png")).unwrap();
-    studio.picture("img/2_cat/0.png", 50, 41);
-    reuses(3, "");
-    reuses(0, "--resolution 40");
-    reuses(0, "--resize_interpolation area");
-    Tensors::edit(&studio.path("model.safetensors"), |model| {
-        model.tensors.get_mut("first_stage_model.encoder.conv_in.bias").unwrap().bytes[0] ^= 1
-    });
-    reuses(0, "");
 }

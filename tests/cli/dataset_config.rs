@@ -35,7 +35,7 @@ const DATASETS: &str = r#"
 
 fn studio() -> Studio {
     let studio = Studio::new();
-    studio.picture("class/a.png", 40, 40);
+    studio.image("class/a.png", 40, 40);
     studio.write("list.json", r#"{"0": {"caption": "listed"}}"#);
     studio.write("data.toml", DATASETS);
     studio

@@ -17,9 +17,9 @@ fn train(studio: &Studio, flags: &str) -> Tensors {
 }
 
 on_each_backend! {
-    fn drawing_samples_in_fp16_changes_no_bit(backend) {
+    fn sampling_in_fp16_changes_no_bit(backend) {
         let studio = Studio::new();
-        (0..3).for_each(|index| studio.picture(&format!("class/{index}.png"), 32, 32));
+        (0..3).for_each(|index| studio.image(&format!("class/{index}.png"), 32, 32));
         studio.write("prompts.txt", "a sks cat --s 2");
         let flags = format!("{PRIOR} --backend {backend} --mixed_precision fp16 --initial_loss_scale 256 --train_text_encoder --max_train_steps 3");
         let plain = train(&studio, &flags);
@@ -71,12 +71,12 @@ fn the_instance_prompt_is_every_caption_unless_files_are_asked_for() {
 }
 
 #[test]
-fn missing_class_pictures_are_drawn_once() {
+fn missing_class_images_are_generated_once() {
     let studio = Studio::new();
     let plan = studio.run(&format!("{SUBJECT} {PRIOR} --num_train_epochs 1 --dry_run")).json();
     assert!(plan["class_images_to_draw"] == 3 && plan["steps"] == 8 && !studio.path("class").exists());
 
-    studio.picture("class/mine.png", 40, 40);
+    studio.image("class/mine.png", 40, 40);
     let first = train(&studio, &format!("{PRIOR} --max_train_steps 2"));
     assert_eq!(studio.files("class"), ["class-00000.png", "class-00001.png", "mine.png"]);
     studio
@@ -87,7 +87,7 @@ fn missing_class_pictures_are_drawn_once() {
     assert_eq!(fs::read(studio.path("a.png")).unwrap(), fs::read(studio.path("class/class-00001.png")).unwrap());
 
     let again = studio.run(&format!("{SUBJECT} {PRIOR} --max_train_steps 2")).ok();
-    assert!(!again.stderr.contains("Class pictures"));
+    assert!(!again.stderr.contains("Class images"));
     assert!(Tensors::read(&studio.path("out/last.safetensors")).tensors == first.tensors);
     studio.run(&format!("{SUBJECT} --with_prior_preservation")).refuses(&["class_data_dir and class_prompt"]);
 }
@@ -95,7 +95,7 @@ fn missing_class_pictures_are_drawn_once() {
 #[test]
 fn each_step_adds_the_weighted_loss_of_a_class_batch() {
     let studio = Studio::new();
-    (0..12).for_each(|index| studio.picture(&format!("class/{index}.png"), 32 + index, 32));
+    (0..12).for_each(|index| studio.image(&format!("class/{index}.png"), 32 + index, 32));
     let losses = |flags: &str| {
         train(&studio, &format!("--learning_rate 1e-30 --max_train_steps 3 {flags}"));
         studio.metric("out/last.metrics.jsonl", "loss")
@@ -104,7 +104,7 @@ fn each_step_adds_the_weighted_loss_of_a_class_batch() {
     for step in 0..3 {
         assert!(whole[step] > 1.2 * none[step] && (half[step] - none[step].midpoint(whole[step])).abs() < 1e-5);
     }
-    // The first picture of a step has the same noise in both runs, though it may be another picture.
+    // The first image of a step has the same noise in both runs, though it may be another image.
     assert!((mean(&none) / mean(&losses("")) - 1.0).abs() < 0.2);
     let plan = studio.run(&format!("{SUBJECT} {PRIOR} --num_class_images 11 --num_train_epochs 1 --dry_run")).json();
     assert!(plan["steps"] == 11 && plan["image_files"] == 15 && plan["warnings"] == json!([]));

@@ -44,14 +44,16 @@ struct Log {
     starts: Vec<usize>,
     scalars: BTreeMap<String, Vec<(usize, f32)>>,
     /// The step, the height, width and channels, and the file.
-    pictures: BTreeMap<String, Vec<Picture>>,
+    images: BTreeMap<String, Vec<DatasetImage>>,
 }
 
-type Picture = (usize, [usize; 3], Vec<u8>);
+type DatasetImage = (usize, [usize; 3], Vec<u8>);
 
 /// Holds each record to its checksums, and to the order of steps and times.
 fn read(path: &Path) -> Log {
-    let (file, mut log, mut latest) = (fs::read(path).unwrap(), Log::default(), (0, 0.0));
+    let file = fs::read(path).unwrap();
+    let mut log = Log::default();
+    let mut latest = (0, 0.0);
     let mut rest = &file[..];
     while !rest.is_empty() {
         let mut checked = |length: usize| {
@@ -64,7 +66,8 @@ fn read(path: &Path) -> Log {
         };
         let length = bytemuck::pod_read_unaligned(checked(8));
         let event = Message::new(checked(length));
-        let (time, step) = (event.number::<f64>(1), event.number(2));
+        let time = event.number::<f64>(1);
+        let step = event.number(2);
         assert!(step >= latest.0 && time >= latest.1 && time > 0.0, "step {step} at {time} follows {latest:?}");
         latest = (step, time);
         log.version.extend(event.all(3).flatten());
@@ -72,8 +75,9 @@ fn read(path: &Path) -> Log {
         for value in Message::new(event.all(5).next().unwrap_or_default()).all(1).map(Message::new) {
             let tag = String::from_utf8(value.all(1).flatten().copied().collect()).unwrap();
             if let Some(image) = value.all(4).next().map(Message::new) {
-                let (shape, file) = ([1, 2, 3].map(|field| image.number(field)), image.all(4).flatten().copied());
-                log.pictures.entry(tag).or_default().push((step, shape, file.collect()));
+                let shape = [1, 2, 3].map(|field| image.number(field));
+                let file = image.all(4).flatten().copied();
+                log.images.entry(tag).or_default().push((step, shape, file.collect()));
             } else {
                 log.scalars.entry(tag).or_default().push((step, value.number(2)));
             }
@@ -97,7 +101,7 @@ fn this_reader_reads_what_tensorboard_writes() {
         version: "brain.Event:2".into(),
         starts: vec![5],
         scalars: [("number".into(), vec![(300, 0.25)])].into(),
-        pictures: [("picture".into(), vec![(300, [2, 3, 3], "picture".into())])].into(),
+        images: [("picture".into(), vec![(300, [2, 3, 3], "picture".into())])].into(),
     };
     assert_eq!(read(&fixture("events.tfrecord")), expected);
 }
@@ -131,7 +135,7 @@ fn the_events_hold_each_step_and_sample_once_even_after_a_resume() {
     let average = mean(&studio.metric("out/last.metrics.jsonl", "loss"));
     assert!((f64::from(log.scalars["loss/average"][4].1) / average - 1.0).abs() < 1e-6);
     let file = |step: usize| fs::read(studio.path(&format!("out/sample/last_{step:06}_00_7.png"))).unwrap();
-    assert!(log.pictures["sample_0"] == [0, 2, 4, 5].map(|step| (step, [32, 48, 3], file(step))));
+    assert!(log.images["sample_0"] == [0, 2, 4, 5].map(|step| (step, [32, 48, 3], file(step))));
 }
 
 #[test]

@@ -6,26 +6,26 @@ use serde_json::{Value, json};
 
 use crate::support::*;
 
-const DRAW: &str = "sample --prompt a+photo+of+a+cat --width 64 --height 48 --steps 4 --cfg 2.5 --seed 7 --backend cpu --out drawn.png";
+const SAMPLE: &str = "sample --prompt a+photo+of+a+cat --width 64 --height 48 --steps 4 --cfg 2.5 --seed 7 --backend cpu --out sampled.png";
 
 /// Each family's fixture, and the most tokens of a text in what diffusers made of it.
-const FAMILIES: [(&str, usize); 8] = [
+pub const FAMILIES: [(&str, usize); 8] = [
     ("sd15", 0),
     ("sdxl", 0),
     ("flux/dev", 24),
-    ("later/klein", 48),
-    ("later/flux2", 96),
-    ("later/z-image", 48),
-    ("later/qwen-image", 48),
-    ("later/hidream", 24),
+    ("flow/klein", 48),
+    ("flow/flux2", 96),
+    ("flow/z-image", 48),
+    ("flow/qwen-image", 48),
+    ("flow/hidream", 24),
 ];
 
-fn later() -> impl Iterator<Item = (&'static str, usize)> {
-    FAMILIES.into_iter().filter_map(|(folder, length)| Some((folder.strip_prefix("later/")?, length)))
+fn flow_families() -> impl Iterator<Item = (&'static str, usize)> {
+    FAMILIES.into_iter().filter_map(|(folder, length)| Some((folder.strip_prefix("flow/")?, length)))
 }
 
 /// Its `run.toml` trains a copy of that fixture, in `model`.
-fn studio(folder: &str, length: usize) -> Studio {
+pub fn studio(folder: &str, length: usize) -> Studio {
     let studio = Studio::new();
     studio.copy_folder(&fixture(folder), "model");
     let config = fs::read_to_string(studio.path("run.toml")).unwrap().replace("model.safetensors", "model");
@@ -62,15 +62,15 @@ on_each_backend! {
 }
 
 #[test]
-fn later_families_draw_diffusers_pictures() {
-    for (name, length) in later() {
-        let studio = studio(&format!("later/{name}"), length);
-        studio.write("lora.safetensors", fs::read(fixture(&format!("later/{name}-lora.safetensors"))).unwrap());
+fn flow_families_generate_diffusers_images() {
+    for (name, length) in flow_families() {
+        let studio = studio(&format!("flow/{name}"), length);
+        studio.write("lora.safetensors", fs::read(fixture(&format!("flow/{name}-lora.safetensors"))).unwrap());
         studio.write("edited.png", fs::read(fixture("flux/dev.png")).unwrap());
         let edited = if name == "flux2" { "--image edited.png" } else { "" };
         for (ending, flags) in [("", String::new()), ("-lora", format!("--adapter lora.safetensors {edited}"))] {
-            studio.run(&format!("{DRAW} --model model --t5xxl_max_token_length {length} {flags}")).ok();
-            let psnr = psnr(&studio.path("drawn.png"), &fixture(&format!("later/{name}{ending}.png")));
+            studio.run(&format!("{SAMPLE} --model model --t5xxl_max_token_length {length} {flags}")).ok();
+            let psnr = psnr(&studio.path("sampled.png"), &fixture(&format!("flow/{name}{ending}.png")));
             println!("{name}{ending}: {psnr:.1} dB");
             assert!(psnr > 60.0, "{name}{ending}: {psnr}");
         }
@@ -78,9 +78,9 @@ fn later_families_draw_diffusers_pictures() {
 }
 
 #[test]
-fn later_families_need_nothing_of_their_own_to_save_memory_or_to_share_work() {
-    for (name, length) in later() {
-        let studio = studio(&format!("later/{name}"), length);
+fn flow_families_need_nothing_of_their_own_to_save_memory_or_to_share_work() {
+    for (name, length) in flow_families() {
+        let studio = studio(&format!("flow/{name}"), length);
         let usual = studio.train("--quantize nf4 --recompute none").tensors;
         let least = studio.dry_run("--quantize nf4 --recompute all")["peak_bytes"].as_u64().unwrap();
         assert!(studio.train(&format!("--quantize nf4 --max_memory {}B", least - 1000)).tensors == usual, "{name}");
@@ -96,11 +96,11 @@ fn later_families_need_nothing_of_their_own_to_save_memory_or_to_share_work() {
 }
 
 #[test]
-fn later_families_save_the_layers_and_the_names_of_diffusers_scripts() {
-    for ((name, length), modules) in later().zip([12, 12, 16, 8, 16]) {
-        let studio = studio(&format!("later/{name}"), length);
-        let (own, theirs) =
-            (studio.train("--rank 4").tensors, Tensors::read(&fixture(&format!("later/{name}-lora.safetensors"))));
+fn flow_families_save_the_layers_and_the_names_of_diffusers_scripts() {
+    for ((name, length), modules) in flow_families().zip([12, 12, 16, 8, 16]) {
+        let studio = studio(&format!("flow/{name}"), length);
+        let own = studio.train("--rank 4").tensors;
+        let theirs = Tensors::read(&fixture(&format!("flow/{name}-lora.safetensors")));
         assert!(
             own.len() == 2 * modules && own.keys().all(|key| theirs.tensors.contains_key(key)),
             "{name}: {:?}",
@@ -111,21 +111,21 @@ fn later_families_save_the_layers_and_the_names_of_diffusers_scripts() {
         let other = studio.train("--network_module networks.lokr --learning_rate 0.05 --network_alpha 4").tensors;
         assert!(other.keys().all(|key| key.starts_with("lycoris_")), "{name}");
         studio
-            .run(&format!("{DRAW} --model model --t5xxl_max_token_length {length} --adapter out/last.safetensors"))
+            .run(&format!("{SAMPLE} --model model --t5xxl_max_token_length {length} --adapter out/last.safetensors"))
             .ok();
-        assert!(psnr(&studio.path("drawn.png"), &fixture(&format!("later/{name}.png"))) < 55.0, "{name}");
+        assert!(psnr(&studio.path("sampled.png"), &fixture(&format!("flow/{name}.png"))) < 55.0, "{name}");
     }
 }
 
 #[test]
 fn flux2_trains_on_pairs_with_the_flags_of_diffusers() {
-    for (name, length) in later().take(2) {
-        let studio = studio(&format!("later/{name}"), length);
+    for (name, length) in flow_families().take(2) {
+        let studio = studio(&format!("flow/{name}"), length);
         let mut lines = String::new();
         for index in 0..4 {
             ["after", "before"]
                 .iter()
-                .for_each(|kind| studio.picture(&format!("edits/{kind}{index}.png"), 48 + 4 * index, 40));
+                .for_each(|kind| studio.image(&format!("edits/{kind}{index}.png"), 48 + 4 * index, 40));
             image::RgbImage::new(48 + 4 * index, 40).save(studio.path(&format!("edits/dark{index}.png"))).unwrap();
             let [after, before, dark] = ["after", "before", "dark"].map(|kind| format!("{kind}{index}.png"));
             lines += &format!("{}\n", json!({"file_name": after, "before": before, "dark": dark, "text": "add a cat"}));
@@ -141,11 +141,11 @@ fn flux2_trains_on_pairs_with_the_flags_of_diffusers() {
 
 #[test]
 fn a_language_model_may_lie_elsewhere() {
-    let studio = studio("later/hidream", 24);
+    let studio = studio("flow/hidream", 24);
     let usual = studio.train("").tensors;
     fs::rename(studio.path("model/text_encoder_4"), studio.path("llama")).unwrap();
     fs::rename(studio.path("model/tokenizer_4"), studio.path("words")).unwrap();
-    studio.run("train run.toml").refuses(&["no text_encoder_4", "Set text_encoder"]);
+    studio.run("train run.toml").refuses(&["no Llama (text_encoder_4)", "text_encoder is not set"]);
     assert!(studio.train("--text_encoder llama --tokenizer words").tensors == usual);
     studio.copy_folder(&studio.path("words"), "llama");
     assert!(studio.train("--pretrained_text_encoder_4_name_or_path llama").tensors == usual);
@@ -153,19 +153,19 @@ fn a_language_model_may_lie_elsewhere() {
 
 #[test]
 fn a_distilled_klein_takes_no_guidance() {
-    let studio = studio("later/klein", 48);
-    let draw =
-        |flags: &str| studio.run(&format!("{DRAW} --model model --t5xxl_max_token_length 48 {flags}")).ok().stderr;
-    draw("--cfg 1 --out unguided.png");
+    let studio = studio("flow/klein", 48);
+    let generate =
+        |flags: &str| studio.run(&format!("{SAMPLE} --model model --t5xxl_max_token_length 48 {flags}")).ok().stderr;
+    generate("--cfg 1 --out unguided.png");
     edit_json(&studio, "model/model_index.json", "is_distilled", true.into());
-    assert!(draw("").contains("--cfg does nothing"));
-    assert_eq!(fs::read(studio.path("drawn.png")).unwrap(), fs::read(studio.path("unguided.png")).unwrap());
+    assert!(generate("").contains("--cfg does nothing"));
+    assert_eq!(fs::read(studio.path("sampled.png")).unwrap(), fs::read(studio.path("unguided.png")).unwrap());
 }
 
 #[test]
 fn bad_input_is_named_before_loading() {
-    let studio = studio("later/z-image", 48);
-    studio.copy_folder(&fixture("later"), "all");
+    let studio = studio("flow/z-image", 48);
+    studio.copy_folder(&fixture("flow"), "all");
     let model = "--pretrained_model_name_or_path";
     for (flags, parts) in [
         (
@@ -173,15 +173,18 @@ fn bad_input_is_named_before_loading() {
             &["Z-Image", "diffusers folder"][..],
         ),
         (format!("{model} all/klein --text_encoder model/text_encoder"), &["only 3 layers"]),
-        (format!("{model} model.safetensors --text_encoder model/text_encoder"), &["text_encoder", "reads none"]),
+        (
+            format!("{model} model.safetensors --text_encoder model/text_encoder"),
+            &["text_encoder is set", "is SDXL", "Remove it"],
+        ),
         ("--text_encoder all/qwen-image".into(), &["cap_embedder"]),
         ("--text_encoder all/hidream/text_encoder_3".into(), &["no language model"]),
         ("--tokenizer all/flux2".into(), &["tokens", "tokenizer"]),
         ("--vae all/klein".into(), &["all_x_embedder"]),
         ("--vae model.safetensors".into(), &["vae", "its folder"]),
-        ("--t5xxl model.safetensors".into(), &["for Flux.1", "Z-Image"]),
+        ("--t5xxl model.safetensors".into(), &["t5xxl is set", "is Z-Image"]),
         ("--network_weights all/qwen-image-lora.safetensors".into(), &["for Qwen-Image", "Z-Image"]),
-        ("--network_module networks.lora --conditioning_data_dir img/2_cat".into(), &["no second picture"]),
+        ("--network_module networks.lora --conditioning_data_dir img/2_cat".into(), &["no second image"]),
         ("--network_train_unet_only false --network_train_text_encoder_only".into(), &["Only the transformer"]),
         ("--network_module networks.loha --adapter_layout diffusers".into(), &["adapter_layout"]),
     ] {
@@ -196,16 +199,16 @@ fn bad_input_is_named_before_loading() {
     edit_json(&studio, "model/model_index.json", "_class_name", "SanaPipeline".into());
     studio
         .run("train run.toml")
-        .refuses(&["SanaPipeline", "SDXL, Flux.1, Flux.2, Flux.2 Klein, Z-Image, Qwen-Image and HiDream"]);
+        .refuses(&["SanaPipeline", "SDXL, SD 1.5, Flux, Flux.2, Flux.2 Klein, Z-Image, Qwen-Image, HiDream"]);
 }
 
 /// A dry run refuses a tensor that is missing, has another shape, or is one that no layer takes.
 #[test]
 fn each_published_size_has_the_expected_tensors_and_its_preset_fits_11_gib() {
-    let sizes: Value = serde_json::from_str(&unpack(&repository("src/models/flow/published.json.gz"))).unwrap();
+    let sizes: Value = serde_json::from_str(&unpack(&repository("src/components/published.json.gz"))).unwrap();
     for (size, published) in sizes.as_object().unwrap() {
         let studio = Studio::new();
-        studio.copy_folder(&fixture("later").join(published["family"].as_str().unwrap()), "model");
+        studio.copy_folder(&fixture("flow").join(published["family"].as_str().unwrap()), "model");
         for (name, network) in published["networks"].as_object().unwrap() {
             fs::remove_dir_all(studio.path(&format!("model/{name}"))).unwrap();
             studio.write(&format!("model/{name}/config.json"), network["config"].to_string());

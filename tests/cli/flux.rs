@@ -8,8 +8,8 @@ use crate::support::*;
 
 const PARTS: &str =
     "--ae flux/ae.sft --clip_l flux/clip_l.safetensors --t5xxl flux/dev/text_encoder_2/model.safetensors";
-const DRAW: &str =
-    "sample --prompt a+photo+of+a+cat --width 64 --height 48 --steps 4 --cfg 2.5 --seed 7 --out drawn.png";
+const SAMPLE: &str =
+    "sample --prompt a+photo+of+a+cat --width 64 --height 48 --steps 4 --cfg 2.5 --seed 7 --out sampled.png";
 const SHORT: &str = "--t5xxl_max_token_length 24";
 
 /// Each option, the flags that it needs, and a value under which a run trains something else.
@@ -37,7 +37,7 @@ fn studio() -> Studio {
 }
 
 #[test]
-fn pictures_match_diffusers() {
+fn images_match_diffusers() {
     let studio = studio();
     let mut schnell = Tensors::read(&fixture("flux/dev.safetensors"));
     schnell.tensors.retain(|name, _| !name.starts_with("guidance_in"));
@@ -48,8 +48,8 @@ fn pictures_match_diffusers() {
         ("kontext", format!("--model flux/dev {SHORT} --adapter flux/diffusers.safetensors --image flux/dev.png")),
         ("schnell", format!("--model schnell.sft {PARTS}")),
     ] {
-        studio.run(&format!("{DRAW} --backend cpu {flags}")).ok();
-        let psnr = psnr(&studio.path("drawn.png"), &fixture(&format!("flux/{name}.png")));
+        studio.run(&format!("{SAMPLE} --backend cpu {flags}")).ok();
+        let psnr = psnr(&studio.path("sampled.png"), &fixture(&format!("flux/{name}.png")));
         println!("{name}: {psnr:.1} dB");
         assert!(psnr > 60.0, "{name}: {psnr}");
     }
@@ -96,14 +96,14 @@ fn the_options_choose_the_modules_and_their_names() {
         );
     }
     let theirs = Tensors::read(&fixture("flux/diffusers.safetensors")).tensors;
-    let (all, usual) =
-        (names("--adapter_layout diffusers --network_train_unet_only"), names("--adapter_layout diffusers --rank 4"));
+    let all = names("--adapter_layout diffusers --network_train_unet_only");
+    let usual = names("--adapter_layout diffusers --rank 4");
     assert!(all.iter().chain(&usual).all(|name| theirs.contains_key(name)));
     assert_eq!((all.len(), usual.len()), (2 * (2 * 14 + 2 * 6), 2 * (2 * 12 + 2 * 3)));
 }
 
 #[test]
-fn adapters_of_lone_parts_draw_the_same_in_both_layouts() {
+fn adapters_of_lone_parts_generate_the_same_in_both_layouts() {
     let studio = studio();
     for layout in ["diffusers", "kohya"] {
         let flags = "--rank 4 --lora_alpha 2 --lora_layers to_k,to_v,proj_mlp,ff.net.2 --learning_rate 0.05";
@@ -111,7 +111,7 @@ fn adapters_of_lone_parts_draw_the_same_in_both_layouts() {
         assert_eq!(names.filter(|name| name.starts_with("lora_unet_")).count(), if layout == "kohya" { 18 } else { 0 });
         studio
             .run(&format!(
-                "{DRAW} --backend cpu --model flux/dev {SHORT} --adapter out/last.safetensors --out {layout}.png"
+                "{SAMPLE} --backend cpu --model flux/dev {SHORT} --adapter out/last.safetensors --out {layout}.png"
             ))
             .ok();
     }
@@ -120,7 +120,7 @@ fn adapters_of_lone_parts_draw_the_same_in_both_layouts() {
 }
 
 #[test]
-fn every_kind_of_adapter_trains_and_draws() {
+fn every_kind_of_adapter_trains_and_generates() {
     let studio = studio();
     for flags in [
         "--network_module networks.dylora",
@@ -129,8 +129,8 @@ fn every_kind_of_adapter_trains_and_draws() {
         "--network_args dora_wd=True",
     ] {
         studio.train(&format!("{flags} --learning_rate 0.02 --network_alpha 4"));
-        studio.run(&format!("{DRAW} --backend cpu --model flux/dev {SHORT} --adapter out/last.safetensors")).ok();
-        let psnr = psnr(&studio.path("drawn.png"), &fixture("flux/dev.png"));
+        studio.run(&format!("{SAMPLE} --backend cpu --model flux/dev {SHORT} --adapter out/last.safetensors")).ok();
+        let psnr = psnr(&studio.path("sampled.png"), &fixture("flux/dev.png"));
         assert!((15.0..58.0).contains(&psnr), "{flags}: {psnr}");
     }
 }
@@ -139,10 +139,10 @@ fn every_kind_of_adapter_trains_and_draws() {
 fn kontext_trains_on_pairs() {
     let studio = studio();
     for index in 0..4 {
-        studio.picture(&format!("before/{index}.png"), 48 + 4 * index, 40);
+        studio.image(&format!("before/{index}.png"), 48 + 4 * index, 40);
         image::RgbImage::new(48 + 4 * index, 40).save(studio.place(&format!("dark/{index}.png"))).unwrap();
     }
-    let pairs = "--flip_aug --cache_latents_to_disk --conditioning_data_dir";
+    let pairs = "--flip_aug --conditioning_data_dir";
     let usual =
         studio.train(&format!("{pairs} before --validation_prompt a+cat --validation_image before/0.png")).tensors;
     assert_eq!(studio.files("out/sample").len(), 2);
@@ -167,12 +167,12 @@ fn bad_input_is_named_before_loading() {
         ),
         (
             format!("{PARTS} --pretrained_model_name_or_path flux/ae.sft --ae flux/dev.safetensors"),
-            &["belongs in pretrained_model"],
+            &["flux/ae.sft is a VAE", "Give the model itself"],
         ),
-        ("--t5xxl flux/kohya.safetensors".into(), &["t5xxl must be T5"]),
+        ("--t5xxl flux/kohya.safetensors".into(), &["t5xxl must be the T5"]),
         ("--t5xxl nowhere.safetensors".into(), &["nowhere.safetensors"]),
         ("--ae model.safetensors".into(), &["4 channels"]),
-        ("--pretrained_model_name_or_path model.safetensors --ae flux/ae.sft".into(), &["for Flux", "SDXL"]),
+        ("--pretrained_model_name_or_path model.safetensors --ae flux/ae.sft".into(), &["ae is set", "is SDXL"]),
         ("--pretrained_model_name_or_path model.safetensors --network_args train_t5xxl=True".into(), &["train_t5xxl"]),
         (
             "--adapter_layout diffusers --network_weights flux/kohya.safetensors --dim_from_weights".into(),

@@ -8,7 +8,7 @@ use std::sync::mpsc::{Receiver, channel};
 
 use serde_json::json;
 
-use crate::sample::{DRAW, assert_draws};
+use crate::sample::{SAMPLE, assert_samples};
 use crate::support::{Ran, Studio, fixture, write_hollow_model};
 
 fn files_under(root: &Path, folder: &Path) -> Vec<String> {
@@ -32,7 +32,8 @@ struct Answer {
 
 /// The same, where `meddle` sees the lines of each request and may change its answer.
 fn serve_with(root: PathBuf, mut meddle: impl FnMut(&str, &mut Answer) + Send + 'static) -> (String, Receiver<String>) {
-    let (listener, (sender, requests)) = (TcpListener::bind("127.0.0.1:0").unwrap(), channel());
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let (sender, requests) = channel();
     let address = format!("http://{}", listener.local_addr().unwrap());
     std::thread::spawn(move || {
         for mut stream in listener.incoming().flatten() {
@@ -48,7 +49,8 @@ fn serve_with(root: PathBuf, mut meddle: impl FnMut(&str, &mut Answer) + Send + 
                 }),
             };
             let (status, mut body) = body.map_or((404, Vec::new()), |body| (200, body));
-            let (size, tag) = (body.len(), path.replace('/', "-"));
+            let size = body.len();
+            let tag = path.replace('/', "-");
             let start =
                 head.iter().find_map(|line| line.strip_prefix("Range: bytes=")?.strip_suffix('-')?.parse().ok());
             body.drain(..start.unwrap_or(0));
@@ -77,27 +79,27 @@ fn a_model_is_downloaded_once_and_then_works_offline() {
         studio.write(&format!("served/{unneeded}"), "large");
     }
     let (address, requests) = serve(studio.path("served"));
-    let draw = |model: &str| {
-        Ran::of(studio.command(&format!("{DRAW} --backend cpu --model {model}")).env("HF_ENDPOINT", &address))
+    let generate = |model: &str| {
+        Ran::of(studio.command(&format!("{SAMPLE} --backend cpu --model {model}")).env("HF_ENDPOINT", &address))
     };
 
-    draw("owner/tiny").exits(0, &["Downloading unet/diffusion_pytorch_model.safetensors"]);
+    generate("owner/tiny").exits(0, &["Downloading unet/diffusion_pytorch_model.safetensors"]);
     let asked: Vec<_> = requests.try_iter().collect();
     assert!(
         !asked.iter().any(|path| ["onnx", ".bin", "whole", "vae_1_0"].iter().any(|part| path.contains(part))),
         "{asked:?}"
     );
-    draw("owner/tiny").ok();
+    generate("owner/tiny").ok();
     assert!(requests.try_iter().all(|path| path.starts_with("/api/")));
-    assert_draws(&studio, "--model owner/tiny", "base.png");
+    assert_samples(&studio, "--model owner/tiny", "base.png");
 
-    draw("owner/other").refuses(&["owner/other", "gated", "HF_TOKEN"]);
+    generate("owner/other").refuses(&["owner/other", "gated", "HF_TOKEN"]);
 }
 
 #[test]
 fn a_language_model_is_downloaded_with_its_shards_and_its_tokenizer() {
     let studio = Studio::new();
-    studio.copy_folder(&fixture("later/hidream"), "model");
+    studio.copy_folder(&fixture("flow/hidream"), "model");
     fs::rename(studio.path("model/text_encoder_4"), studio.path("served")).unwrap();
     studio.copy_folder(&studio.path("model/tokenizer_4"), "served");
     fs::remove_dir_all(studio.path("model/tokenizer_4")).unwrap();
@@ -127,7 +129,8 @@ fn check(studio: &Studio, variables: &[(&str, &str)]) -> Ran {
 
 #[test]
 fn a_broken_download_goes_on_and_only_a_whole_file_is_kept() {
-    let (studio, (sender, starts)) = (Studio::new(), channel());
+    let studio = Studio::new();
+    let (sender, starts) = channel();
     let mut tries = 0;
     let address = serve_one_file(&studio, move |request, answer| {
         let Some((_, start)) = request.split_once("Range: bytes=").filter(|_| !request.contains("=0-0")) else {
@@ -154,7 +157,8 @@ fn a_broken_download_goes_on_and_only_a_whole_file_is_kept() {
 
 #[test]
 fn tokens_and_working_offline_follow_the_usual_variables() {
-    let (studio, (sender, tokens)) = (Studio::new(), channel());
+    let studio = Studio::new();
+    let (sender, tokens) = channel();
     let address = serve_one_file(&studio, move |request, _| {
         let token = request.lines().find_map(|line| line.strip_prefix("Authorization: Bearer "));
         sender.send(token.unwrap_or("none").to_owned()).unwrap();
@@ -177,7 +181,8 @@ fn tokens_and_working_offline_follow_the_usual_variables() {
 
 #[test]
 fn a_model_that_gets_a_commit_during_its_download_is_whole() {
-    let (studio, mut is_new) = (Studio::new(), false);
+    let studio = Studio::new();
+    let mut is_new = false;
     studio.copy_folder(&fixture("sdxl"), "served");
     let (address, _) = serve_with(studio.path("served"), move |request, answer| {
         is_new |= request.contains("/unet/");

@@ -19,7 +19,7 @@ fn check_real_size(layout: &str, expected: &[(u64, &str, bool)]) -> Value {
         json!({}),
     );
     for (name, width, height) in [("square", 1024, 1024), ("tall", 900, 1400)] {
-        studio.picture(&format!("large/{name}.bmp"), width, height);
+        studio.image(&format!("large/{name}.bmp"), width, height);
         studio.write(&format!("large/{name}.txt"), "a cat");
     }
     let written = expected.iter().map(|&(budget, quantize, offloads)| {
@@ -37,13 +37,13 @@ fn check_real_size(layout: &str, expected: &[(u64, &str, bool)]) -> Value {
 #[test]
 fn sdxl_fits_each_card() {
     let expected = [(5, "int8", false), (8, "none", false), (12, "none", false), (24, "none", false)];
-    assert!(check_real_size("src/models/sdxl/layout.tsv.gz", &expected)["guidance_scale"].is_null());
+    assert!(check_real_size("src/families/sdxl/layout.tsv.gz", &expected)["guidance_scale"].is_null());
 }
 
 #[test]
 fn flux_fits_each_card() {
     let expected = [(8, "nf4", true), (12, "nf4", false), (24, "int8", false)];
-    assert_eq!(check_real_size("src/models/flux/layout.tsv.gz", &expected)["guidance_scale"], 1);
+    assert_eq!(check_real_size("src/families/flux/layout.tsv.gz", &expected)["guidance_scale"], 1);
 }
 
 #[test]
@@ -51,7 +51,7 @@ fn its_config_trains_from_any_folder_and_text_stays_text() {
     let studio = Studio::new();
     let caption = r#"a "cat" (it's) \(big\) ''' """ # C:\new --w 9"#;
     for index in 0..20 {
-        studio.picture(&format!("it's #1/{index}.png"), 64, 64);
+        studio.image(&format!("it's #1/{index}.png"), 64, 64);
         studio.write(&format!("it's #1/{index}.txt"), format!("{caption}\nseed = 7"));
     }
     let said = studio.run("init it's+#1 --model model.safetensors --backend cpu").ok().stdout;
@@ -67,11 +67,11 @@ fn its_config_trains_from_any_folder_and_text_stays_text() {
 }
 
 #[test]
-fn pictures_without_captions_may_share_a_prompt() {
+fn images_without_captions_may_share_a_prompt() {
     let studio = Studio::new();
-    studio.picture("bare/0.png", 64, 64);
+    studio.image("bare/0.png", 64, 64);
     let init = "init bare --model model.safetensors --backend cpu";
-    studio.run(init).exits(0, &["No picture has a caption", "instance_prompt"]);
+    studio.run(init).exits(0, &["No image has a caption", "instance_prompt"]);
     assert!(config(&studio, "bare.toml")["validation_prompt"].is_null());
     let result = studio.run(&format!("{init} --instance_prompt a+cat --device 0,0 --out new/cat.toml --json")).json();
     assert!(result["plan"]["replicas"] == 2 && result["plan"]["warnings"] == json!([]), "{result}");
@@ -81,7 +81,8 @@ fn pictures_without_captions_may_share_a_prompt() {
 #[test]
 fn it_replaces_no_file_and_writes_none_that_cannot_train() {
     let studio = Studio::new();
-    let (before, init) = (fs::read(studio.path("run.toml")).unwrap(), "init img --backend cpu --model");
+    let before = fs::read(studio.path("run.toml")).unwrap();
+    let init = "init img --backend cpu --model";
     studio.run(&format!("{init} model.safetensors --out run.toml")).refuses(&["run.toml exists", "--out"]);
     assert_eq!(fs::read(studio.path("run.toml")).unwrap(), before);
     studio.run(&format!("{init} model.safetensors --out a.json")).refuses(&["--out", ".toml"]);
@@ -90,6 +91,6 @@ fn it_replaces_no_file_and_writes_none_that_cannot_train() {
     studio.run(&format!("{init} other.safetensors")).refuses(&["other.safetensors does not exist"]);
     studio.run("init nowhere --model model.safetensors").refuses(&["nowhere is no folder"]);
     studio.write("empty/notes.md", "");
-    studio.run("init empty --model model.safetensors").refuses(&["gives no pictures"]);
+    studio.run("init empty --model model.safetensors").refuses(&["gives no images"]);
     assert_eq!(Vec::from_iter(studio.files("").into_iter().filter(|name| name.ends_with(".toml"))), ["run.toml"]);
 }

@@ -1,8 +1,9 @@
 //! The crate as another program uses it.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
+use std::path::{Path, PathBuf};
 
-use lorakiln::{ErrorKind, Layer, Matrix, Observer, Start, Training};
+use lorakiln::{Command, ErrorKind, Layer, Matrix, Observer, Start, Step, Training};
 
 use crate::support::*;
 
@@ -45,6 +46,52 @@ impl Observer for Impatient {
     }
 }
 
+/// Asks for a checkpoint and samples after the first step.
+#[derive(Default)]
+struct Listener {
+    losses: RefCell<Vec<f64>>,
+    files: RefCell<Vec<(usize, PathBuf)>>,
+    commands: RefCell<Vec<Command>>,
+}
+
+impl Observer for Listener {
+    fn step(&self, step: &Step) {
+        self.losses.borrow_mut().push(step.loss);
+        if step.number == 1 {
+            self.commands.replace(vec![Command::Save, Command::Sample]);
+        }
+    }
+
+    fn sample(&self, step: usize, path: &Path) {
+        self.files.borrow_mut().push((step, path.to_owned()));
+    }
+
+    fn saved(&self, step: usize, path: &Path) {
+        self.files.borrow_mut().push((step, path.to_owned()));
+    }
+
+    fn command(&self) -> Option<Command> {
+        self.commands.borrow_mut().pop()
+    }
+}
+
+#[test]
+fn an_observer_sees_the_loss_and_asks_for_samples_and_checkpoints() {
+    let studio = Studio::new();
+    studio.write("prompts.txt", "a cat --s 1");
+    let training = training(&studio).set("sample_prompts", studio.path("prompts.txt").display());
+    let listener = Listener::default();
+    training.set("sample_at_first", false).run(&listener).unwrap();
+
+    let logged = studio.metric("out/last.metrics.jsonl", "loss");
+    let heard = listener.losses.take();
+    assert!(heard.len() == 2 && heard.iter().zip(logged).all(|(heard, logged)| (heard - logged).abs() < 1e-12));
+    let files = listener.files.take();
+    assert!(files.iter().all(|(_, path)| path.exists()));
+    let kinds = Vec::from_iter(files.iter().map(|(step, path)| (*step, path.extension().unwrap().to_str().unwrap())));
+    assert_eq!(kinds, [(1, "safetensors"), (1, "png"), (2, "png")]);
+}
+
 #[test]
 fn it_trains_what_the_command_trains() {
     let studio = Studio::new();
@@ -58,12 +105,15 @@ on_each_backend! {
         let studio = Studio::new();
         let usual = training(&studio).set("backend", backend).set("optimizer_type", "SGD").set("learning_rate", 3);
         let usual = usual.set("network_dim", 3).set("max_grad_norm", 0).set("lora_layers", "attn1.to_v,conv_shortcut");
-        let (lora, own) = (tensors(&usual), tensors(&usual.adapter_kind("roundabout", roundabout)));
+        let lora = tensors(&usual);
+        let own = tensors(&usual.adapter_kind("roundabout", roundabout));
         assert!(relative_error(&own.values("lora_up"), &lora.values("lora_up")) < 1e-3);
         assert_eq!(own.metadata["ss_network_module"], "roundabout");
         // With `up * down` at W, the first gradients of a module's row, column and unit all sum to that of W's scale.
         let moved = |name: &str| own.values(name).iter().map(|&value| f64::from(value) - 1.0).sum::<f64>();
-        let (row, column, unit) = (moved(".row"), moved(".column"), moved(".unit"));
+        let row = moved(".row");
+        let column = moved(".column");
+        let unit = moved(".unit");
         assert!(row != 0.0 && (column / row - 1.0).abs() < 0.05 && (unit / row - 2.0).abs() < 0.1, "{row} {column} {unit}");
     }
 }

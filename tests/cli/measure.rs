@@ -17,7 +17,7 @@ fn studio_with_three_shapes() -> Studio {
     let studio = Studio::new();
     [(48, 48), (72, 32), (24, 88)]
         .into_iter()
-        .for_each(|(width, height)| studio.picture(&format!("shapes/{width}.png"), width, height));
+        .for_each(|(width, height)| studio.image(&format!("shapes/{width}.png"), width, height));
     studio
 }
 
@@ -33,7 +33,8 @@ on_each_backend! {
     fn the_plan_recomputes_only_what_the_budget_demands(backend) {
         let studio = Studio::new();
         let bench = |flags: &str| studio.run(&format!("{BENCH} --backend {backend} {flags}")).json();
-        let (none, all) = (bench(""), bench("--recompute all"));
+        let none = bench("");
+        let all = bench("--recompute all");
         let budget = number(&none, "peak_bytes").midpoint(number(&all, "peak_bytes"));
         let some = bench(&format!("--max_memory {budget}B"));
         assert_eq!((number(&none, "recomputed_segments"), &all["recomputed_segments"]), (0, &all["segments"]));
@@ -140,7 +141,8 @@ fn a_new_bucket_size_compiles_no_new_shader() {
         Ran::of(run.env("MESA_SPIRV_DUMP_PATH", studio.path(folder))).ok();
         studio.files(folder)
     };
-    let (of_one_size, of_three_more) = (shaders("one", ""), shaders("three", BUCKETS));
+    let of_one_size = shaders("one", "");
+    let of_three_more = shaders("three", BUCKETS);
     let is_mesa = studio.run("devices").ok().stdout.contains("Mesa");
     assert_eq!((of_one_size.len() > 20, &of_one_size), (is_mesa, &of_three_more));
 }

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use crate::support::*;
 
-const DRAW: &str = "sample --backend cpu --model model.safetensors --prompt cat --steps 2 --width 32 --height 32";
+const SAMPLE: &str = "sample --backend cpu --model model.safetensors --prompt cat --steps 2 --width 32 --height 32";
 
 fn number(result: &Value, key: &str) -> u64 {
     result[key].as_u64().expect(key)
@@ -33,7 +33,8 @@ on_each_backend! {
             assert!((50_000..100_000).contains(&number(&plan, "offloaded_bytes")), "{plan}");
             assert_eq!(plan["recomputed_segments"], plan["segments"]);
             assert!(studio.train(&flags).tensors == studio.train(&tight).tensors, "{flags}");
-            let (peak, budget) = (studio.metric("out/last.metrics.jsonl", "peak_bytes")[0], number(&plan, "memory_budget_bytes"));
+            let peak = studio.metric("out/last.metrics.jsonl", "peak_bytes")[0];
+            let budget = number(&plan, "memory_budget_bytes");
             assert!(peak <= budget as f64, "{peak} of {budget}");
         }
     }
@@ -42,7 +43,7 @@ on_each_backend! {
 #[test]
 fn control_networks_and_replicas_train_on_quantised_weights_with_offload() {
     let studio = Studio::new();
-    (0..4).for_each(|index| studio.picture(&format!("edges/{index}.png"), 96 + 8 * index, 80));
+    (0..4).for_each(|index| studio.image(&format!("edges/{index}.png"), 96 + 8 * index, 80));
     for (kind, file) in [("controlnet --network_dim=", "diffusion_pytorch_model"), ("lllite", "last")] {
         let flags = format!("--network_module {kind} --conditioning_data_dir edges --device 0,0");
         let train = |flags: &str| {
@@ -78,20 +79,21 @@ fn the_demos_model_gives_nearly_the_dense_gradient() {
 }
 
 #[test]
-fn previews_and_sample_draw_the_same_quantised_picture_with_offload() {
+fn previews_and_sample_generate_the_same_quantised_image_with_offload() {
     let studio = Studio::new();
     studio.write("prompts.txt", "cat --s 2 --d 0 --w 32 --h 32");
     let flags = tight(&studio, "--quantize int8 --sample_prompts prompts.txt --validation_split 0.25", 50_000);
     let outcome = studio.run(&format!("train run.toml --json {flags}")).exits(0, &["offloading", "in int8"]).json();
     assert_eq!(outcome["samples"].as_array().unwrap().len(), 2);
 
-    let draw = |flags: &str| {
-        studio.run(&format!("{DRAW} --adapter out/last.safetensors --out a.png {flags}")).ok();
+    let generate = |flags: &str| {
+        studio.run(&format!("{SAMPLE} --adapter out/last.safetensors --out a.png {flags}")).ok();
         fs::read(studio.path("a.png")).unwrap()
     };
-    let (dense, quantised) = (draw(""), draw("--quantize int8"));
+    let dense = generate("");
+    let quantised = generate("--quantize int8");
     assert!(dense != quantised && quantised == fs::read(studio.path("out/sample/last_000002_00_0.png")).unwrap());
-    assert!(draw("--fp8_base") == draw("--quantize fp8"));
+    assert!(generate("--fp8_base") == generate("--quantize fp8"));
 }
 
 #[test]
@@ -100,8 +102,8 @@ fn sample_offloads_a_model_that_does_not_fit() {
     let model = Tensors::read(&studio.path("model.safetensors"));
     let bytes: usize =
         model.tensors.iter().filter(|(name, _)| name.starts_with("model.")).map(|(_, own)| own.bytes.len()).sum();
-    studio.run(&format!("{DRAW} --out whole.png")).ok();
-    studio.run(&format!("{DRAW} --out tight.png --max_memory {bytes}B")).ok();
+    studio.run(&format!("{SAMPLE} --out whole.png")).ok();
+    studio.run(&format!("{SAMPLE} --out tight.png --max_memory {bytes}B")).ok();
     assert!(psnr(&studio.path("whole.png"), &studio.path("tight.png")) > 60.0);
 }
 
@@ -135,14 +137,16 @@ fn kohyas_fp8_switches_set_quantize() {
 
 #[test]
 fn a_file_in_fp8_trains_as_the_same_values_in_fp16_do() {
-    let (studio, is_cut) = (Studio::new(), |name: &str| name.starts_with("model.") && name.ends_with("to_q.weight"));
+    let studio = Studio::new();
+    let is_cut = |name: &str| name.starts_with("model.") && name.ends_with("to_q.weight");
     let path = studio.path("model.safetensors");
     // e5m2 is the upper byte of fp16.
     Tensors::edit(&path, |model| {
         let tensors = model.tensors.iter_mut().filter(|(name, _)| is_cut(name));
         tensors.for_each(|(_, tensor)| tensor.bytes.iter_mut().step_by(2).for_each(|byte| *byte = 0));
     });
-    let (usual, whole) = (studio.train("").tensors, fs::read(&path).unwrap());
+    let usual = studio.train("").tensors;
+    let whole = fs::read(&path).unwrap();
     let store = |factor: f32, scale: Option<(&str, &[f32])>| {
         fs::write(&path, &whole).unwrap();
         Tensors::edit(&path, |model| {
@@ -150,7 +154,8 @@ fn a_file_in_fp8_trains_as_the_same_values_in_fp16_do() {
                 let upper = |value: f32| f16::from_f32(value * factor).to_le_bytes()[1];
                 let bytes = model.tensors[&name].values().into_iter().map(upper).collect();
                 model.tensors.extend(scale.map(|(ending, scale)| {
-                    let (shape, bytes) = (vec![scale.len()], bytemuck::cast_slice(scale).to_vec());
+                    let shape = vec![scale.len()];
+                    let bytes = bytemuck::cast_slice(scale).to_vec();
                     (name.replace("weight", ending), Tensor { dtype: Dtype::F32, shape, bytes })
                 }));
                 model.tensors.insert(name, Tensor { dtype: Dtype::F8_E5M2, shape, bytes });

@@ -5,7 +5,7 @@ use std::fs;
 use safetensors::Dtype;
 use serde_json::{Value, json};
 
-use crate::sample::assert_draws;
+use crate::sample::assert_samples;
 use crate::support::{Studio, Tensor, Tensors, fixture};
 
 fn studio_with_folder() -> Studio {
@@ -21,9 +21,9 @@ fn rename_tensors(studio: &Studio, file: &str, rename: impl Fn(&str) -> String) 
 }
 
 #[test]
-fn a_folder_draws_and_trains_as_the_single_file_does() {
+fn a_folder_generates_and_trains_as_the_single_file_does() {
     let studio = studio_with_folder();
-    assert_draws(&studio, "--model folder", "base.png");
+    assert_samples(&studio, "--model folder", "base.png");
     assert!(studio.train("--pretrained_model_name_or_path folder").tensors == studio.train("").tensors);
 }
 
@@ -45,7 +45,7 @@ fn a_sharded_fp16_variant_loads_and_a_missing_shard_is_named() {
         studio.path("folder/text_encoder/model.fp16.safetensors"),
     )
     .unwrap();
-    assert_draws(&studio, "--model folder", "base.png");
+    assert_samples(&studio, "--model folder", "base.png");
 
     fs::remove_file(shard(2)).unwrap();
     studio.run("train run.toml --pretrained_model_name_or_path folder").refuses(&["unet", "1 of its 2"]);
@@ -68,7 +68,7 @@ fn old_and_new_folders_are_the_same() {
         json!({"model": {"vocab": vocabulary, "merges": merges}}).to_string(),
     );
 
-    assert_draws(&studio, "--model folder", "base.png");
+    assert_samples(&studio, "--model folder", "base.png");
     assert!(studio.train("--pretrained_model_name_or_path folder").tensors == studio.train("").tensors);
 }
 
@@ -87,7 +87,8 @@ fn a_single_file_may_mix_dtypes_and_spellings() {
             *tensor = widened(tensor.values(), tensor.shape.clone());
         }
         let projection = file.tensors.remove("conditioner.embedders.1.model.text_projection").unwrap();
-        let (values, side) = (projection.values(), projection.shape[0]);
+        let values = projection.values();
+        let side = projection.shape[0];
         let transposed = (0..values.len()).map(|index| values[index % side * side + index / side]).collect();
         file.tensors.insert(
             "conditioner.embedders.1.model.text_projection.weight".into(),
@@ -100,5 +101,5 @@ fn a_single_file_may_mix_dtypes_and_spellings() {
     let bytes = fs::read(studio.path("model.safetensors")).unwrap();
     let (header, data) = bytes[8..].split_at(u64::from_le_bytes(bytes[..8].try_into().unwrap()) as usize);
     studio.write("model.safetensors", [&(header.len() as u64 + 1).to_le_bytes(), header, b" ", data].concat());
-    assert_draws(&studio, "--model model.safetensors", "base.png");
+    assert_samples(&studio, "--model model.safetensors", "base.png");
 }

@@ -9,7 +9,7 @@ use serde_json::json;
 use crate::data::DATA_OPTIONS;
 use crate::flux::FLUX_OPTIONS;
 use crate::pivotal::PIVOTAL_OPTIONS;
-use crate::sample::DRAW;
+use crate::sample::SAMPLE;
 use crate::support::*;
 
 const COSINE: &str = "--lr_scheduler cosine_with_min_lr";
@@ -115,8 +115,6 @@ const EFFECTS: &[(&str, &str, &str)] = &[
 
 /// These decide only memory and time.
 const SAME_RESULT: &[(&str, &str, &str)] = &[
-    ("cache_latents", "", "false"),
-    ("cache_latents_to_disk", "", "true"),
     ("cache_text_encoder_outputs", "--network_train_unet_only --train_batch_size 2", "true"),
     ("cache_text_encoder_outputs_to_disk", "--network_train_unet_only", "true"),
     ("recompute", "", "all"),
@@ -130,7 +128,7 @@ const SHOWN_ELSEWHERE: &str = "ae clip_l t5xxl text_encoder tokenizer resume bac
     class_data_dir class_prompt num_class_images sample_prompts validation_prompt num_validation_images \
     sample_every_n_steps sample_every_n_epochs sample_at_first sample_sampler sample_schedule validate_every_n_steps \
     validate_every_n_epochs max_validation_steps log_tracker_name log_prefix controlnet_model_name_or_path cond_emb_dim \
-    validation_image";
+    validation_image caption_variants";
 
 /// The cells of each row of the options page, which a test keeps equal to the definitions.
 fn table() -> Vec<[String; 2]> {
@@ -202,7 +200,8 @@ fn each_option_has_its_effect_or_none() {
 
 #[test]
 fn other_trainers_options_do_nothing_or_are_refused_by_name() {
-    let (studio, table) = (Studio::new(), table());
+    let studio = Studio::new();
+    let table = table();
     let config = fs::read_to_string(studio.path("run.toml")).unwrap();
     let switch_on = |treatment: &str| {
         let rows = table.iter().filter(|[first, _]| first.starts_with(treatment));
@@ -254,8 +253,8 @@ fn a_velocity_checkpoint_is_detected() {
     let detected = studio.train("");
     assert!(detected.tensors == asked.tensors && detected.metadata["modelspec.prediction_type"] == "v");
     assert!(studio.dry_run("")["warnings"].to_string().contains("marked for v_parameterization"));
-    studio.run(&format!("{DRAW} --backend cpu --model model.safetensors")).ok();
-    assert!(psnr(&studio.path("drawn.png"), &fixture("velocity.png")) > 52.0);
+    studio.run(&format!("{SAMPLE} --backend cpu --model model.safetensors")).ok();
+    assert!(psnr(&studio.path("sampled.png"), &fixture("velocity.png")) > 52.0);
 }
 
 #[test]
@@ -272,11 +271,11 @@ fn another_vae_may_be_a_folder_or_a_whole_model() {
 #[test]
 fn each_preset_fits_the_memory_in_its_name() {
     let studio = Studio::new();
-    let table = unpack(&repository("src/models/sd15.tsv.gz"));
+    let table = unpack(&repository("src/families/sd15/layout.tsv.gz"));
     write_hollow_model(&studio.path("sd15"), &layout(&table), json!({}));
     write_hollow_model(&studio.path("sdxl"), &sdxl_layout(), json!({}));
     studio.copy_folder(&studio.path("img/2_cat"), "controls");
-    let flux = layout(&unpack(&repository("src/models/flux/layout.tsv.gz")));
+    let flux = layout(&unpack(&repository("src/families/flux/layout.tsv.gz")));
     for name in ["flux", "models/ae.safetensors", "models/clip_l.safetensors", "models/t5xxl_fp16.safetensors"] {
         write_hollow_model(&studio.place(name), &flux, json!({}));
     }
@@ -284,8 +283,8 @@ fn each_preset_fits_the_memory_in_its_name() {
     assert!(presets.len() >= 5);
     for preset in presets {
         let name = preset.file_stem().unwrap().to_str().unwrap();
-        let (family, gigabytes) =
-            (name.split('-').next().unwrap(), name.rsplit('-').next().unwrap().trim_end_matches("gb"));
+        let family = name.split('-').next().unwrap();
+        let gigabytes = name.rsplit('-').next().unwrap().trim_end_matches("gb");
         // The presets of the others are in families.rs.
         if !["sd15", "sdxl", "flux"].contains(&family) {
             continue;
@@ -308,7 +307,7 @@ fn configs_in_the_styles_of_users_tools_train_as_they_are() {
     let studio = Studio::new();
     studio.copy_folder(&repository("tests/configs"), ".");
     studio.write("models/base.safetensors", fs::read(fixture("sdxl.safetensors")).unwrap());
-    ["img/subject/a.png", "img/class/a.png"].into_iter().for_each(|name| studio.picture(name, 64, 64));
+    ["img/subject/a.png", "img/class/a.png"].into_iter().for_each(|name| studio.image(name, 64, 64));
     // Only the length, and the size of the second, are changed.
     studio.run("train gui-flat.toml --backend cpu --max_train_steps 2").ok();
     assert!(Tensors::read(&studio.path("output/last.safetensors")).values("lokr_w2").iter().any(|&value| value != 0.0));
@@ -331,7 +330,7 @@ fn masks_and_the_prior_weight_scale_the_loss() {
             .unwrap();
     }
     assert!((mean(&losses("--masked_loss --conditioning_data_dir masks")) / mean(&losses("")) - 0.2).abs() < 1e-5);
-    studio.picture("class/1_animal/a.png", 40, 40);
+    studio.image("class/1_animal/a.png", 40, 40);
     let [whole, quarter] =
         [1.0, 0.25].map(|weight| losses(&format!("--reg_data_dir class --prior_loss_weight {weight}")));
     let lowered = whole.iter().zip(&quarter).filter(|&(whole, quarter)| (quarter / whole - 0.25).abs() < 1e-5).count();

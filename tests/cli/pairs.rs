@@ -1,4 +1,4 @@
-//! Pictures with their controls, and `dataset_name`: folders, Parquet files and the Hub.
+//! Images with their controls, and `dataset_name`: folders, Parquet files and the Hub.
 
 use std::fs;
 
@@ -8,21 +8,21 @@ use serde_json::json;
 
 use crate::data::{column, preview};
 use crate::hub::serve;
-use crate::pictures::TURNED_BY_A_QUARTER;
+use crate::images::TURNED_BY_A_QUARTER;
 use crate::support::{Ran, Studio, Tensors, fixture};
 
 const PARQUET: &str = "--train_data_dir= --dataset_name parquet --image_column original_image";
 const FOLDER: &str = "--train_data_dir= --dataset_name imagefolder";
 const POSE: &str = "--conditioning_image_column pose";
 
-/// Each control in `poses` is the negative of its picture.
+/// Each control in `poses` is the negative of its image.
 fn poses() -> Studio {
     let studio = Studio::new();
     studio.copy_folder(&fixture("poses"), ".");
     studio
 }
 
-/// Each picture of a preview, and its control.
+/// Each image of a preview, and its control.
 fn seen(studio: &Studio, flags: &str) -> Vec<[RgbImage; 2]> {
     let open = |stem: &str, ending| image::open(studio.path(&format!("seen/{stem}{ending}.png"))).unwrap().into_rgb8();
     let stems = column(&preview(studio, flags), "stem");
@@ -44,8 +44,8 @@ fn every_form_of_a_dataset_gives_the_same_pairs_with_the_same_crop_and_flip() {
     let varied = "--flip_aug --random_crop --resize_interpolation nearest";
     let pairs = seen(&studio, &format!("{PARQUET} {POSE} {varied}"));
     assert_eq!(pairs.len(), 6, "the test split must stay out");
-    for [picture, control] in &pairs {
-        assert!(picture.iter().zip(control.iter()).all(|(own, other)| *own == 255 - other));
+    for [image, control] in &pairs {
+        assert!(image.iter().zip(control.iter()).all(|(own, other)| *own == 255 - other));
     }
     assert!(pairs != seen(&studio, &format!("{PARQUET} {POSE} --resize_interpolation nearest")));
 
@@ -87,16 +87,16 @@ fn a_control_is_turned_as_its_photo_is() {
 }
 
 #[test]
-fn captions_are_whole_drawn_from_lists_and_dropped() {
+fn captions_are_whole_picked_from_lists_and_dropped() {
     let studio = poses();
     for source in [PARQUET, FOLDER] {
         let captions = |flags: &str| column(&preview(&studio, &format!("{source} {flags}")), "caption");
         assert_eq!(captions("--max_train_samples 2"), json!(["a man, pose 0", "a man, pose 1"]));
         assert_eq!(captions("--max_train_samples 1 --proportion_empty_prompts 1"), json!([""]));
         assert_eq!(captions("--max_train_samples 1 --instance_prompt sks"), json!(["sks"]));
-        let drawn = captions("--caption_column choices");
-        assert!((0..6).all(|row| ["first", "second"].iter().any(|word| drawn[row] == format!("{word} of {row}"))));
-        assert!(drawn.to_string().contains("first") && drawn.to_string().contains("second"));
+        let generated = captions("--caption_column choices");
+        assert!((0..6).all(|row| ["first", "second"].iter().any(|word| generated[row] == format!("{word} of {row}"))));
+        assert!(generated.to_string().contains("first") && generated.to_string().contains("second"));
     }
 }
 
@@ -166,7 +166,7 @@ fn a_hub_dataset_is_downloaded_as_far_as_needed_and_then_works_offline() {
 
     online("--dataset_name owner/other").refuses(&["owner/other", "HF_TOKEN"]);
     fs::remove_dir_all(studio.path("served")).unwrap();
-    studio.picture("served/a.png", 8, 8);
+    studio.image("served/a.png", 8, 8);
     online("").refuses(&["no Parquet files"]);
 }
 
@@ -184,11 +184,11 @@ fn bad_columns_and_rows_are_listed_with_what_exists() {
     refuses(&studio, &format!("{FOLDER} {wrong}"), &[&options[..], &["choices, image, label, pose, text"]].concat());
     studio
         .run(&format!("train run.toml {PARQUET} --image_column label --caption_column pose"))
-        .refuses(&["no pictures in", "no text in"]);
+        .refuses(&["no images in", "no text in"]);
 
     let paths = "--train_data_dir= --dataset_name paths.parquet";
     assert_eq!(column(&preview(&studio, &format!("{paths} --max_train_samples 1")), "caption"), json!(["by its path"]));
-    refuses(&studio, paths, &["Row 1 of paths.parquet holds no picture"]);
+    refuses(&studio, paths, &["Row 1 of paths.parquet holds no image"]);
     refuses(&studio, "--dataset_name parquet", &["dataset_name and train_data_dir both"]);
     refuses(&studio, &format!("{PARQUET} --dataset_name gone"), &["dataset_name (gone) does not exist"]);
     refuses(&studio, &format!("{PARQUET} --conditioning_data_dir img"), &["conditioning_image_column instead"]);
@@ -205,8 +205,8 @@ fn bad_columns_and_rows_are_listed_with_what_exists() {
 fn every_missing_or_misshapen_control_is_listed() {
     let studio = poses();
     fs::remove_file(studio.path("imagefolder/train/pose/0.png")).unwrap();
-    studio.picture("imagefolder/train/pose/1.png", 40, 56);
-    studio.write("imagefolder/train/pose/2.png", "no picture");
+    studio.image("imagefolder/train/pose/1.png", 40, 56);
+    studio.write("imagefolder/train/pose/2.png", "no image");
     let both = ["1.png is 40x56, but", "2.png cannot be decoded"];
     refuses(&studio, &format!("{FOLDER} {POSE}"), &[&both[..], &["0.png, which does not exist"]].concat());
     let folders = format!("{FOLDER} --conditioning_data_dir imagefolder/train/pose");

@@ -9,8 +9,8 @@ use crate::support::*;
 const TUNE: &str = "--train_text_encoder_ti --caption_prefix TOK --text_encoder_lr 0.01";
 const FLUX: &str = "--pretrained_model_name_or_path flux --t5xxl_max_token_length 24";
 const ALL_ALONG: &str = "--train_text_encoder_ti_frac 1";
-/// What the fixtures' pictures were drawn with.
-const DRAW: &str = "sample --backend cpu --width 64 --height 48 --steps 4 --cfg 2.5 --seed 7";
+/// What the fixtures' images were generated with.
+const SAMPLE: &str = "sample --backend cpu --width 64 --height 48 --steps 4 --cfg 2.5 --seed 7";
 
 /// Each option, the flags that it needs beside `TUNE`, and a value under which a run trains something else.
 pub const PIVOTAL_OPTIONS: &[(&str, &str, &str)] = &[
@@ -45,9 +45,9 @@ fn values(files: [Tensors; 2]) -> [Vec<f32>; 2] {
     files.map(|file| file.values(""))
 }
 
-fn draw(studio: &Studio, flags: &str) -> Vec<u8> {
-    studio.run(&format!("{DRAW} --out drawn.png {flags}")).ok();
-    fs::read(studio.path("drawn.png")).unwrap()
+fn generate(studio: &Studio, flags: &str) -> Vec<u8> {
+    studio.run(&format!("{SAMPLE} --out sampled.png {flags}")).ok();
+    fs::read(studio.path("sampled.png")).unwrap()
 }
 
 fn unit(row: &[f32]) -> Vec<f32> {
@@ -70,7 +70,7 @@ fn each_option_has_its_effect() {
 }
 
 #[test]
-fn diffusers_tokens_draw_its_pictures() {
+fn diffusers_tokens_generate_its_images() {
     let studio = studio();
     let mut of_clip = Tensors::read(&studio.path("theirs/flux_emb.safetensors"));
     of_clip.tensors.remove("t5");
@@ -80,8 +80,8 @@ fn diffusers_tokens_draw_its_pictures() {
         [("sdxl", "model.safetensors"), ("sd15", "sd15.safetensors"), ("flux", flux), ("flux-clip", flux)]
     {
         let tokens = format!("--embeddings theirs/{name}_emb.safetensors");
-        draw(&studio, &format!("--model {model} {tokens} --prompt a+photo+of+<s0><s1>+cat"));
-        let psnr = psnr(&studio.path("drawn.png"), &studio.path(&format!("theirs/{name}.png")));
+        generate(&studio, &format!("--model {model} {tokens} --prompt a+photo+of+<s0><s1>+cat"));
+        let psnr = psnr(&studio.path("sampled.png"), &studio.path(&format!("theirs/{name}.png")));
         println!("{name}: {psnr:.1} dB");
         assert!(psnr > 60.0, "{name}: {psnr}");
     }
@@ -102,7 +102,9 @@ fn only_the_new_tokens_in_the_captions_move() {
         assert!(adapter.tensors.keys().all(|name| name.starts_with("lora_unet_")));
         assert_eq!(Vec::from_iter(end.tensors.keys()), keys);
         for (key, tensor) in &end.tensors {
-            let (before, after, width) = (start.tensors[key].values(), tensor.values(), tensor.shape[1]);
+            let before = start.tensors[key].values();
+            let after = tensor.values();
+            let width = tensor.shape[1];
             // Weight decay and the hold on their size shrink or stretch a row, and cannot turn it.
             let turns = after.chunks(width).zip(before.chunks(width)).map(|(a, b)| relative_error(&unit(a), &unit(b)));
             let turns = Vec::from_iter(turns);
@@ -110,7 +112,7 @@ fn only_the_new_tokens_in_the_captions_move() {
         }
     }
     let [plain, tokens] = ["", "--embeddings out/last_emb.safetensors"].map(|tokens| {
-        draw(&studio, &format!("--model flux --t5xxl_max_token_length 24 --prompt a+cat+in+TOKYO {tokens}"))
+        generate(&studio, &format!("--model flux --t5xxl_max_token_length 24 --prompt a+cat+in+TOKYO {tokens}"))
     });
     assert!(plain == tokens);
 }
@@ -190,7 +192,7 @@ fn caching_recompute_and_replicas_change_nothing() {
 }
 
 #[test]
-fn each_save_has_its_tokens_and_draws_its_preview() {
+fn each_save_has_its_tokens_and_generates_its_preview() {
     let studio = studio();
     studio.write("prompts.txt", "a (TOK:1.3) cat --n TOK2 --w 64 --h 48 --d 7 --l 2.5 --s 4");
     let words = "--token_abstraction TOK,TOK2 --caption_suffix TOK2";
@@ -206,8 +208,8 @@ fn each_save_has_its_tokens_and_draws_its_preview() {
     let preview = outcome["samples"].as_array().unwrap().last().unwrap().as_str().unwrap();
     let files = format!("--model model.safetensors --adapter out/last.safetensors --embeddings {tokens}");
     for prompts in ["a+(TOK:1.3)+cat --negative TOK2", "a+(<s0><s1>:1.3)+cat --negative <s2><s3>"] {
-        draw(&studio, &format!("{files} --prompt {prompts}"));
-        assert_eq!(psnr(&studio.path("drawn.png"), &studio.path(preview)), f64::INFINITY);
+        generate(&studio, &format!("{files} --prompt {prompts}"));
+        assert_eq!(psnr(&studio.path("sampled.png"), &studio.path(preview)), f64::INFINITY);
     }
     let sheet = studio.run(&format!("inspect --json {tokens}")).json();
     assert_eq!(sheet["new_tokens"], json!({"TOK": "<s0><s1>", "TOK2": "<s2><s3>"}));
@@ -223,12 +225,12 @@ fn diffusers_flags_train_tokens_under_prior_preservation() {
             --train_text_encoder_ti --train_text_encoder_ti_frac {frac} --max_train_steps 2 --seed 1 --backend cpu --output_dir out"
         )
     };
-    // Only the first of these draws its class picture, and then reads its captions anew.
-    let [drawing, again, still] = [1, 1, 0].map(|frac| {
+    // Only the first of these generates its class image, and then reads its captions anew.
+    let [sampling, again, still] = [1, 1, 0].map(|frac| {
         studio.run(&line(frac)).ok();
         values(saved(&studio, ""))
     });
-    assert!(drawing == again && again[1] != still[1]);
+    assert!(sampling == again && again[1] != still[1]);
 }
 
 #[test]
@@ -281,7 +283,7 @@ fn sample_refuses_tokens_that_do_not_fit() {
     wider.tensors.insert("clip_l".into(), wider.tensors["clip_g"].clone());
     wider.write(&studio.path("wider"));
     let sample =
-        |flags: &str| studio.run(&format!("{DRAW} --out a.png --model model.safetensors --prompt cat {flags}"));
+        |flags: &str| studio.run(&format!("{SAMPLE} --out a.png --model model.safetensors --prompt cat {flags}"));
     for (flags, part) in [
         ("--embeddings absent", "absent"),
         ("--embeddings sd15.safetensors", "holds no new tokens"),

@@ -6,10 +6,10 @@ use std::process::{Child, Command, Stdio};
 
 use crate::support::*;
 
-/// Five pictures, so that no batch of two or three divides an epoch.
+/// Five images, so that no batch of two or three divides an epoch.
 fn studio() -> Studio {
     let studio = Studio::new();
-    (0..5).for_each(|index| studio.picture(&format!("five/{index}.png"), 40 + index, 40));
+    (0..5).for_each(|index| studio.image(&format!("five/{index}.png"), 40 + index, 40));
     (0..5).for_each(|index| studio.write(&format!("five/{index}.txt"), format!("a fox, pose {index}")));
     studio
 }
@@ -18,7 +18,7 @@ fn studio() -> Studio {
 const RUN: &str =
     "--train_data_dir five --optimizer_type SGD --learning_rate 0.1 --max_grad_norm 0 --max_train_steps 4";
 const KINDS: [&str; 2] = [
-    "--network_args module_dropout=0.3 rank_dropout=0.2 --network_dropout 0.2 --cache_latents false --flip_aug",
+    "--network_args module_dropout=0.3 rank_dropout=0.2 --network_dropout 0.2 --flip_aug",
     "--network_module networks.dylora --optimizer_args momentum=0.9",
 ];
 
@@ -31,7 +31,7 @@ fn result(studio: &Studio) -> [Vec<f32>; 3] {
 /// `replicated` trains as one replica does with `flags` and a batch of `count`.
 #[track_caller]
 fn assert_joined(studio: &Studio, flags: &str, count: usize, mut replicated: Command) {
-    let ran = Ran::of(&mut replicated).exits(0, &[&format!("{count} pictures in a step, over {count} replicas")]);
+    let ran = Ran::of(&mut replicated).exits(0, &[&format!("{count} images in a step, over {count} replicas")]);
     assert_eq!(ran.stdout.matches("Saved").count(), 1, "{}", ran.stdout);
     let together = result(studio);
     assert!(!studio.files("out").iter().any(|name| name.starts_with('.')));
@@ -53,9 +53,9 @@ on_each_backend! {
     }
 }
 
-/// A subset whose pictures overflow fp16, on whichever replica gets one.
+/// A subset whose images overflow fp16, on whichever replica gets one.
 fn overflowing(studio: &Studio) -> String {
-    studio.picture("loud/1_loud/a.png", 40, 40);
+    studio.image("loud/1_loud/a.png", 40, 40);
     let flags = "--reg_data_dir loud --prior_loss_weight 1e12 --mixed_precision fp16 --initial_loss_scale 4096";
     format!("{RUN} {flags} --max_train_steps 10 --seed 3")
 }
@@ -83,8 +83,7 @@ fn epochs_follow_the_effective_batch_and_one_replica_watches() {
     let plan = studio.dry_run(flags);
     assert!(plan["replicas"] == 3 && plan["effective_batch_size"] == 6 && plan["steps"] == 6);
 
-    let watched =
-        "--validation_split 0.25 --validation_prompt a+cat --sample_at_first false --seed= --cache_latents_to_disk";
+    let watched = "--validation_split 0.25 --validation_prompt a+cat --sample_at_first false --seed=";
     let class = "--with_prior_preservation --class_data_dir class --class_prompt a+cat --num_class_images 1";
     let outcome = Ran::of(
         studio.command(&format!("train run.toml --json {flags} {watched} {class}")).env("RAYON_NUM_THREADS", "1"),
@@ -143,7 +142,7 @@ const ENDLESS: &str = "train run.toml --max_train_steps 1000000 --save_every_n_s
 
 #[test]
 fn a_replica_that_fails_ends_the_run_with_its_cause_and_a_state() {
-    // Which replica meets the lost picture first is a race; within a few tries it is the second.
+    // Which replica meets the lost image first is a race; within a few tries it is the second.
     let ended_by_second = (0..20).any(|seed| {
         let studio = Studio::new();
         let run = running(studio.command(&format!("{ENDLESS} --device 0,0 --random_crop --seed {seed}")), "Saved");
@@ -197,7 +196,8 @@ mod mpi {
     #[test]
     #[ignore = "needs Vulkan or Metal"]
     fn a_gpu_and_a_cpu_train_together() {
-        let (studio, flags) = (studio(), format!("{RUN} {}", KINDS[1]));
+        let studio = studio();
+        let flags = format!("{RUN} {}", KINDS[1]);
         let lines = ["cpu", "wgpu"].map(|backend| format!("train run.toml {flags} --backend {backend}"));
         assert_joined(&studio, &flags, 2, mpirun(&studio, &lines));
     }

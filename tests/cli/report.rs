@@ -71,8 +71,10 @@ mod in_chromium {
     #[test]
     #[ignore = "needs Chromium"]
     fn the_page_shows_the_run_at_any_width_and_users_text_as_text() {
-        let (studio, browser) = (Studio::new(), Browser::start());
-        let (name, long_word) = ("cat #1 & 50%", "w".repeat(200));
+        let studio = Studio::new();
+        let browser = Browser::start();
+        let name = "cat #1 & 50%";
+        let long_word = "w".repeat(200);
         studio.write("prompts.txt", format!("{HOSTILE} --s 1 --d 7\n{long_word} --s 1 --w 64 --h 32"));
         let config = fs::read_to_string(studio.path("run.toml")).unwrap();
         studio.write("run.toml", format!("{config}output_name = {name:?}\ncaption_prefix = {HOSTILE:?}\n'<b>' = 1"));
@@ -112,10 +114,7 @@ mod in_chromium {
         assert_eq!(browser.value("all('.chart path').every(path => path.getTotalLength() > 0)"), true);
         assert_eq!(browser.texts(".legend li"), ["rank 2", "rank 4", "best", "skipped"]);
         assert_eq!(browser.texts("#buckets li"), ["6\n32×32"]);
-        assert_eq!(
-            browser.value("all('img').map(picture => picture.naturalWidth)"),
-            json!([[32; 9], [64; 9]].concat())
-        );
+        assert_eq!(browser.value("all('img').map(image => image.naturalWidth)"), json!([[32; 9], [64; 9]].concat()));
 
         fs::copy(studio.path("alone/page.html"), studio.path("out/page.html")).unwrap();
         browser.open(&studio.path("out/page.html"), 1920, "light");

@@ -15,7 +15,7 @@ const BUSY: &str = "--network_module networks.dylora --network_args unit=2 rank_
 const METRICS: &str = "out/last.metrics.jsonl";
 
 /// Starts a run, and waits until it has done `steps` steps.
-fn start(studio: &Studio, flags: &str, steps: usize) -> Child {
+pub fn start(studio: &Studio, flags: &str, steps: usize) -> Child {
     let mut run = studio
         .command(&format!("train run.toml {flags}"))
         .stdout(Stdio::null())
@@ -31,9 +31,11 @@ fn start(studio: &Studio, flags: &str, steps: usize) -> Child {
 
 on_each_backend! {
     fn a_run_resumed_twice_is_the_straight_run(backend) {
-        let (studio, flags) = (Studio::new(), format!("{BUSY} --backend {backend}"));
+        let studio = Studio::new();
+        let flags = format!("{BUSY} --backend {backend}");
         let course = || ["step", "loss", "lr", "loss_scale", "skipped", "rank"].map(|key| studio.metric(METRICS, key));
-        let (straight, straight_course) = (studio.train(&format!("{flags} --max_train_steps 11")), course());
+        let straight = studio.train(&format!("{flags} --max_train_steps 11"));
+        let straight_course = course();
         assert!(straight_course[4].contains(&1.0) && straight_course[4][..7].contains(&0.0), "some steps overflow, and some do not");
 
         studio.train(&format!("{flags} --max_train_steps 2 --save_state"));
@@ -164,7 +166,8 @@ fn an_adapter_that_cannot_take_its_place_is_kept() {
 
 #[test]
 fn killed_at_any_moment_it_leaves_whole_files() {
-    let (studio, mut generator) = (Studio::new(), rand_chacha::ChaCha8Rng::seed_from_u64(1));
+    let studio = Studio::new();
+    let mut generator = rand_chacha::ChaCha8Rng::seed_from_u64(1);
     let flags = "--max_train_steps 100000 --save_every_n_steps 1 --save_last_n_steps 1 --save_state_every_minutes 0";
     for round in 0..30 {
         let done = if round == 0 {

@@ -1,17 +1,17 @@
-//! `sample` draws what diffusers draws.
+//! `sample` generates what diffusers generates.
 
 use std::fs;
 
 use crate::support::{Studio, Tensors, fixture, on_each_backend, psnr};
 
-/// What the fixtures' pictures were drawn with.
-pub const DRAW: &str =
-    "sample --prompt a+photo+of+a+cat --width 72 --height 56 --steps 6 --cfg 5 --seed 7 --out drawn.png";
+/// What the fixtures' images were generated with.
+pub const SAMPLE: &str =
+    "sample --prompt a+photo+of+a+cat --width 72 --height 56 --steps 6 --cfg 5 --seed 7 --out sampled.png";
 
 #[track_caller]
-pub fn assert_draws(studio: &Studio, flags: &str, expected: &str) {
-    studio.run(&format!("{DRAW} --backend cpu {flags}")).ok();
-    let psnr = psnr(&studio.path("drawn.png"), &fixture(expected));
+pub fn assert_samples(studio: &Studio, flags: &str, expected: &str) {
+    studio.run(&format!("{SAMPLE} --backend cpu {flags}")).ok();
+    let psnr = psnr(&studio.path("sampled.png"), &fixture(expected));
     println!("{expected}: {psnr:.1} dB");
     assert!(psnr > 52.0, "{flags} is {psnr:.1} dB from {expected}");
 }
@@ -23,10 +23,10 @@ fn studio_with_adapter() -> Studio {
 }
 
 on_each_backend! {
-    fn it_draws_diffusers_pictures(backend) {
+    fn it_generates_diffusers_images(backend) {
         let studio = studio_with_adapter();
         for (flags, expected) in [("", "base.png"), ("--adapter lora.safetensors", "adapted.png"), ("--negative blurry", "negative.png")] {
-            assert_draws(&studio, &format!("--model model.safetensors --backend {backend} {flags}"), expected);
+            assert_samples(&studio, &format!("--model model.safetensors --backend {backend} {flags}"), expected);
         }
     }
 }
@@ -34,8 +34,8 @@ on_each_backend! {
 #[test]
 fn adapters_add_up_by_their_strengths() {
     let studio = studio_with_adapter();
-    assert_draws(&studio, "--model model.safetensors --adapter lora.safetensors:0", "base.png");
-    assert_draws(
+    assert_samples(&studio, "--model model.safetensors --adapter lora.safetensors:0", "base.png");
+    assert_samples(
         &studio,
         "--model model.safetensors --adapter lora.safetensors:1.5 --adapter lora.safetensors:-0.5",
         "adapted.png",
@@ -45,16 +45,16 @@ fn adapters_add_up_by_their_strengths() {
 #[test]
 fn an_adapter_that_does_not_fit_is_refused() {
     let studio = studio_with_adapter();
-    let draw = |flags: &str| studio.run(&format!("{DRAW} --backend cpu --model model.safetensors {flags}"));
-    draw("--adapter missing.safetensors").refuses(&["missing.safetensors"]);
-    draw("--adapter model.safetensors").refuses(&["model.safetensors", "Give an"]);
-    draw("--width 70").refuses(&["--width", "multiple of 8"]);
-    draw("--out drawn.jpg").refuses(&["--out", ".png"]);
+    let generate = |flags: &str| studio.run(&format!("{SAMPLE} --backend cpu --model model.safetensors {flags}"));
+    generate("--adapter missing.safetensors").refuses(&["missing.safetensors"]);
+    generate("--adapter model.safetensors").refuses(&["model.safetensors", "Give an"]);
+    generate("--width 70").refuses(&["--width", "multiple of 8"]);
+    generate("--out sampled.jpg").refuses(&["--out", ".png"]);
     Tensors::edit(&studio.path("lora.safetensors"), |file| {
         let name = "lora_te1_text_model_encoder_layers_0_mlp_fc1.lora_up.weight";
         file.tensors.get_mut(name).unwrap().shape.reverse();
     });
-    draw("--adapter lora.safetensors").refuses(&["lora_te1_text_model_encoder_layers_0_mlp_fc1"]);
+    generate("--adapter lora.safetensors").refuses(&["lora_te1_text_model_encoder_layers_0_mlp_fc1"]);
 }
 
 #[test]
@@ -62,7 +62,7 @@ fn the_demo_learns_a_smiley() {
     let studio = Studio::new();
     let result = studio.run("demo --backend cpu --json").json();
     let sheet = image::open(studio.path(result["picture"].as_str().unwrap())).unwrap().into_rgb8();
-    // A face's eyes and mouth are the only dark parts of any picture.
+    // A face's eyes and mouth are the only dark parts of any image.
     let dark = |column: u32, row: u32| {
         let cell = image::imageops::crop_imm(&sheet, 8 + column * 200, 8 + row * 200, 192, 192).to_image();
         cell.pixels().filter(|pixel| pixel.0.iter().all(|&value| value < 90)).count()

@@ -51,13 +51,12 @@ const CONFIG: &str = r#"
     network_dim = 4
     learning_rate = 1e-3
     max_train_steps = 2
-    cache_latents = true
     save_precision = "float"
     seed = 1
     backend = "cpu"
 "#;
 
-/// A temporary folder with the tiny model, `run.toml`, and four captioned pictures in `img/2_cat`.
+/// A temporary folder with the tiny model, `run.toml`, and four captioned images in `img/2_cat`.
 pub struct Studio(TempDir);
 
 pub struct Ran {
@@ -72,7 +71,7 @@ impl Studio {
         studio.write("model.safetensors", fs::read(fixture("sdxl.safetensors")).unwrap());
         studio.write("run.toml", CONFIG);
         for index in 0..4 {
-            studio.picture(&format!("img/2_cat/{index}.png"), 48 + 4 * index, 40);
+            studio.image(&format!("img/2_cat/{index}.png"), 48 + 4 * index, 40);
             studio.write(&format!("img/2_cat/{index}.txt"), format!("a cat, pose {index}"));
         }
         studio
@@ -92,7 +91,7 @@ impl Studio {
         fs::write(self.place(name), bytes).unwrap();
     }
 
-    pub fn picture(&self, name: &str, width: u32, height: u32) {
+    pub fn image(&self, name: &str, width: u32, height: u32) {
         let colour = |x: u32, y: u32| Rgb([(x * 255 / width) as u8, (y * 255 / height) as u8, (x * y + width) as u8]);
         RgbImage::from_fn(width, height, colour).save(self.place(name)).unwrap();
     }
@@ -114,7 +113,10 @@ impl Studio {
         command
             .args(line.split_whitespace().map(|word| word.replace('+', " ").replace("%2B", "+")))
             .current_dir(self.0.path());
-        command.env("LORAKILN_CACHE_DIR", self.path("cache")).env("HF_HOME", self.path("hub"));
+        // Runs on a GPU share the cache of `tests/run`, since translating the shaders takes longer than most of them.
+        let shared = std::env::var_os("LORAKILN_TEST_CACHE").filter(|_| line.contains("--backend wgpu"));
+        let cache = shared.map_or_else(|| self.path("cache"), PathBuf::from);
+        command.env("LORAKILN_CACHE_DIR", cache).env("HF_HOME", self.path("hub"));
         // No test may reach the real Hub; nothing listens on this port.
         command.env("HF_ENDPOINT", "http://127.0.0.1:1").env_remove("HF_HUB_CACHE").env_remove("HF_TOKEN");
         command.env_remove("HF_HUB_OFFLINE");
@@ -190,7 +192,7 @@ impl Ran {
     #[track_caller]
     pub fn refuses(self, parts: &[&str]) {
         let stderr = self.exits(2, parts).stderr;
-        assert!(!stderr.contains("Encoding pictures") && !stderr.contains("Loading the model"), "{stderr}");
+        assert!(!stderr.contains("Encoding images") && !stderr.contains("Loading the model"), "{stderr}");
     }
 }
 
@@ -276,7 +278,7 @@ pub fn unpack(path: &Path) -> String {
 
 /// The name and shape of each tensor of a real SDXL.
 pub fn sdxl_layout() -> Vec<(String, Vec<usize>)> {
-    layout(&unpack(&repository("src/models/sdxl/layout.tsv.gz")))
+    layout(&unpack(&repository("src/families/sdxl/layout.tsv.gz")))
 }
 
 /// Names and shapes, from the first two columns of `table`.
@@ -290,7 +292,8 @@ pub fn layout(table: &str) -> Vec<(String, Vec<usize>)> {
 
 /// An fp16 file of zeros, which takes no room on the disk.
 pub fn write_hollow_model(path: &Path, layout: &[(String, Vec<usize>)], metadata: Value) {
-    let (mut header, mut end) = (serde_json::json!({"__metadata__": metadata}), 0);
+    let mut header = serde_json::json!({"__metadata__": metadata});
+    let mut end = 0;
     for (name, shape) in layout {
         let start = end;
         end += 2 * shape.iter().product::<usize>();

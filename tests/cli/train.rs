@@ -7,7 +7,6 @@ use safetensors::Dtype;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
-use crate::sample::DRAW;
 use crate::support::*;
 
 const METRICS: &str = "out/last.metrics.jsonl";
@@ -21,12 +20,13 @@ on_each_backend! {
         let studio = Studio::new();
         copy_reference_config(&studio);
         // The same seed draws the same noise, so a run that cannot learn shows what the loss would have been.
-        let losses = |backend: &str, rate: &str| {
+        let losses = |backend: &str, lr: &str| {
             let small = "--pretrained_model_name_or_path model.safetensors --resolution 32 --bucket_reso_steps 8 --seed 3";
-            studio.run(&format!("train reference.toml {small} --max_train_epochs 3 --backend {backend} --learning_rate {rate}")).ok();
+            studio.run(&format!("train reference.toml {small} --max_train_epochs 3 --backend {backend} --learning_rate {lr}")).ok();
             studio.metric("output/dylora.metrics.jsonl", "loss")
         };
-        let (idle, trained) = (losses("cpu", "1e-12"), losses(backend, "3e-3"));
+        let idle = losses("cpu", "1e-12");
+        let trained = losses(backend, "3e-3");
         assert_eq!(trained.len(), 24);
         assert!(mean(&trained[16..]) < 0.9 * mean(&idle[16..]) && mean(&trained[16..]) < mean(&trained[..8]), "{trained:?}\n{idle:?}");
 
@@ -58,7 +58,7 @@ fn the_reference_run_is_planned_at_full_size() {
     write_hollow_model(&studio.place("models/ponyDiffusionV6XL.safetensors"), &sdxl_layout(), json!({}));
     fs::remove_dir_all(studio.path("img")).unwrap();
     for index in 0..223 {
-        studio.picture(&format!("img/2_pony/{index}.png"), 12 + index % 9, 16);
+        studio.image(&format!("img/2_pony/{index}.png"), 12 + index % 9, 16);
     }
     let plan = studio.run("train reference.toml --dry_run --json --backend cpu --max_memory 11GiB").json();
     assert_eq!(
@@ -123,25 +123,6 @@ fn the_resolved_config_repeats_the_run_from_anywhere() {
 }
 
 #[test]
-fn files_of_format_1_still_open() {
-    let studio = Studio::new();
-    studio.copy_folder(&repository("tests/formats/1"), "stored");
-    let paths = "--pretrained_model_name_or_path model.safetensors --train_data_dir stored/img --output_dir out";
-    let ran = studio.run(&format!("train stored/last.toml {paths}")).ok();
-    assert!(!ran.stderr.contains("warning"), "{}", ran.stderr);
-    let [stored, repeated] =
-        ["stored", "out"].map(|folder| Tensors::read(&studio.path(&format!("{folder}/last.safetensors"))));
-    assert!(relative_error(&repeated.values("lora_up"), &stored.values("lora_up")) < 1e-2);
-    studio
-        .run(&format!("train stored/last.toml {paths} --output_name resumed --resume stored/last-step00000002-state"))
-        .exits(0, &["resuming after step 2"]);
-    let resumed = Tensors::read(&studio.path("out/resumed.safetensors"));
-    assert!(relative_error(&resumed.values("lora_up"), &stored.values("lora_up")) < 1e-2);
-    studio.run(&format!("{DRAW} --backend cpu --model model.safetensors --adapter stored/last.safetensors")).ok();
-    assert!(psnr(&studio.path("drawn.png"), &fixture("base.png")) < 52.0, "the adapter changed nothing");
-}
-
-#[test]
 fn a_users_config_in_the_output_folder_is_kept() {
     let studio = Studio::new();
     let config = fs::read(studio.path("run.toml")).unwrap();
@@ -154,9 +135,9 @@ fn a_users_config_in_the_output_folder_is_kept() {
 #[test]
 fn accumulation_trains_what_a_larger_batch_trains() {
     let studio = Studio::new();
-    // Equal pictures, since the two runs deal them in another order.
+    // Equal images, since the two runs deal them in another order.
     fs::remove_dir_all(studio.path("img")).unwrap();
-    studio.picture("img/6_cat/only.png", 40, 40);
+    studio.image("img/6_cat/only.png", 40, 40);
     let [batched, accumulated, single] = ["--train_batch_size 3", "--gradient_accumulation_steps 3", ""]
         .map(|flags| studio.train(&format!("{flags} --optimizer_args eps=1e-4")).values("lora_up"));
     assert!(relative_error(&accumulated, &batched) < 1e-3);
@@ -166,7 +147,7 @@ fn accumulation_trains_what_a_larger_batch_trains() {
 #[test]
 fn clipping_follows_unscaling() {
     let studio = Studio::new();
-    // With a huge eps and no momentum, AdamW's step is the gradient times rate / eps.
+    // With a huge eps and no momentum, AdamW's step is the gradient times learning rate / eps.
     let step_and_norm = |flags: &str| {
         let plain = "--max_train_steps 1 --learning_rate 1e6 --optimizer_args betas=0,0 eps=1e6 weight_decay=0";
         let step = studio.train(&format!("{plain} {flags}")).values("lora_up");
@@ -203,9 +184,9 @@ fn scale_weight_norms_limits_each_module() {
 }
 
 #[test]
-fn each_part_has_its_own_rate() {
+fn each_part_has_its_own_learning_rate() {
     let studio = Studio::new();
-    // Adam's first step moves each value by the rate.
+    // Adam's first step moves each value by the learning rate.
     let adapter = studio.train("--max_train_steps 1 --unet_lr 0.01 --text_encoder_lr 0 0.002");
     let largest_up = |prefix: &str| {
         let ups = adapter.tensors.iter().filter(|(name, _)| name.starts_with(prefix) && name.contains("lora_up"));

@@ -26,13 +26,13 @@ fn pixels(studio: &Studio, name: &str) -> image::RgbImage {
 }
 
 #[test]
-fn a_preview_is_what_sample_draws_from_the_adapter_of_that_step() {
+fn a_preview_is_what_sample_generates_from_the_adapter_of_that_step() {
     let studio = Studio::new();
     studio.write(
         "prompts.txt",
         "# a note\n\na (red:1.4) cat --n (blurry) --w 40 --h 24 --d 5 --l 3 --s 3 --ss euler_a\n",
     );
-    for (training, drawing) in [
+    for (training, sampling) in [
         ("", ""),
         ("--mixed_precision fp16 --initial_loss_scale 64 --save_precision bf16", "--mixed_precision fp16"),
         ("--use_ema --network_module networks.dylora --sample_schedule karras", "--schedule karras"),
@@ -40,14 +40,14 @@ fn a_preview_is_what_sample_draws_from_the_adapter_of_that_step() {
     ] {
         let watched = "--sample_prompts prompts.txt --sample_every_n_steps 3 --save_every_n_steps 3";
         outcome(&studio, &format!("{watched} --max_train_steps 4 --learning_rate 0.03 {training}"));
-        let draw = "sample --model model.safetensors --backend cpu --prompt a+(red:1.4)+cat --negative (blurry) \
-            --width 40 --height 24 --seed 5 --cfg 3 --steps 3 --sampler euler_a --out drawn.png";
+        let generate = "sample --model model.safetensors --backend cpu --prompt a+(red:1.4)+cat --negative (blurry) \
+            --width 40 --height 24 --seed 5 --cfg 3 --steps 3 --sampler euler_a --out sampled.png";
         for (step, adapter) in [(0, ""), (3, "--adapter out/last-step00000003.safetensors")] {
-            studio.run(&format!("{draw} {drawing} {adapter}")).ok();
+            studio.run(&format!("{generate} {sampling} {adapter}")).ok();
             let preview = pixels(&studio, &format!("out/sample/last_{step:06}_00_5.png"));
-            assert!(preview == pixels(&studio, "drawn.png"), "step {step} of {training}");
+            assert!(preview == pixels(&studio, "sampled.png"), "step {step} of {training}");
         }
-        assert!(pixels(&studio, "out/sample/last_000000_00_5.png") != pixels(&studio, "drawn.png"));
+        assert!(pixels(&studio, "out/sample/last_000000_00_5.png") != pixels(&studio, "sampled.png"));
     }
 }
 
@@ -74,8 +74,8 @@ fn samples_come_at_the_start_by_steps_or_epochs_and_at_the_end() {
     assert_eq!(steps("--sample_every_n_steps 3 --sample_at_first false"), [3, 5]);
     assert_eq!(steps("--sample_every_n_epochs 1"), [0, 2, 4, 5]);
 
-    let drawn = outcome(&studio, "--validation_prompt a+cat --num_validation_images 2 --sample_at_first false");
-    assert_eq!(drawn["samples"], json!(["out/sample/last_000002_00_1.png", "out/sample/last_000002_01_2.png"]));
+    let generated = outcome(&studio, "--validation_prompt a+cat --num_validation_images 2 --sample_at_first false");
+    assert_eq!(generated["samples"], json!(["out/sample/last_000002_00_1.png", "out/sample/last_000002_01_2.png"]));
     assert_eq!(pixels(&studio, "out/sample/last_000002_01_2.png").dimensions(), (32, 32));
 }
 
@@ -90,13 +90,13 @@ fn prompts_may_be_lines_tables_or_a_presets_text() {
         "[prompt]\nnegative_prompt = 'dog'\nwidth = 8\nheight = 24\nsample_steps = 2\nscale = 2.5\n\
         [[prompt.subset]]\nprompt = 'a cat'\nwidth = 40\nseed = 3",
     );
-    let drawn = |flags: &str| {
+    let generated = |flags: &str| {
         outcome(&studio, &format!("--max_train_steps 1 {flags}"));
         pixels(&studio, "out/sample/last_000000_00_3.png")
     };
-    let first = drawn("--sample_prompts a.txt");
-    assert!(first == drawn("--sample_prompts a.json") && first == drawn("--sample_prompts a.toml"));
-    assert!(first != drawn("--sample_prompts a.txt --sample_sampler ddim"));
+    let first = generated("--sample_prompts a.txt");
+    assert!(first == generated("--sample_prompts a.json") && first == generated("--sample_prompts a.toml"));
+    assert!(first != generated("--sample_prompts a.txt --sample_sampler ddim"));
 
     let preset = json!({
         "LoRA_type": "Standard", "pretrained_model_name_or_path": "model.safetensors", "train_data_dir": "img",
@@ -147,7 +147,8 @@ fn samples_fit_the_memory_budget() {
     let studio = Studio::new();
     studio.write("prompts.txt", "a cat --w 256 --h 256 --s 1");
     let peak = |flags: &str| studio.dry_run(flags)["peak_bytes"].as_u64().unwrap();
-    let (training, whole) = (peak(""), peak("--sample_prompts prompts.txt"));
+    let training = peak("");
+    let whole = peak("--sample_prompts prompts.txt");
     assert!(whole > 2 * training);
     let tight = format!("--sample_prompts prompts.txt --max_memory {}B", whole * 7 / 8);
     assert!(peak(&tight) <= whole * 7 / 8);
@@ -155,7 +156,7 @@ fn samples_fit_the_memory_budget() {
 }
 
 #[test]
-fn held_back_pictures_never_train_and_their_loss_is_steady() {
+fn validation_images_never_train_and_their_loss_is_steady() {
     let studio = Studio::new();
     let trained = |flags: &str| column(&preview(&studio, &format!("--validation_split 0.5 {flags}")), "source");
     assert_eq!((trained("").as_array().unwrap().len(), trained("--seed 9")), (2, trained("")));
@@ -174,7 +175,7 @@ fn held_back_pictures_never_train_and_their_loss_is_steady() {
     assert_eq!(curve("--validate_every_n_steps 5 --seed 2"), (vec![5, 9], losses[..2].to_vec()));
     let (steps, of_one) = curve("--validate_every_n_epochs 2 --max_validation_steps 1");
     assert!(steps == [8, 9] && of_one[0] != losses[0]);
-    studio.run("train run.toml --validation_split 1").refuses(&["validation_split", "every picture"]);
+    studio.run("train run.toml --validation_split 1").refuses(&["validation_split", "every image"]);
 }
 
 #[test]

@@ -60,8 +60,8 @@ class Bench:
         drawn = pipeline(
             "cat", width=72, height=56, num_inference_steps=6, guidance_scale=5, generator=generator
         )
-        picture: Image.Image = drawn.images[0]
-        return picture
+        image: Image.Image = drawn.images[0]
+        return image
 
     def ours(self, adapter: Path) -> Image.Image:
         self.run(
@@ -89,7 +89,7 @@ class Bench:
         same, apart = psnr(first, second), psnr(first, self.theirs(None))
         print(f"{self.model.name}, {what}: {same:.1f} dB; {apart:.1f} dB from the model alone")
         if same < LEAST_PSNR or apart > 40:
-            sys.exit("The pictures differ, or the adapter does nothing.")
+            sys.exit("The images differ, or the adapter does nothing.")
 
     def check_cut(self, adapter: Path) -> None:
         self.run(f"extract {adapter} --rank 2 --out {self.folder / 'cut.safetensors'}")

@@ -57,7 +57,7 @@ def check(folder: Path, metrics: Path) -> None:
         for picture in events.Images(tag):
             (file,) = (metrics.parent / "sample").glob(f"{name}_{picture.step:06}_{prompt:02}_*.png")
             assert picture.encoded_image_string == file.read_bytes(), file
-        print(f"{tag}: the pictures of steps {[picture.step for picture in events.Images(tag)]}")
+        print(f"{tag}: the images of steps {[picture.step for picture in events.Images(tag)]}")
 
 
 def main() -> None:

@@ -53,12 +53,12 @@ def main() -> None:
             ]:
                 subprocess.run([program, *line.split(), *SHARED.split()], check=True)
             pipeline.load_lora_weights(scratch, weight_name="last.safetensors")
-            picture = theirs()
+            image = theirs()
             pipeline.unload_lora_weights()
-            same, apart = psnr(picture, Image.open(drawn).convert("RGB")), psnr(picture, base)
+            same, apart = psnr(image, Image.open(drawn).convert("RGB")), psnr(image, base)
             print(f"{flags}: {same:.1f} dB; {apart:.1f} dB from the model alone")
             if same < LEAST_PSNR or apart > 40:
-                sys.exit("The pictures differ, or the adapter does nothing.")
+                sys.exit("The images differ, or the adapter does nothing.")
 
 
 if __name__ == "__main__":

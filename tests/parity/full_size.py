@@ -1,4 +1,4 @@
-"""Writes a full-size SDXL file of random weights, and draws diffusers' picture from a single file."""
+"""Writes a full-size SDXL file of random weights, and draws diffusers' image from a single file."""
 
 import argparse
 import gc
@@ -19,7 +19,7 @@ from safetensors.torch import load_file
 import sdxl
 
 GAINS = {
-    # Keeps the picture off the limits of its range.
+    # Keeps the image off the limits of its range.
     "first_stage_model.decoder.conv_out.weight": 0.6,
     # A random U-Net removes no noise, so sampled latents are large and would swamp the decoder's blocks.
     "first_stage_model.post_quant_conv.weight": 0.05,

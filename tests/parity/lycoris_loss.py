@@ -22,18 +22,18 @@ TIMESTEPS = torch.arange(62, 1000, 125)
 def read_examples(
     pipeline: StableDiffusionPipeline, folder: Path, resolution: int
 ) -> list[tuple[torch.Tensor, str]]:
-    """Returns the latents and caption of each picture that has a caption file."""
+    """Returns the latents and caption of each image that has a caption file."""
     examples = []
     for path in sorted(folder.rglob("*")):
         captions = [p for suffix in (".txt", ".caption") if (p := path.with_suffix(suffix)).is_file()]
         if path.suffix.lower() not in PICTURE_SUFFIXES or not captions:
             continue
-        picture = ImageOps.fit(Image.open(path).convert("RGB"), (resolution, resolution))
-        pixels = torch.from_numpy(np.array(picture)).permute(2, 0, 1)[None] / 127.5 - 1
+        image = ImageOps.fit(Image.open(path).convert("RGB"), (resolution, resolution))
+        pixels = torch.from_numpy(np.array(image)).permute(2, 0, 1)[None] / 127.5 - 1
         latents = pipeline.vae.encode(pixels).latent_dist.mean * pipeline.vae.config.scaling_factor
         examples.append((latents, captions[0].read_text("utf-8").strip()))
     if not examples:
-        raise SystemExit(f"{folder} has no captioned pictures")
+        raise SystemExit(f"{folder} has no captioned images")
     return examples
 
 
@@ -94,7 +94,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path, help="a diffusers folder")
     parser.add_argument("adapter", type=Path)
-    parser.add_argument("data", type=Path, help="a folder of pictures with .txt or .caption files")
+    parser.add_argument("data", type=Path, help="a folder of images with .txt or .caption files")
     parser.add_argument("--resolution", type=int, default=512)
     options = parser.add_argument_group("training options, for files whose layout LyCORIS cannot infer")
     options.add_argument("--network_args", nargs="+", metavar="NAME=VALUE")

@@ -1,4 +1,4 @@
-"""Writes the buckets that kohya's sd-scripts choose for 200 picture sizes."""
+"""Writes the buckets that kohya's sd-scripts choose for 200 image sizes."""
 
 import argparse
 import ast

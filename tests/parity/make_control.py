@@ -36,7 +36,7 @@ Tensors = dict[str, torch.Tensor]
 
 
 def pattern(samples: int, height: int, width: int) -> torch.Tensor:
-    """Control pictures in [0, 1], by a rule that the tests repeat."""
+    """Control images in [0, 1], by a rule that the tests repeat."""
     sample, colour, y, x = torch.meshgrid(*map(torch.arange, (samples, 3, height, width)), indexing="ij")
     return (5 * sample + 29 * colour + 13 * y + 7 * x + x * y // 3) % 17 / 16
 
@@ -97,7 +97,7 @@ def write_step(
     latents: tuple[int, int],
     steer: Callable[..., dict],
 ) -> None:
-    """`steer` gives the control pictures to the network, and returns what the U-Net needs of it."""
+    """`steer` gives the control images to the network, and returns what the U-Net needs of it."""
     noisy, noise = torch.randn(2, 2, 4, *latents)
     step = {"noisy": noisy.clone(), "noise": noise.clone(), "timesteps": torch.tensor([37.0, 801.0])}
     if pipeline.unet.config.addition_embed_type:

@@ -1,4 +1,4 @@
-"""Writes fixtures/poses: six pairs of pictures, as an imagefolder and as the `datasets` library's Parquet."""
+"""Writes fixtures/poses: six pairs of images, as an imagefolder and as the `datasets` library's Parquet."""
 
 import contextlib
 import json
@@ -14,7 +14,7 @@ ROWS = 6
 
 
 def pair(row: int) -> tuple[Image.Image, Image.Image]:
-    """A picture, and its negative as the control."""
+    """An image, and its negative as the control."""
     blocks = np.random.default_rng(row).integers(0, 256, (5, 6 + row % 2, 3), np.uint8)
     pixels = blocks.repeat(8, axis=0).repeat(8, axis=1)
     return Image.fromarray(pixels), Image.fromarray(255 - pixels)
@@ -27,8 +27,8 @@ def main() -> None:
         path.mkdir(parents=True)
     lines = []
     for row in range(ROWS):
-        for picture, name in zip(pair(row), (f"{row}.png", f"pose/{row}.png"), strict=True):
-            picture.save(folder / name)
+        for image, name in zip(pair(row), (f"{row}.png", f"pose/{row}.png"), strict=True):
+            image.save(folder / name)
         lines.append(
             {
                 "file_name": f"{row}.png",

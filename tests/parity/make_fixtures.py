@@ -84,7 +84,7 @@ def randomise(pipeline: StableDiffusionXLPipeline) -> None:
                 weight.normal_(0, 1)
             else:
                 weight.normal_(0, weight[0].numel() ** -0.5)
-    # Keeps the picture off the limits of its range.
+    # Keeps the image off the limits of its range.
     pipeline.vae.decoder.conv_out.weight *= 0.6
     # A random U-Net removes no noise, so sampled latents are large and would swamp the decoder's blocks.
     pipeline.vae.post_quant_conv.weight *= 0.25

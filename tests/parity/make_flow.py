@@ -1,103 +1,176 @@
-"""Writes fixtures/flow.json: kohya's noise levels and losses for flow models, and ComfyUI's samplers."""
+"""Writes fixtures/flow: a tiny model of each family after Flux.1, and what diffusers computes with it."""
 
-import argparse
+import gzip
 import json
-import math
-from pathlib import Path
-from types import SimpleNamespace
+import shutil
+import sys
 from typing import Any
-from unittest.mock import patch
 
 import torch
-from diffusers import FlowMatchEulerDiscreteScheduler
+from PIL import Image
+from safetensors.torch import save_file
 
-from kohya_source import lift
-from make_fixtures import FIXTURES
+import flow
+import sdxl
+from make_fixtures import FIXTURES, PROMPTS, SIZES
+from make_flux import GUIDANCE, Tensors, pair, randomise
 
-USUAL = {
-    "timestep_sampling": "sigma",
-    "discrete_flow_shift": 3.0,
-    "sigmoid_scale": 1.0,
-    "weighting_scheme": "none",
-    "logit_mean": 0.0,
-    "logit_std": 1.0,
-    "mode_scale": 1.29,
-    "model_prediction_type": "raw",
-    "loss_type": "l2",
-    "ip_noise_gamma": 0,
-}
-SCALED = {"model_prediction_type": "sigma_scaled"}
-CASES: list[dict[str, object]] = [
-    {},
-    {"discrete_flow_shift": 1.0, "weighting_scheme": "logit_normal", "logit_mean": -0.5, "logit_std": 1.5},
-    {"weighting_scheme": "mode", "mode_scale": 0.8, "model_prediction_type": "additive"},
-    {"timestep_sampling": "uniform", "weighting_scheme": "sigma_sqrt", **SCALED},
-    {"timestep_sampling": "sigmoid", "sigmoid_scale": 1.7, "weighting_scheme": "cosmap", **SCALED},
-    {"timestep_sampling": "shift", "discrete_flow_shift": 3.1582, "loss_type": "l1", **SCALED},
-    {"timestep_sampling": "flux_shift", "loss_type": "huber", "huber_schedule": "constant", **SCALED},
-]
-UNIFORM, NORMAL = torch.tensor([0.0304, 0.4107, 0.9702]), torch.tensor([-1.3, 0.2, 1.9])
-CLEAN, NOISE, PREDICTED = 0.7, -0.4, 0.25
-SIDE = 48
+OUT = FIXTURES / "flow"
+EDITED = FIXTURES / "flux/dev.png"
+ROWS, COLUMNS = flow.HEIGHT // 8, flow.WIDTH // 8
 
 
-def kohyas(checkout: Path) -> list[dict[str, object]]:
-    names = ["time_shift", "get_lin_function", "get_sigmas", "compute_density_for_timestep_sampling"]
-    names += ["compute_loss_weighting_for_sd3", "apply_model_prediction_type"]
-    names += ["get_noisy_model_input_and_timesteps"]
-    source = lift(checkout / "library/flux_train_utils.py", names, torch=torch, math=math)
-    losses = lift(checkout / "library/train_util.py", ["conditional_loss"], torch=torch)
-    cases = []
-    for options in CASES:
-        args = SimpleNamespace(**USUAL | options)
-        scheduler = FlowMatchEulerDiscreteScheduler(shift=args.discrete_flow_shift)
-        clean, noise, predicted = (torch.full((3, 1, SIDE, SIDE), v) for v in (CLEAN, NOISE, PREDICTED))
-        draws = {"rand": lambda *_, **__: UNIFORM, "randn": lambda *_, **__: NORMAL}
-        with patch.multiple(torch, normal=lambda mean, std, **_: mean + std * NORMAL, **draws):
-            noised = source.get_noisy_model_input_and_timesteps(
-                args, scheduler, clean, noise, "cpu", torch.float
-            )
-        predicted, weights = source.apply_model_prediction_type(args, predicted, noised[0], noised[2])
-        loss = losses.conditional_loss(predicted, noise - clean, args.loss_type, "none", torch.full([3], 0.1))
-        loss = (loss if weights is None else loss * weights).mean([1, 2, 3])
-        cases.append({"options": options, "sigmas": noised[2].flatten().tolist(), "losses": loss.tolist()})
-    return cases
+def save(tensors: Tensors, name: str, metadata: dict[str, str] | None = None) -> None:
+    save_file({n: t.detach().contiguous().clone() for n, t in tensors.items()}, OUT / name, metadata)
 
 
-def comfyuis(comfy: Path) -> dict[str, Any]:
-    names = ["flux_time_shift", "time_snr_shift", "ModelSamplingFlux", "ModelSamplingDiscreteFlow"]
-    kinds = lift(comfy / "model_sampling.py", names, torch=torch, math=math)
-    plain = lift(comfy / "samplers.py", ["simple_scheduler", "normal_scheduler"], torch=torch, math=math)
-    names = ["get_sigmas_karras", "append_zero", "sample_euler_ancestral_RF"]
-    samplers = lift(comfy / "k_diffusion/sampling.py", names, torch=torch, trange=lambda n, **_: range(n))
-    schnell = kinds.ModelSamplingDiscreteFlow(SimpleNamespace(sampling_settings={"multiplier": 1.0}))
-    levels = {}
-    for name, model in [("dev", kinds.ModelSamplingFlux()), ("schnell", schnell)]:
-        levels[f"{name} simple"] = plain.simple_scheduler(model, 7)
-        levels[f"{name} normal"] = plain.normal_scheduler(model, 7)
-        levels[f"{name} karras"] = samplers.get_sigmas_karras(7, float(model.sigma_min), 1.0)
+@torch.no_grad()
+def write_model(family: str) -> None:
+    shutil.rmtree(OUT / family, ignore_errors=True)
+    pipeline = flow.tiny(family, OUT / family, SIZES)
+    for network in filter(lambda part: isinstance(part, torch.nn.Module), pipeline.components.values()):
+        randomise(network)
+        for name, tensor in network.state_dict().items():
+            if name.endswith(("gamma", "running_var")):
+                tensor.uniform_(0.7, 1.3)
+            elif name.endswith(("running_mean", "pad_token", "embed_tokens.weight")):
+                tensor.normal_(0, 0.5)
+            elif tensor.numel() > 100_000:
+                # Few values pack well.
+                tensor.copy_(tensor.sign() * tensor.std())
+    pipeline.save_pretrained(OUT / family)
+    if family == "qwen-image":
+        shutil.rmtree(OUT / family / "tokenizer")
+        flow.write_qwens_tables(OUT / family / "tokenizer")
 
-    # A stand-in model, whose slope is the sine of its latents.
-    generator = torch.Generator("cpu").manual_seed(7)
-    ancestral = samplers.sample_euler_ancestral_RF(
-        lambda x, sigma: x - sigma * x.sin(),
-        torch.randn(1, 64, generator=generator),
-        levels["dev simple"],
-        noise_sampler=lambda *_: torch.randn(1, 64, generator=generator),
-    )
-    return {
-        "levels": {n: sigmas[:7].tolist() for n, sigmas in levels.items()},
-        "euler_a": ancestral[0].tolist(),
+
+def attach(pipeline: Any, family: str) -> Tensors:
+    """PEFT's LoRA on every Linear of the transformer, but for most experts, under lorakiln's names."""
+    modules = pipeline.transformer.named_modules()
+    linears = {n: m for n, m in modules if isinstance(m, torch.nn.Linear) and m.weight.numel() < 100_000}
+    linears = {n: m for n, m in linears.items() if ".experts." not in n or ".0.block.ff_i.experts.1" in n}
+    tensors = {
+        f"transformer.{name}.lora_{side}.weight": factor * 0.5
+        for name, linear in linears.items()
+        for side, factor in zip("AB", pair(linear.in_features, linear.out_features), strict=True)
     }
+    save(tensors, f"{family}-lora.safetensors")
+    pipeline.load_lora_weights(OUT, weight_name=f"{family}-lora.safetensors")
+    factors = {}
+    for name in linears:
+        layer = pipeline.transformer.get_submodule(name)
+        assert list(layer.scaling.values()) == [1], name
+        for side, (linear,) in [("down", layer.lora_A.values()), ("up", layer.lora_B.values())]:
+            factors[f"lycoris_{name.replace('.', '_')}.lora_{side}.weight"] = linear.weight.requires_grad_()
+    return factors
+
+
+def predict(pipeline: Any, family: str, prompt: str, noisy: torch.Tensor, level: float, **more: Any) -> Any:
+    """The pipeline chooses what the transformer is told, and it is then told that again with gradients."""
+    told: list[Any] = []
+    listener = pipeline.transformer.register_forward_pre_hook(
+        lambda _, *all: told.append(all), with_kwargs=True
+    )
+    latents = noisy
+    if family in ["klein", "flux2"]:
+        latents = torch.pixel_unshuffle(noisy, 2)
+    elif family == "qwen-image":
+        latents = pipeline._pack_latents(noisy, *noisy.shape)
+    guidance = {"flux2": GUIDANCE, "z-image": 0}.get(family, 1)
+    flow.call(pipeline, family, prompt, guidance, latents=latents, sigmas=[level, 0.01], **more)
+    listener.remove()
+
+    # Outside training, HiDream's experts pass no gradient.
+    routed = [module for module in pipeline.transformer.modules() if hasattr(module, "moe_infer")]
+    for module in routed:
+        module.train()
+    output = pipeline.transformer(*told[0][0], **told[0][1])[0]
+    for module in routed:
+        module.eval()
+    if family == "z-image":
+        output = -output[0].movedim(1, 0)
+    elif family == "hidream":
+        output = -output
+    else:
+        output = torch.pixel_shuffle(
+            output[:, : noisy[0, 0].numel() // 4].mT.unflatten(2, (ROWS // 2, -1)), 2
+        )
+    return output, pipeline.scheduler.sigmas[0]
+
+
+@torch.no_grad()
+def encode(pipeline: Any) -> Tensors:
+    """The image's latents as the training scripts scale them: their means, and then their deviations."""
+    image, vae = pipeline.image_processor.preprocess(Image.open(EDITED)), pipeline.vae
+    is_video = "latents_std" in vae.config and vae.config.latents_std is not None
+    latents = vae.encode(image[:, :, None] if is_video else image).latent_dist
+    means, deviations = (each.reshape(1, -1, ROWS, COLUMNS) for each in [latents.mean, latents.std])
+    if is_video:
+        centre, spread = (
+            torch.tensor(vae.config[key])[:, None, None] for key in ["latents_mean", "latents_std"]
+        )
+    elif hasattr(vae, "bn"):
+        kept = [vae.bn.running_mean, (vae.bn.running_var + vae.config.batch_norm_eps).sqrt()]
+        tiled = (each[:, None, None].expand(-1, ROWS // 2, COLUMNS // 2) for each in kept)
+        centre, spread = (torch.pixel_shuffle(each, 2) for each in tiled)
+    else:
+        centre, spread = vae.config.shift_factor, 1 / vae.config.scaling_factor
+    return {"picture": image, "encoded": torch.cat([(means - centre) / spread, deviations / spread], 1)}
+
+
+def write_step(pipeline: Any, family: str, factors: Tensors, **more: Any) -> None:
+    step = encode(pipeline)
+    channels = step["encoded"].shape[1] // 2
+    step |= {key: torch.randn(2, channels, ROWS, COLUMNS) for key in ["noisy", "noise"]}
+    if more:
+        step["reference"] = step["encoded"][:, :channels].expand(2, -1, -1, -1)
+    samples = zip(PROMPTS, step["noisy"].split(1), [0.05, 0.7], strict=True)
+    outputs, sigmas = zip(*(predict(pipeline, family, *sample, **more) for sample in samples), strict=True)
+    step |= {"prediction": torch.cat(outputs), "sigmas": torch.stack(sigmas)}
+    step["loss"] = torch.nn.functional.mse_loss(step["prediction"], step["noise"])
+    gradients = torch.autograd.grad(step["loss"], list(factors.values()), materialize_grads=True)
+    step |= {f"grad.{key}": gradient for key, gradient in zip(factors, gradients, strict=True)}
+    save(step, f"{family}-step.safetensors", {"prompts": json.dumps(PROMPTS)})
+
+
+def write_family(family: str) -> None:
+    torch.manual_seed(flow.FAMILIES.index(family))
+    write_model(family)
+    pipeline = flow.load(OUT / family)
+
+    def draw(name: str, **more: Any) -> None:
+        flow.call(pipeline, family, PROMPTS[0], GUIDANCE, num_inference_steps=4, **more).save(OUT / name)
+
+    draw(f"{family}.png")
+    factors = attach(pipeline, family)
+    # Flux.2 edits an image, and Klein does not.
+    edited = {"image": Image.open(EDITED)} if family == "flux2" else {}
+    draw(f"{family}-lora.png", **edited)
+    write_step(pipeline, family, factors, **edited)
+
+
+def write_published() -> None:
+    """The config, the names and the shapes of each network, at each published size."""
+
+    def describe(network: Any) -> dict[str, Any]:
+        config = network.config.to_dict() if hasattr(network.config, "to_dict") else dict(network.config)
+        shapes = {name: list(tensor.shape) for name, tensor in network.state_dict().items()}
+        return {"config": {key: config[key] for key in config if not key.startswith("_")}, "shapes": shapes}
+
+    with torch.device("meta"):
+        sizes = {
+            size: {"family": family, "networks": {name: describe(each) for name, each in networks.items()}}
+            for size, (family, networks) in flow.published().items()
+        }
+    packed = gzip.compress(json.dumps(sizes, default=str).encode(), mtime=0)
+    (sdxl.ROOT / "src/components/published.json.gz").write_bytes(packed)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("kohya", type=Path, help="a checkout of kohya-ss/sd-scripts")
-    parser.add_argument("comfyui", type=Path, help="a checkout of ComfyUI")
-    arguments = parser.parse_args()
-    whole = {"kohya": kohyas(arguments.kohya), **comfyuis(arguments.comfyui / "comfy")}
-    (FIXTURES / "flow.json").write_text(json.dumps(whole) + "\n")
+    torch.set_num_threads(1)
+    OUT.mkdir(exist_ok=True)
+    for name in sys.argv[1:] or [*flow.FAMILIES, "published"]:
+        write_published() if name == "published" else write_family(name)
 
 
 if __name__ == "__main__":

@@ -177,7 +177,7 @@ def write_step(pipeline: Any, name: str, factors: Tensors, masked: bool, paired:
     save(step, f"{name}-step.safetensors", {"prompts": json.dumps(PROMPTS)})
 
 
-def write_steps_and_pictures() -> None:
+def write_steps_and_images() -> None:
     pipeline = load()
     draw(pipeline, "dev.png")
     factors = attach_kohyas(pipeline)
@@ -227,7 +227,9 @@ def write_layout() -> None:
         for prefix, tensors in networks.items()
         for name, tensor in tensors.items()
     ]
-    (sdxl.ROOT / "src/models/flux/layout.tsv.gz").write_bytes(gzip.compress("".join(lines).encode(), mtime=0))
+    (sdxl.ROOT / "src/families/flux/layout.tsv.gz").write_bytes(
+        gzip.compress("".join(lines).encode(), mtime=0)
+    )
 
 
 def check_names() -> None:
@@ -253,7 +255,7 @@ def main() -> None:
     write_layout()
     check_names()
     write_models()
-    write_steps_and_pictures()
+    write_steps_and_images()
     write_t5_small()
 
 

@@ -1,4 +1,4 @@
-"""Writes fixtures/pivotal: new tokens for each tiny model, with diffusers' gradients and pictures."""
+"""Writes fixtures/pivotal: new tokens for each tiny model, with diffusers' gradients and images."""
 
 import json
 from typing import Any

@@ -84,7 +84,7 @@ def write_key_map() -> None:
             source = names[tensor[(0,) * tensor.dim()]]
             lines[source] = f"{source}\t{'x'.join(map(str, shapes[source]))}\t{network}.{name}\n"
     text = "".join(lines[name] for name in sorted(names))
-    (sdxl.ROOT / "src/models/sd15.tsv.gz").write_bytes(gzip.compress(text.encode(), mtime=0))
+    (sdxl.ROOT / "src/families/sd15/layout.tsv.gz").write_bytes(gzip.compress(text.encode(), mtime=0))
 
 
 @torch.no_grad()
@@ -98,7 +98,7 @@ def randomise(pipeline: StableDiffusionPipeline) -> None:
                 weight.normal_(1, 0.15)
             else:
                 weight.normal_(0, 1 if "token_embedding" in name else weight[0].numel() ** -0.5)
-    # As for the tiny SDXL, these keep the picture off the limits of its range.
+    # As for the tiny SDXL, these keep the image off the limits of its range.
     pipeline.vae.decoder.conv_out.weight *= 0.6
     pipeline.vae.post_quant_conv.weight *= 0.25
 

@@ -46,7 +46,7 @@ def compare(program: Path, family: str, flags: str, folder: Path) -> None:
     same, apart = psnr(theirs, Image.open(drawn).convert("RGB")), psnr(theirs, without)
     print(f"{family} {flags}: {same:.1f} dB; {apart:.1f} dB from the adapter without its tokens")
     if same < LEAST_PSNR or apart > 45:
-        sys.exit("The pictures differ, or the tokens do nothing.")
+        sys.exit("The images differ, or the tokens do nothing.")
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""Prints the peak signal-to-noise ratio of two pictures in dB, or inf if they are equal."""
+"""Prints the peak signal-to-noise ratio of two images in dB, or inf if they are equal."""
 
 import argparse
 import math
@@ -10,8 +10,8 @@ from PIL import Image
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("pictures", type=Path, nargs=2)
-    paths = parser.parse_args().pictures
+    parser.add_argument("images", type=Path, nargs=2)
+    paths = parser.parse_args().images
     first, second = (Image.open(path).convert("RGB") for path in paths)
     if first.size != second.size:
         parser.error(f"the sizes differ: {first.size} and {second.size}")

@@ -38,7 +38,7 @@ class Sizes:
 
 
 def clip_merges() -> list[str]:
-    return gzip.decompress((ROOT / "src/models/clip/merges.txt.gz").read_bytes()).decode().splitlines()
+    return gzip.decompress((ROOT / "src/networks/clip/merges.txt.gz").read_bytes()).decode().splitlines()
 
 
 def vocabulary(merges: list[str]) -> dict[str, int]:
@@ -210,7 +210,7 @@ def unet_name(name: str, unet: UNet2DConditionModel) -> str:
 def vae_tensors(vae: AutoencoderKL) -> dict[str, torch.Tensor]:
     levels = len(vae.config.block_out_channels)
     replacements = {
-        # The single file numbers the decoder's levels from the picture inwards.
+        # The single file numbers the decoder's levels from the image inwards.
         **{f"up_blocks.{level}": f"up.{levels - 1 - level}" for level in range(levels)},
         "down_blocks": "down",
         "mid_block.resnets.0": "mid.block_1",

@@ -164,7 +164,7 @@ pub fn cores_attention<T: Float, O: Float>(
     let mut values_tile = Shared::<[Quad<T>]>::new_aligned_slice(comptime![tiling.transposed_length()], ALIGNMENT);
     let mut weights = Shared::<[Quad<T>]>::new_aligned_slice(comptime![tiling.weights_length()], ALIGNMENT);
     let mut scores = Shared::<[Quad<f32>]>::new_aligned_slice(comptime![tiling.scores_length()], ALIGNMENT);
-    // One figure from each of the units that share a row.
+    // One statistic from each of the units that share a row.
     let mut shares = Shared::<[f32]>::new_slice(units);
     // The last tile, from 1, in which some row's peak was passed.
     let mut passed = Shared::<[u32]>::new_slice(1usize);

@@ -63,7 +63,9 @@ impl Tiling {
     }
 
     const fn part(self, round: usize) -> Part {
-        let (rows, columns, across) = (self.shape.m, 2 * self.shape.n, self.fragments[1] / 2);
+        let rows = self.shape.m;
+        let columns = 2 * self.shape.n;
+        let across = self.fragments[1] / 2;
         Part { row: round / across * rows, column: round % across * columns, rows, columns }
     }
 

@@ -46,7 +46,8 @@ impl Vendor for Hiprtc {
             ["--std=c++17", "-O3", &format!("--offload-arch={architecture}"), &format!("-I{}/include", self.rocm)]
                 .map(|option| CString::new(option).expect("a variable holds no zero"));
         let mut pointers = options.each_ref().map(|option| option.as_ptr());
-        let (mut program, mut length) = (null_mut(), 0);
+        let mut program = null_mut();
+        let mut length = 0;
         // SAFETY: the strings outlive `program`, and the log is as long as HIPRTC says it must be.
         unsafe {
             if hip::hiprtcCreateProgram(&mut program, source.as_ptr(), null(), 0, null_mut(), null_mut()) != SUCCESS {

@@ -50,7 +50,7 @@ structs! {
     PackingCompilationArg { start, pitch, scales, block, factor }
     PartsCompilationArg { count, row_scales, addend }
     ProjectionCompilationArg<E> { x, row_scales, factors, scale, mask, out }
-    UpdateCompilationArg { blocks, cohorts, gradients, gradient_scale, beta1, beta2, epsilon }
+    UpdateCompilationArg { blocks, param_groups, gradients, gradient_scale, beta1, beta2, epsilon }
     WindowCompilationArg {
         source_height, source_width, height, width, out_height, out_width, size, stride, pad, shift, gaps, skip
     }
@@ -100,7 +100,7 @@ impl Placeholder<(bool, bool)> for FactoringCompilationArg {
             decay: (),
             beta1: (),
             beta3: (),
-            by_size: (),
+            by_size: !confidence,
             momentum,
             confidence,
         }

@@ -61,7 +61,8 @@ impl Tokens {
         }
         let mut tables = Vec::new();
         for known in vocabularies {
-            let (keys, wanted) = (known.encoder.keys(), [names.count, known.width()]);
+            let keys = known.encoder.keys();
+            let wanted = [names.count, known.width()];
             let key = match keys.iter().find(|&&key| file.tensors.contains_key(key)) {
                 Some(key) => key,
                 None if known.encoder == Encoder::T5 => continue,

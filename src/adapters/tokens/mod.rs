@@ -35,8 +35,6 @@ type Tokenise = Box<dyn Fn(&str) -> Result<Vec<u32>>>;
 /// The tokens that a text encoder knows already.
 pub struct Vocabulary {
     pub encoder: Encoder,
-    /// `cache_text_encoder_outputs` drops the encoder.
-    pub is_cached: bool,
     table: Stored,
     tokenise: Tokenise,
     deviation: OnceCell<f64>,
@@ -44,14 +42,15 @@ pub struct Vocabulary {
 
 impl Vocabulary {
     /// `table` has a row for each id that `tokenise` gives.
-    pub fn new(
-        encoder: Encoder,
-        is_cached: bool,
-        table: &Stored,
-        tokenise: impl Fn(&str) -> Result<Vec<u32>> + 'static,
-    ) -> Rc<Self> {
-        let (table, tokenise) = (table.clone(), Box::new(tokenise));
-        Rc::new(Self { encoder, is_cached, table, tokenise, deviation: OnceCell::new() })
+    pub fn new(encoder: Encoder, table: &Stored, tokenise: impl Fn(&str) -> Result<Vec<u32>> + 'static) -> Rc<Self> {
+        let table = table.clone();
+        let tokenise = Box::new(tokenise);
+        Rc::new(Self { encoder, table, tokenise, deviation: OnceCell::new() })
+    }
+
+    /// Whether its encoder gets the new tokens of `plan`.
+    pub fn gets(&self, plan: &TokensPlan) -> bool {
+        plan.in_t5 || self.encoder != Encoder::T5
     }
 
     fn width(&self) -> usize {
@@ -130,7 +129,7 @@ impl Tokens {
         }
     }
 
-    /// Loads them frozen, to draw with.
+    /// Loads them frozen, to sample with.
     pub fn attach(&self, adapters: &mut Adapters, device: &Device) {
         self.attach_placed(adapters, &Parameters::place(device, vec![self.trainables()], false).1.concat());
     }

@@ -43,7 +43,9 @@ impl TokenNames {
 
     /// `text` with tokens in place of their words. A word inside another, as TOK is in TOKYO, stays.
     pub fn spell_out(&self, text: &str) -> String {
-        let (spellings, mut spelled, mut end) = (self.spellings(), String::new(), 0);
+        let spellings = self.spellings();
+        let mut spelled = String::new();
+        let mut end = 0;
         // Only Latin letters join a word, since some scripts put no spaces around one.
         let joins = |letter: char| letter.is_ascii_alphanumeric();
         for (start, _) in text.char_indices().filter(|&(start, _)| !text[..start].ends_with(joins)) {

@@ -7,8 +7,9 @@ use crate::config::TokensPlan;
 use crate::device::{Device, Tensor};
 use crate::error::Result;
 use crate::nn::Adapters;
-use crate::ops::kernels::{Combine, Kernel};
-use crate::precision::{Cohort, Parameter, Parameters};
+use crate::ops::Kernel;
+use crate::ops::kernels::Combine;
+use crate::precision::{ParamGroup, Parameter, Parameters};
 use crate::weights::Saved;
 
 /// How far one step pulls the new tokens' deviation to that of the known ones, on a logarithmic scale.
@@ -43,9 +44,9 @@ impl TrainedTokens {
         format!("{} in {} values\n", self.names.describe(), self.values())
     }
 
-    pub fn cohorts(&self) -> impl Iterator<Item = Cohort> {
-        self.tables.iter().zip(self.plan.rates).map(|((_, rows), rate)| Cohort {
-            rate,
+    pub fn param_groups(&self) -> impl Iterator<Item = ParamGroup> {
+        self.tables.iter().zip(self.plan.lrs).map(|((_, rows), lr)| ParamGroup {
+            lr,
             least_rank: 0,
             share: self.plan.share,
             spans: vec![rows.span(0..self.names.count)],
@@ -68,7 +69,8 @@ impl TrainedTokens {
     pub fn export(&self, chunks: &[Tensor]) -> Result<Vec<Saved>> {
         let mut tensors = Vec::new();
         for (known, rows) in &self.tables {
-            let (span, shape) = (rows.span(0..self.names.count), vec![self.names.count, known.width()]);
+            let span = rows.span(0..self.names.count);
+            let shape = vec![self.names.count, known.width()];
             let values = chunks[span.chunk].to_vec()?[span.values()].to_vec();
             let save = |&key: &&str| Saved { name: key.to_owned(), shape: shape.clone(), values: values.clone() };
             tensors.extend(known.encoder.keys().iter().map(save));

@@ -1,8 +1,8 @@
-//! What each block's rate is multiplied by.
+//! What each block's learning rate is multiplied by.
 
 use std::ops::RangeInclusive;
 
-use crate::config::setting::{Setting, choices};
+use crate::config::setting::{Kind, Setting, choices};
 
 choices!(Curve { Sine = "sine", Cosine = "cosine", Linear = "linear", ReverseLinear = "reverse_linear", Zeros = "zeros", });
 
@@ -28,9 +28,7 @@ impl Block {
 pub(super) struct Chosen(pub Option<Vec<RangeInclusive<usize>>>);
 
 impl Setting for Chosen {
-    fn expected() -> String {
-        "all, none, or numbers of blocks such as 0,4-7".into()
-    }
+    const KIND: Kind = Kind::Other("all, none, or numbers of blocks such as 0,4-7");
 
     fn read(value: &toml::Value) -> Option<Self> {
         let run = |text: &String| {
@@ -58,10 +56,9 @@ pub(super) enum BlockWeights {
 }
 
 impl Setting for BlockWeights {
-    fn expected() -> String {
-        "numbers with commas between them, or one of sine, cosine, linear, reverse_linear and zeros, as in sine+0.25"
-            .into()
-    }
+    const KIND: Kind = Kind::Other(
+        "numbers with commas between them, or one of sine, cosine, linear, reverse_linear and zeros, as in sine+0.25",
+    );
 
     fn read(value: &toml::Value) -> Option<Self> {
         let curve = value.as_str().and_then(|text| {

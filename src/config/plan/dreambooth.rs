@@ -1,26 +1,28 @@
-//! DreamBooth as diffusers' scripts do it: one prompt for the subject, and class pictures beside each batch.
+//! DreamBooth as diffusers' scripts do it: one prompt for the subject, and class images beside each batch.
 
-use super::{PriorPlan, SamplePrompt, Source, SubsetPlan};
+use super::{PriorPlan, Source, SubsetPlan};
 use crate::config::Options;
+use crate::config::prompts::SamplePrompt;
 use crate::error::Problems;
 
 impl Options {
-    /// The subject's pictures with their prompt, and then any class pictures.
+    /// The subject's images with their prompt, and then any class images.
     pub(super) fn with_dreambooth(&self, subject: Option<SubsetPlan>) -> impl Iterator<Item = SubsetPlan> + use<> {
-        let names_captions = self.caption_extension.is_some() || self.caption_column.is_some();
+        let names_captions = self.captions.caption_extension.is_some() || self.captions.caption_column.is_some();
         let subject = subject.map(|subject| SubsetPlan {
-            class_tokens: self.instance_prompt.clone(),
-            reads_captions: self.instance_prompt.is_none() || names_captions,
+            class_tokens: self.data.instance_prompt.clone(),
+            reads_captions: self.data.instance_prompt.is_none() || names_captions,
             ..subject
         });
-        let class = self.class_data_dir.clone().filter(|_| self.with_prior_preservation).map(|folder| SubsetPlan {
-            repeats: 1,
-            class_tokens: self.class_prompt.clone(),
-            reads_captions: false,
-            mask_folder: None,
-            controls: None,
-            ..self.subset(Source::Folder(folder), "class_data_dir".into(), true)
-        });
+        let class =
+            self.data.class_data_dir.clone().filter(|_| self.data.with_prior_preservation).map(|folder| SubsetPlan {
+                repeats: 1,
+                class_tokens: self.data.class_prompt.clone(),
+                reads_captions: false,
+                mask_folder: None,
+                controls: None,
+                ..self.subset(Source::Folder(folder), "class_data_dir".into(), true)
+            });
         subject.into_iter().chain(class)
     }
 
@@ -30,25 +32,38 @@ impl Options {
         problems: &mut Problems,
         warnings: &mut Vec<String>,
     ) -> Option<PriorPlan> {
-        if !self.with_prior_preservation {
-            if self.class_data_dir.is_some() || self.class_prompt.is_some() {
+        if !self.data.with_prior_preservation {
+            if self.data.class_data_dir.is_some() || self.data.class_prompt.is_some() {
                 warnings.push("class_data_dir and class_prompt do nothing without with_prior_preservation.".into());
             }
             return None;
         }
-        if self.reg_data_dir.is_some() {
-            problems.add("reg_data_dir and with_prior_preservation both give class pictures. Remove one of them.");
+        if self.data.reg_data_dir.is_some() {
+            problems.refuse(
+                "reg_data_dir",
+                "reg_data_dir and with_prior_preservation both give class images. Remove one of them.",
+            );
         }
-        let (Some(folder), Some(text)) = (self.class_data_dir.clone(), self.class_prompt.clone()) else {
-            problems.add("with_prior_preservation needs class_data_dir and class_prompt. Set both, or remove it.");
+        let (Some(folder), Some(text)) = (self.data.class_data_dir.clone(), self.data.class_prompt.clone()) else {
+            problems.refuse(
+                "with_prior_preservation",
+                "with_prior_preservation needs class_data_dir and class_prompt. Set both, or remove it.",
+            );
             return None;
         };
-        if [&self.instance_data_dir, &self.train_data_dir].into_iter().flatten().any(|subject| *subject == folder) {
-            problems.add("class_data_dir is the folder of the subject's pictures. Give it a folder of its own.");
+        if [&self.data.instance_data_dir, &self.data.train_data_dir]
+            .into_iter()
+            .flatten()
+            .any(|subject| *subject == folder)
+        {
+            problems.refuse(
+                "class_data_dir",
+                "class_data_dir is the folder of the subject's images. Give it a folder of its own.",
+            );
         }
         // The options of the samples must not change what trains.
         let usual = Self::default().usual_prompt(size, problems);
         let prompt = SamplePrompt { text, place: "class_prompt".into(), ..usual };
-        Some(PriorPlan { folder, count: self.num_class_images.0, prompt })
+        Some(PriorPlan { folder, count: self.data.num_class_images.0, prompt })
     }
 }

@@ -1,12 +1,13 @@
-//! The adapter: its kind, its layers, and the rate of each.
+//! The adapter: its kind, its layers, and the learning rate of each.
 
 use std::path::PathBuf;
 
 use super::blocks::{Block, BlockWeights, Chosen};
-use super::{ControlPlan, OwnKind, TokensPlan};
+use super::{ControlPlan, TokensPlan};
+use crate::config::OwnKind;
 use crate::config::arguments::Arguments;
-use crate::config::options::{NetworkModule, Options};
-use crate::config::setting::{Count, Setting, choices};
+use crate::config::options::{NetworkModule, Options, USUAL_LAYERS};
+use crate::config::setting::{Count, choices};
 use crate::error::Problems;
 
 choices!(Algorithm { Lora = "lora" | "locon", Loha = "loha", Lokr = "lokr", });
@@ -22,11 +23,9 @@ choices!(Preset {
 
 choices!(BlockKinds { All = "all", Double = "double", Single = "single", });
 
-/// As `lora_layers`, it stands for those that diffusers' script adapts in the model's family.
-pub const USUAL_LAYERS: &str = "default";
 pub const MOST_RANK: usize = 1024;
 
-/// A part of a model that has a rate of its own.
+/// A part of a model that has a learning rate of its own.
 #[derive(Clone, Copy, Debug)]
 pub enum Part {
     Denoiser,
@@ -80,7 +79,7 @@ pub struct NetworkPlan {
     /// As kohya names it, and its `network_args`.
     pub module: String,
     pub arguments: Vec<String>,
-    /// If it is a control network. Of the rest, only the start, the denoiser's rate and neuron dropout then count.
+    /// If it is a control network. Of the rest, only the start, the denoiser's learning rate and neuron dropout then count.
     pub control: Option<ControlPlan>,
     /// New tokens, which train in place of the text encoders' adapters.
     pub tokens: Option<TokensPlan>,
@@ -103,9 +102,9 @@ pub struct NetworkPlan {
     denoiser_layers: &'static [Layer],
     encoder_layers: &'static [Layer],
     adapts_t5: bool,
-    denoiser_rate: f64,
+    denoiser_lr: f64,
     /// Never empty. The last serves any later encoders too.
-    encoder_rates: Vec<f64>,
+    encoder_lrs: Vec<f64>,
     /// LoRA+: for the denoiser, and for the encoders.
     boosts: [f64; 2],
     block_weights: [Option<BlockWeights>; 5],
@@ -132,30 +131,30 @@ impl NetworkPlan {
     }
 
     /// Zero for a part that gets no adapter.
-    pub fn rate(&self, part: Part) -> f64 {
+    pub fn lr(&self, part: Part) -> f64 {
         match part {
-            Part::Denoiser => self.denoiser_rate,
-            Part::TextEncoder(index) => self.encoder_rates[index.min(self.encoder_rates.len() - 1)],
+            Part::Denoiser => self.denoiser_lr,
+            Part::TextEncoder(index) => self.encoder_lrs[index.min(self.encoder_lrs.len() - 1)],
         }
     }
 
-    /// What a block's rate is multiplied by.
+    /// What a block's learning rate is multiplied by.
     pub fn block_weight(&self, block: Block) -> f64 {
         let weight = self.block_weights[block.stage].as_ref().map(|weights| weights.of(block));
         weight.map_or(1.0, |weight| if weight > self.least_block_weight { weight } else { 0.0 })
     }
 
-    /// What LoRA+ multiplies the rate of a module's second factor by.
+    /// What LoRA+ multiplies the learning rate of a module's second factor by.
     pub fn boost(&self, part: Part) -> f64 {
         self.boosts[usize::from(!matches!(part, Part::Denoiser))]
     }
 
     pub fn trains_text(&self) -> bool {
-        !self.encoder_layers.is_empty() && self.encoder_rates.iter().any(|&rate| rate > 0.0)
+        !self.encoder_layers.is_empty() && self.encoder_lrs.iter().any(|&lr| lr > 0.0)
     }
 
-    pub fn trains_t5(&self) -> bool {
-        self.adapts_t5 && self.rate(Part::TextEncoder(1)) > 0.0
+    pub fn starting_from(&self, start: Option<(PathBuf, bool)>) -> Self {
+        Self { start, ..self.clone() }
     }
 
     /// Gives `USUAL_LAYERS` its meaning, and refuses what the plan asks of a model that has only these `blocks`.
@@ -165,8 +164,8 @@ impl NetworkPlan {
             .iter()
             .flat_map(|name| (if name == USUAL_LAYERS { usual_layers } else { name }).split(','));
         self.layer_names = names.map(str::to_owned).collect();
-        if self.trains_t5() && !has_t5 {
-            problems.add("network_args holds train_t5xxl, and this model has no T5. Remove it.");
+        if self.adapts_t5 && self.lr(Part::TextEncoder(1)) > 0.0 && !has_t5 {
+            problems.refuse("network_args", "network_args holds train_t5xxl, and this model has no T5. Remove it.");
         }
         for (stage, name) in Block::ARGUMENTS.into_iter().enumerate() {
             match (&self.block_weights[stage], blocks.iter().find(|block| block.stage == stage)) {
@@ -184,9 +183,9 @@ impl NetworkPlan {
         }
     }
 
-    /// The rate that the metrics show: the denoiser's, if it trains.
-    pub fn main_rate(&self) -> f64 {
-        [self.denoiser_rate].iter().chain(&self.encoder_rates).copied().find(|&rate| rate > 0.0).unwrap_or(0.0)
+    /// The learning rate that the metrics show: the denoiser's, if it trains.
+    pub fn main_lr(&self) -> f64 {
+        [self.denoiser_lr].iter().chain(&self.encoder_lrs).copied().find(|&lr| lr > 0.0).unwrap_or(0.0)
     }
 }
 
@@ -265,22 +264,28 @@ fn form(module: NetworkModule, arguments: &mut Arguments) -> Form {
 impl Options {
     pub(super) fn network(&self, problems: &mut Problems) -> NetworkPlan {
         self.check_control(problems);
-        if self.module().is_none() && self.network_dim.is_none() {
+        if self.module().is_none() && self.adapter.network_dim.is_none() {
             problems.add("Without network_module this asks for a full fine-tune, which lorakiln does not do. Set network_module = \"networks.lora\".");
         }
-        let (module, rank) = (self.module().unwrap_or(NetworkModule::Lora), self.network_dim.map_or(4, |rank| rank.0));
+        let module = self.module().unwrap_or(NetworkModule::Lora);
+        let rank = self.adapter.network_dim.map_or(4, |rank| rank.0);
         let with_alpha =
             |rank: usize, alpha: f64| Rank { rank, alpha: if alpha == 0.0 { rank as f32 } else { alpha as f32 } };
-        let mut arguments = Arguments::new("network_args", &self.network_args, problems);
+        let mut arguments = Arguments::new("network_args", &self.adapter.network_args, problems);
         let dynamic_unit =
             (module == NetworkModule::Dylora).then(|| arguments.take::<Count>("unit").map_or(1, |unit| unit.0));
         let form = form(module, &mut arguments);
 
-        let (conv_rank, conv_alpha) = (arguments.take::<Option<Count>>("conv_dim"), arguments.take("conv_alpha"));
+        let conv_rank = arguments.take::<Option<Count>>("conv_dim");
+        let conv_alpha = arguments.take("conv_alpha");
         let (denoiser_layers, encoder_layers, convolutions) = if module == NetworkModule::Lycoris {
             let (denoiser, encoders, large) = arguments.take("preset").unwrap_or(Preset::Full).layers();
             let conv_rank = conv_rank.unwrap_or(Some(Count(rank))).filter(|_| large);
-            (denoiser, encoders, conv_rank.map(|rank| with_alpha(rank.0, conv_alpha.unwrap_or(self.network_alpha))))
+            (
+                denoiser,
+                encoders,
+                conv_rank.map(|rank| with_alpha(rank.0, conv_alpha.unwrap_or(self.adapter.network_alpha))),
+            )
         } else {
             let (transformers, ..) = Preset::AttentionAndMlp.layers();
             let denoiser =
@@ -288,19 +293,19 @@ impl Options {
             (denoiser, transformers, conv_rank.flatten().map(|rank| with_alpha(rank.0, conv_alpha.unwrap_or(1.0))))
         };
 
-        let names = self.lora_layers.iter().flat_map(|names| names.split(',')).map(str::trim);
+        let names = self.adapter.lora_layers.iter().flat_map(|names| names.split(',')).map(str::trim);
         let layer_names: Vec<_> = names.filter(|name| !name.is_empty()).map(str::to_owned).collect();
         let (denoiser_layers, encoder_layers, convolutions) = if layer_names.is_empty() {
             (denoiser_layers, encoder_layers, convolutions)
         } else {
-            let convolutions = convolutions.unwrap_or(with_alpha(rank, self.network_alpha));
+            let convolutions = convolutions.unwrap_or(with_alpha(rank, self.adapter.network_alpha));
             (Preset::Full.layers().0, Preset::Attention.layers().1, Some(convolutions))
         };
 
         let [neuron, rank_dropout, module_dropout] =
             ["dropout", "rank_dropout", "module_dropout"].map(|name| arguments.take(name).unwrap_or(0.0));
         let dropout = Dropout {
-            neuron: if neuron > 0.0 { neuron } else { self.network_dropout },
+            neuron: if neuron > 0.0 { neuron } else { self.adapter.network_dropout },
             rank: rank_dropout,
             module: module_dropout,
         };
@@ -321,76 +326,88 @@ impl Options {
         arguments.take::<bool>("verbose");
         arguments.finish(module, &UNBUILT);
 
-        let shared_rate = self.text_encoder_lr.is_empty().then_some(self.learning_rate);
-        let encoder_rates = self.text_encoder_lr.iter().copied().chain(shared_rate);
+        let shared_lr = self.optimizer.text_encoder_lr.is_empty().then_some(self.optimizer.learning_rate);
+        let encoder_lrs = self.optimizer.text_encoder_lr.iter().copied().chain(shared_lr);
         let plan = NetworkPlan {
             module: module.to_string(),
-            arguments: self.network_args.clone(),
+            arguments: self.adapter.network_args.clone(),
             control: self.control(),
             tokens: self.tokens(),
-            share: self.train_transformer_frac.0,
+            share: self.adapter.train_transformer_frac.0,
             form,
             own_kind: None,
             rank,
-            alpha: with_alpha(rank, self.network_alpha).alpha,
+            alpha: with_alpha(rank, self.adapter.network_alpha).alpha,
             convolutions,
             dynamic_unit,
             dropout,
-            max_norm: (self.scale_weight_norms > 0.0).then_some(self.scale_weight_norms as f32),
+            max_norm: (self.adapter.scale_weight_norms > 0.0).then_some(self.adapter.scale_weight_norms as f32),
             start: self
+                .adapter
                 .network_weights
                 .clone()
-                .or(self.controlnet_model_name_or_path.clone())
-                .map(|path| (path, self.dim_from_weights)),
+                .or(self.adapter.controlnet_model_name_or_path.clone())
+                .map(|path| (path, self.adapter.dim_from_weights)),
             layer_names,
             denoiser_layers,
             encoder_layers,
             adapts_t5,
-            denoiser_rate: if self.network_train_text_encoder_only {
+            denoiser_lr: if self.adapter.network_train_text_encoder_only {
                 0.0
             } else {
-                self.unet_lr.unwrap_or(self.learning_rate)
+                self.optimizer.unet_lr.unwrap_or(self.optimizer.learning_rate)
             },
-            encoder_rates: if self.network_train_unet_only || self.control().is_some() || self.train_text_encoder_ti {
+            encoder_lrs: if self.adapter.network_train_unet_only
+                || self.control().is_some()
+                || self.adapter.train_text_encoder_ti
+            {
                 vec![0.0]
             } else {
-                encoder_rates.collect()
+                encoder_lrs.collect()
             },
             boosts: own_boosts.map(|boost| boost.or(shared_boost).unwrap_or(1.0)),
             block_weights,
             least_block_weight,
         };
         self.check_network(&plan, problems);
-        self.check_tokens(&plan, adapts_t5, problems);
+        self.check_tokens(plan.share, adapts_t5, problems);
         plan
     }
 
     fn check_network(&self, plan: &NetworkPlan, problems: &mut Problems) {
         if !plan.rank.is_multiple_of(plan.unit()) {
-            problems.add(format!(
-                "network_dim ({}) must be a multiple of the unit in network_args ({}). Change one of them.",
-                plan.rank,
-                plan.unit()
-            ));
+            problems.refuse(
+                "network_dim",
+                format!(
+                    "network_dim ({}) must be a multiple of the unit in network_args ({}). Change one of them.",
+                    plan.rank,
+                    plan.unit()
+                ),
+            );
         }
         if plan.form.algorithm != Algorithm::Lokr
             && plan.rank.max(plan.convolutions.map_or(0, |own| own.rank)) > MOST_RANK
         {
-            problems
-                .add(format!("network_dim and conv_dim must be at most {MOST_RANK}, except for a LoKr. Lower them."));
+            problems.refuse(
+                "network_dim",
+                format!("network_dim and conv_dim must be at most {MOST_RANK}, except for a LoKr. Lower them."),
+            );
         }
-        if self.text_encoder_lr.len() > 2 {
-            problems.add("text_encoder_lr lists more rates than there are text encoders. Give one or two.");
+        if self.optimizer.text_encoder_lr.len() > 2 {
+            problems.refuse(
+                "text_encoder_lr",
+                "text_encoder_lr lists more learning rates than there are text encoders. Give one or two.",
+            );
         }
-        if plan.main_rate() == 0.0 {
-            problems.add("Nothing would train: every part has a rate of 0 or is left out. Check learning_rate and the network_train_*_only options.");
+        if plan.main_lr() == 0.0 {
+            problems.add("Nothing would train: every part has a learning rate of 0 or is left out. Check learning_rate and the network_train_*_only options.");
         }
-        if self.dim_from_weights && plan.start.is_none() {
-            problems.add("dim_from_weights needs network_weights. Set that, or remove it.");
+        if self.adapter.dim_from_weights && plan.start.is_none() {
+            problems.refuse("dim_from_weights", "dim_from_weights needs network_weights. Set that, or remove it.");
         }
         let Dropout { neuron, rank, module } = plan.dropout;
         if neuron.max(rank).max(module) >= 1.0 {
-            problems.add("network_dropout, and the dropouts in network_args, must be under 1.");
+            problems.refuse("network_dropout", "network_dropout, and the dropouts in network_args, must be under 1.");
         }
         if neuron > 0.0
             && (plan.form.algorithm != Algorithm::Lora || plan.form.dora_on_output.is_some() || plan.form.tucker)

@@ -1,41 +1,9 @@
 //! The optimizer and its arguments.
 
 use crate::config::arguments::Arguments;
-use crate::config::options::Options;
-use crate::config::setting::{Count, Setting, choices};
+use crate::config::options::{OptimizerKind, OptimizerName, Options};
+use crate::config::setting::Count;
 use crate::error::Problems;
-
-choices!(OptimizerKind {
-    AdamW = "AdamW" | "PagedAdamW" | "PagedAdamW32bit" | "AdamW32bit",
-    AdamW8bit = "AdamW8bit" | "PagedAdamW8bit",
-    Prodigy = "Prodigy",
-    Adafactor = "Adafactor",
-    Came = "CAME",
-    Lion = "Lion" | "Lion8bit" | "PagedLion8bit",
-    AdamWScheduleFree = "AdamWScheduleFree",
-    SgdScheduleFree = "SGDScheduleFree",
-    Sgd = "SGD",
-    SgdNesterov = "SGDNesterov" | "SGDNesterov8bit",
-});
-
-/// An optimizer as the user named it, perhaps by its Python class.
-#[derive(Clone, Debug)]
-pub struct OptimizerName(pub OptimizerKind, pub String);
-
-impl Setting for OptimizerName {
-    fn expected() -> String {
-        OptimizerKind::expected()
-    }
-
-    fn read(value: &toml::Value) -> Option<Self> {
-        let class = value.as_str()?.trim().rsplit('.').next()?;
-        Some(Self(OptimizerKind::read(&class.into())?, class.to_owned()))
-    }
-
-    fn write(&self) -> Option<toml::Value> {
-        self.0.write()
-    }
-}
 
 #[derive(Clone, Copy)]
 pub struct Adam {
@@ -73,7 +41,7 @@ pub struct ScheduleFree {
     pub adaptive: Option<(f64, f64)>,
     pub warmup_steps: f64,
     pub step_power: f64,
-    pub rate_power: f64,
+    pub lr_power: f64,
 }
 
 #[derive(Clone, Copy)]
@@ -154,9 +122,9 @@ impl Arguments<'_> {
         if momentum == 0.0 {
             self.refuse("A schedule-free optimizer needs a momentum, or first beta, above 0.");
         }
-        let [warmup_steps, step_power, rate_power] = [("warmup_steps", 0.0), ("r", 0.0), ("weight_lr_power", 2.0)]
+        let [warmup_steps, step_power, lr_power] = [("warmup_steps", 0.0), ("r", 0.0), ("weight_lr_power", 2.0)]
             .map(|(name, usual)| self.take(name).unwrap_or(usual));
-        Method::ScheduleFree(ScheduleFree { momentum, adaptive, warmup_steps, step_power, rate_power })
+        Method::ScheduleFree(ScheduleFree { momentum, adaptive, warmup_steps, step_power, lr_power })
     }
 
     fn method(&mut self, kind: OptimizerKind) -> Method {
@@ -191,30 +159,32 @@ impl Arguments<'_> {
 
 impl Options {
     pub(super) fn optimizer(&self, problems: &mut Problems) -> OptimizerPlan {
-        let OptimizerName(mut kind, written) = self.optimizer_type.clone();
+        let OptimizerName(mut kind, written) = self.optimizer.optimizer_type.clone();
         if !written.eq_ignore_ascii_case(&kind.to_string()) {
             problems.warn(format!("{written} runs as {kind}: nothing is paged, and only AdamW has an 8-bit form."));
         }
         for (name, is_on, meant) in [
-            ("use_8bit_adam", self.use_8bit_adam, OptimizerKind::AdamW8bit),
-            ("use_lion_optimizer", self.use_lion_optimizer, OptimizerKind::Lion),
+            ("use_8bit_adam", self.optimizer.use_8bit_adam, OptimizerKind::AdamW8bit),
+            ("use_lion_optimizer", self.optimizer.use_lion_optimizer, OptimizerKind::Lion),
         ] {
             if is_on && ![OptimizerKind::AdamW, meant].contains(&kind) {
                 problems.add(format!("{name} contradicts the optimizer {kind}. Remove it."));
             }
             kind = if is_on { meant } else { kind };
         }
-        let mut arguments = Arguments::new("optimizer_args", &self.optimizer_args, problems);
+        let mut arguments = Arguments::new("optimizer_args", &self.optimizer.optimizer_args, problems);
         let method = arguments.method(kind);
         let weight_decay =
             arguments.take("weight_decay").unwrap_or(if matches!(method, Method::AdamW { .. }) { 0.01 } else { 0.0 });
         ["foreach", "fused", "use_triton"].into_iter().for_each(|for_python| _ = arguments.take::<bool>(for_python));
         arguments.finish(kind, &["amsgrad", "maximize", "fsdp_in_use", "decoupled_weight_decay"]);
-        if kind == OptimizerKind::Prodigy && self.unet_lr.unwrap_or(self.learning_rate) <= 0.1 {
-            problems.warn("Prodigy finds its own rate, and multiplies it by learning_rate, which should be about 1.");
+        if kind == OptimizerKind::Prodigy && self.optimizer.unet_lr.unwrap_or(self.optimizer.learning_rate) <= 0.1 {
+            problems.warn(
+                "Prodigy finds its own learning rate, and multiplies it by learning_rate, which should be about 1.",
+            );
         }
-        let asked = self.ema_decay.map(|decay| decay.0).filter(|&decay| decay > 0.0);
-        let average_decay = asked.or(self.use_ema.then_some(0.9999));
+        let asked = self.optimizer.ema_decay.map(|decay| decay.0).filter(|&decay| decay > 0.0);
+        let average_decay = asked.or(self.optimizer.use_ema.then_some(0.9999));
         if average_decay.is_some() && matches!(method, Method::ScheduleFree(_)) {
             problems.add(format!("{kind} already saves an average. Remove use_ema and ema_decay."));
         }
@@ -223,7 +193,7 @@ impl Options {
             kind,
             method,
             weight_decay,
-            max_grad_norm: (self.max_grad_norm > 0.0).then_some(self.max_grad_norm),
+            max_grad_norm: (self.optimizer.max_grad_norm > 0.0).then_some(self.optimizer.max_grad_norm),
         }
     }
 }

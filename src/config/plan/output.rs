@@ -54,8 +54,11 @@ impl OutputPlan {
 
 impl Options {
     pub(super) fn output(&self, folder: PathBuf, problems: &mut Problems) -> OutputPlan {
-        if self.output_name.contains(['/', '\\']) {
-            problems.add(format!("output_name ({}) is a path. Put its folder in output_dir.", self.output_name));
+        if self.output.output_name.contains(['/', '\\']) {
+            problems.refuse(
+                "output_name",
+                format!("output_name ({}) is a path. Put its folder in output_dir.", self.output.output_name),
+            );
         }
         let count = |count: Option<Count>| count.map(|count| count.0);
         let series = |every, adapters: Option<usize>, states: Option<usize>| Series {
@@ -63,47 +66,50 @@ impl Options {
             adapters_kept: adapters,
             states_kept: states.or(adapters),
         };
-        let every_steps = count(self.save_every_n_steps.or(self.checkpointing_steps));
+        let every_steps = count(self.output.save_every_n_steps.or(self.resuming.checkpointing_steps));
         // kohya counts these two in steps, and the epochs' in saves.
         let within = |steps: Option<Count>| Some(count(steps)? / every_steps? + 1);
-        if count(self.checkpointing_steps).is_some_and(|steps| Some(steps) != every_steps) {
-            problems.add("checkpointing_steps and save_every_n_steps differ. Remove one of them.");
+        if count(self.resuming.checkpointing_steps).is_some_and(|steps| Some(steps) != every_steps) {
+            problems.refuse(
+                "checkpointing_steps",
+                "checkpointing_steps and save_every_n_steps differ. Remove one of them.",
+            );
         }
         let given = [
-            ("ss_training_comment", &self.training_comment),
-            ("modelspec.title", &self.metadata_title),
-            ("modelspec.author", &self.metadata_author),
-            ("modelspec.description", &self.metadata_description),
-            ("modelspec.license", &self.metadata_license),
-            ("modelspec.tags", &self.metadata_tags),
-            ("modelspec.trigger_phrase", &self.metadata_trigger_phrase),
-            ("modelspec.usage_hint", &self.metadata_usage_hint),
+            ("ss_training_comment", &self.metadata.training_comment),
+            ("modelspec.title", &self.metadata.metadata_title),
+            ("modelspec.author", &self.metadata.metadata_author),
+            ("modelspec.description", &self.metadata.metadata_description),
+            ("modelspec.license", &self.metadata.metadata_license),
+            ("modelspec.tags", &self.metadata.metadata_tags),
+            ("modelspec.trigger_phrase", &self.metadata.metadata_trigger_phrase),
+            ("modelspec.usage_hint", &self.metadata.metadata_usage_hint),
         ];
         OutputPlan {
             folder,
-            name: self.output_name.clone(),
-            layout: self.adapter_layout.unwrap_or(AdapterLayout::Kohya),
+            name: self.output.output_name.clone(),
+            layout: self.output.adapter_layout.unwrap_or(AdapterLayout::Kohya),
             saves_folders: self.control() == Some(ControlPlan::ControlNet),
-            precision: match self.save_precision {
+            precision: match self.output.save_precision {
                 SavePrecision::Float => Precision::Fp32,
                 SavePrecision::Fp16 => Precision::Fp16,
                 SavePrecision::Bf16 => Precision::Bf16,
             },
             by_epochs: series(
-                count(self.save_every_n_epochs),
-                count(self.save_last_n_epochs),
-                count(self.save_last_n_epochs_state),
+                count(self.output.save_every_n_epochs),
+                count(self.output.save_last_n_epochs),
+                count(self.resuming.save_last_n_epochs_state),
             ),
             by_steps: series(
                 every_steps,
-                count(self.checkpoints_total_limit).or(within(self.save_last_n_steps)),
-                within(self.save_last_n_steps_state),
+                count(self.resuming.checkpoints_total_limit).or(within(self.output.save_last_n_steps)),
+                within(self.resuming.save_last_n_steps_state),
             ),
-            saves_in_run: count(self.save_n_epoch_ratio),
-            state_with_each_save: self.save_state || self.checkpointing_steps.is_some(),
-            state_at_end: self.save_state || self.save_state_on_train_end,
-            state_interval: Duration::from_secs_f64(self.save_state_every_minutes.min(1e9) * 60.0),
-            metadata: (!self.no_metadata)
+            saves_in_run: count(self.output.save_n_epoch_ratio),
+            state_with_each_save: self.resuming.save_state || self.resuming.checkpointing_steps.is_some(),
+            state_at_end: self.resuming.save_state || self.resuming.save_state_on_train_end,
+            state_interval: Duration::from_secs_f64(self.resuming.save_state_every_minutes.min(1e9) * 60.0),
+            metadata: (!self.metadata.no_metadata)
                 .then(|| given.into_iter().filter_map(|(key, text)| Some((key, text.clone()?))).collect()),
         }
     }

@@ -1,18 +1,9 @@
 //! A kind of adapter that a user of the library has written. It takes the place of a LoRA's two matrices.
 
-use std::any::Any;
-use std::sync::Arc;
-
 use super::NetworkPlan;
+use crate::config::OwnKind;
 use crate::config::options::{AdapterLayout, NetworkModule, Options};
 use crate::error::Problems;
-
-#[derive(Clone)]
-pub struct OwnKind {
-    pub name: String,
-    /// Only `adapters` knows its type.
-    pub formula: Arc<dyn Any + Send + Sync>,
-}
 
 impl Options {
     /// Makes `plan` train `kind`, and refuses the options that need to know a kind's matrices.
@@ -23,11 +14,12 @@ impl Options {
             ("scale_weight_norms", plan.max_norm.is_some()),
             ("network_dropout", plan.dropout.neuron > 0.0),
             ("use_tucker", plan.form.tucker),
-            ("adapter_layout = \"diffusers\"", self.adapter_layout == Some(AdapterLayout::Diffusers)),
+            ("adapter_layout = \"diffusers\"", self.output.adapter_layout == Some(AdapterLayout::Diffusers)),
         ];
         for (option, _) in unfit.into_iter().filter(|&(_, is_set)| is_set) {
             problems.add(format!("{option} does not apply to the adapter kind {}. Remove it.", kind.name));
         }
-        (plan.module, plan.own_kind) = (kind.name.clone(), Some(kind.clone()));
+        plan.module = kind.name.clone();
+        plan.own_kind = Some(kind.clone());
     }
 }

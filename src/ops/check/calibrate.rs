@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use super::candidates::Trial;
+use crate::cache::Kind;
 use crate::config::cache_folder;
 use crate::device::{Choice, DType, Device, FastKernels};
 use crate::error::Result;
@@ -56,10 +57,11 @@ pub fn calibrate(device: &Device, policy: Policy, progress: &dyn Progress) -> Re
 }
 
 fn record_path(device: &Device, dtype: DType) -> PathBuf {
-    let (version, about) = (env!("CARGO_PKG_VERSION"), device.description());
+    let version = env!("CARGO_PKG_VERSION");
+    let about = device.description();
     let kernels = (offered(device, dtype), tiles::PRODUCTS, tiles::ATTENTION);
     let identity = format!("{version} {} {} {} {dtype} {kernels:?}", about.backend, about.name, about.driver);
-    cache_folder().join("devices").join(format!("{:x}.json", Sha256::digest(identity)))
+    cache_folder().join(Kind::Devices.folder()).join(format!("{:x}.json", Sha256::digest(identity)))
 }
 
 #[cfg(test)]
@@ -100,8 +102,9 @@ mod tests {
     #[cfg(target_arch = "x86_64")]
     mod integer_products {
         use super::*;
+        use crate::ops::Kernel;
         use crate::ops::check::{draw, relative_error};
-        use crate::ops::kernels::{Kernel, Matmul, Transposed};
+        use crate::ops::kernels::{Matmul, Transposed};
 
         const DEPTH: usize = 1100;
         const COLUMNS: usize = 36;

@@ -7,8 +7,8 @@ use super::run;
 use crate::device::{Choice, Class, DType, Device, FastKernels};
 use crate::error::Result;
 use crate::ops::gpu::tiles;
-use crate::ops::kernels::{Attention, AttentionGradients, Factors, Heads, Kernel, LowRankTerm, Matmul, Transposed};
-use crate::ops::{Grid, Window};
+use crate::ops::kernels::{Attention, AttentionGradients, Factors, Heads, LowRankTerm, Matmul, Transposed};
+use crate::ops::{Grid, Kernel, Window};
 use crate::progress::Progress;
 
 /// A candidate is run until this much time has passed, or this often.

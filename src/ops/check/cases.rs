@@ -231,10 +231,13 @@ fn linear(rows: usize, inputs: usize, outputs: usize) -> Case {
 
 /// The second of two fused layers, whose weights `code` holds exactly: every level, under scales that differ.
 fn quantised(code: Code) -> Case {
-    let (inputs, outputs, top) = (332, 12, code.top());
+    let inputs = 332;
+    let outputs = 12;
+    let top = code.top();
     let levels: Vec<_> = code.levels().into_iter().filter(|level| level.abs() <= top).collect();
     let value = |index: usize| {
-        let (row, column) = (index / inputs, index % inputs);
+        let row = index / inputs;
+        let column = index % inputs;
         let level = if column.is_multiple_of(code.block()) { top } else { levels[index * 7 % levels.len()] };
         level / ((top as usize).next_power_of_two() << ((row + column / code.block()) % 3)) as f32
     };
@@ -244,7 +247,9 @@ fn quantised(code: Code) -> Case {
         format!("linear, {code:?}"),
         &[values(5, inputs)],
         move |tape, x| {
-            let (device, dtype, width) = (x[0].var.value.device(), x[0].var.value.dtype(), code.row_words(inputs));
+            let device = x[0].var.value.device();
+            let dtype = x[0].var.value.dtype();
+            let width = code.row_words(inputs);
             let words = device.filled(2 * outputs, width, DType::F32, |bytes| {
                 let rows = weights.chunks(inputs).zip(bytes.chunks_mut(4 * width));
                 rows.for_each(|(values, row)| code.encode(values, row));
@@ -272,19 +277,20 @@ fn convolution(name: &str, window: Window, inputs: usize, outputs: usize) -> Cas
                 .reshape([source.samples, source.height, 1, source.width, 1, inputs])
                 .repeat_dim(2, copies)
                 .repeat_dim(4, copies);
-            let pictures = pixels.reshape([source.samples, source.height * copies, source.width * copies, inputs]);
-            let pictures = pictures.narrow(1, 0, stretched.height).narrow(2, 0, stretched.width).permute([0, 3, 1, 2]);
+            let images = pixels.reshape([source.samples, source.height * copies, source.width * copies, inputs]);
+            let images = images.narrow(1, 0, stretched.height).narrow(2, 0, stretched.width).permute([0, 3, 1, 2]);
             let weight = x[1].clone().reshape([outputs, size, size, inputs]).permute([0, 3, 1, 2]);
             let options = ConvOptions::new_with_padding([stride; 2], [(pad, size / 2); 2], [1; 2], 1);
             let added = (x[2].clone() + x[3].clone()).reshape([out.samples, outputs, 1, 1]);
-            (conv2d(pictures, weight, None, options) + added).permute([0, 2, 3, 1]).reshape([out.rows(), outputs])
+            (conv2d(images, weight, None, options) + added).permute([0, 2, 3, 1]).reshape([out.rows(), outputs])
         },
     )
 }
 
 /// An adapter on each of `parts` of three fused layers.
 fn low_rank(rows: usize, rank: usize, parts: &'static [usize]) -> Case {
-    let (inputs, outputs) = (76, 28);
+    let inputs = 76;
+    let outputs = 28;
     let base = [values(rows, inputs), input(Role::Frozen, 3 * outputs, inputs), input(Role::Fp32, 1, 3 * outputs)];
     let factors = [input(Role::Trainable, rank, inputs), input(Role::Trainable, rank, outputs)];
     case(
@@ -370,9 +376,11 @@ impl Sizes {
             copies.reshape([samples, keys, count, width]).swap_dims(1, 2)
         });
         let mask = |index: usize| {
-            let (sample, query, key) = (index / keys / queries, index / keys % queries, index % keys);
-            let is_later = self.causal_offset.is_some_and(|offset| key > query + offset);
-            if is_later || self.lengths.is_some_and(|lengths| key >= lengths[sample]) { -1e9 } else { 0.0 }
+            let sample = index / keys / queries;
+            let query = index / keys % queries;
+            let key = index % keys;
+            let is_flow = self.causal_offset.is_some_and(|offset| key > query + offset);
+            if is_flow || self.lengths.is_some_and(|lengths| key >= lengths[sample]) { -1e9 } else { 0.0 }
         };
         let masks = plain(&Vec::from_iter((0..samples * queries * keys).map(mask)), keys).autodiff();
         let scores = q.matmul(k.transpose()) / (width as f32).sqrt() + masks.reshape([samples, 1, queries, keys]);
@@ -451,7 +459,9 @@ fn rms_norm() -> Case {
 
 /// Two streams of three heads.
 fn placed_heads(epsilon: Option<f32>) -> Case {
-    let (rows, head, width) = ([5, 14], 12, 36);
+    let rows = [5, 14];
+    let head = 12;
+    let width = 36;
     let gains = input(Role::Fp32, 2, head);
     case(
         if epsilon.is_some() { "normed and turned heads" } else { "turned heads" },
@@ -461,7 +471,7 @@ fn placed_heads(epsilon: Option<f32>) -> Case {
             ops::place_heads(tape, &streams, width, &x[4].var.value, epsilon)
         },
         move |x| {
-            let turns = x[4].clone().reshape([19, 1, head / 2, 2]).split(1, 3);
+            let rope = x[4].clone().reshape([19, 1, head / 2, 2]).split(1, 3);
             let third = |stream: usize, index: usize| x[stream].clone().narrow(1, index * width, width);
             let placed = [0, 1].map(|index| {
                 let normal = [0, 1].map(|stream| {
@@ -470,7 +480,7 @@ fn placed_heads(epsilon: Option<f32>) -> Case {
                         * x[stream + 2].clone().narrow(0, index, 1)
                 });
                 let pairs = Plain::cat(normal.into(), 0).reshape([19, 3, head / 2, 2]).split(1, 3);
-                let term = |value: usize, turn: usize| pairs[value].clone() * turns[turn].clone();
+                let term = |value: usize, rotation: usize| pairs[value].clone() * rope[rotation].clone();
                 burn::Tensor::cat(vec![term(0, 0) - term(1, 1), term(1, 0) + term(0, 1)], 3).reshape([19, width])
             });
             Plain::cat(placed.into_iter().chain([Plain::cat(vec![third(0, 2), third(1, 2)], 0)]).collect(), 1)
@@ -479,7 +489,9 @@ fn placed_heads(epsilon: Option<f32>) -> Case {
 }
 
 fn biased_attention() -> Case {
-    let (tokens, count, width) = (70, 2, 8);
+    let tokens = 70;
+    let count = 2;
+    let width = 8;
     case(
         "attention, biased",
         &[Input { deviation: 0.6, ..values(tokens, 3 * count * width) }, input(Role::Fp32, count, 2 * tokens)],
@@ -509,14 +521,15 @@ fn modulation() -> Case {
             ops::add_gated(tape, &x[0].var, &ops::modulate(tape, &x[0].var, norm), &gate)
         },
         move |x| {
-            let figure = |index: usize| x[1].clone().narrow(1, index * width, width);
-            x[0].clone() + (standardise(x[0].clone()) * (figure(1) + 1.0) + figure(0)) * figure(2)
+            let statistic = |index: usize| x[1].clone().narrow(1, index * width, width);
+            x[0].clone() + (standardise(x[0].clone()) * (statistic(1) + 1.0) + statistic(0)) * statistic(2)
         },
     )
 }
 
 fn group_norm(kind: Activation, pixels: usize, channels: usize, groups: usize) -> Case {
-    let (samples, size) = (2, channels / groups);
+    let samples = 2;
+    let size = channels / groups;
     case(
         format!("group norm, {kind:?}"),
         &[values(samples * pixels, channels), input(Role::Fp32, 1, channels), input(Role::Fp32, 1, channels)],

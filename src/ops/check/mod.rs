@@ -70,7 +70,7 @@ pub fn draw(number: usize, count: usize, deviation: f32, dtype: DType) -> Vec<f3
 }
 
 /// The same where the deviation may lie outside the range of `dtype`: they then have its precision.
-fn draw_exactly(number: usize, count: usize, deviation: f32, dtype: DType) -> Vec<f32> {
+fn sample_exactly(number: usize, count: usize, deviation: f32, dtype: DType) -> Vec<f32> {
     if deviation == 0.0 || (1e-4..1e4).contains(&deviation) {
         return draw(number, count, deviation, dtype);
     }
@@ -92,7 +92,7 @@ fn run(case: &Case, device: &Device, dtype: DType) -> Result<Check> {
         .inputs
         .iter()
         .enumerate()
-        .map(|(i, input)| draw_exactly(i, input.rows * input.columns, input.deviation, dtype))
+        .map(|(i, input)| sample_exactly(i, input.rows * input.columns, input.deviation, dtype))
         .collect();
 
     let leaves: Vec<_> = case
@@ -103,7 +103,7 @@ fn run(case: &Case, device: &Device, dtype: DType) -> Result<Check> {
         .collect();
     let expected = (case.plain)(&leaves);
     let [rows, columns] = expected.dims();
-    let incoming = draw_exactly(values.len(), rows * columns, case.incoming, dtype);
+    let incoming = sample_exactly(values.len(), rows * columns, case.incoming, dtype);
     let gradients = (expected.clone() * plain(&incoming, columns).autodiff()).sum().backward();
 
     let operands = Operand::all(&case.inputs, &values, device, dtype);
@@ -174,20 +174,20 @@ mod tests {
 
     #[test]
     #[ignore = "needs Vulkan or Metal"]
-    fn long_launches_are_cut_into_bands() {
+    fn long_launches_are_split() {
         let device = crate::testing::gpu();
         let crate::device::Engine::Gpu(gpu) = device.engine() else { unreachable!() };
         for case in
             cases::all().iter().filter(|case| ["linear, 269x332x268", "attention"].contains(&case.name.as_str()))
         {
-            let [whole, banded] = [u64::MAX / 2, 2_000_000].map(|limit| {
+            let [whole, sliced] = [u64::MAX / 2, 2_000_000].map(|limit| {
                 gpu.submission_flops.set(limit);
                 gpu.largest_submission_flops.set(0);
                 device.finish().unwrap();
                 assert!(run(case, &device, DType::F32).unwrap().passed, "{}", case.name);
                 gpu.largest_submission_flops.get()
             });
-            assert!(banded * 3 <= whole, "{}: {banded} of {whole}", case.name);
+            assert!(sliced * 3 <= whole, "{}: {sliced} of {whole}", case.name);
         }
     }
 

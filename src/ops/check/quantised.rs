@@ -1,7 +1,8 @@
 //! Quantised values, against bitsandbytes' and torch's.
 
 use crate::device::{DType, Device};
-use crate::ops::kernels::{Dequantise, Kernel};
+use crate::ops::Kernel;
+use crate::ops::kernels::Dequantise;
 use crate::precision::{Code, Format};
 use crate::testing::{fixture, on_each_device};
 
@@ -10,7 +11,8 @@ fn values(name: &str) -> Vec<f32> {
 }
 
 fn round_trip(device: &Device, code: Code, values: &[f32], columns: usize) -> Vec<f32> {
-    let (rows, width) = (values.len() / columns, code.row_words(columns));
+    let rows = values.len() / columns;
+    let width = code.row_words(columns);
     let words = device.filled(rows, width, DType::F32, |bytes| {
         values.chunks(columns).zip(bytes.chunks_mut(4 * width)).for_each(|(values, row)| code.encode(values, row));
     });

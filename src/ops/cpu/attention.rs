@@ -6,8 +6,9 @@ use lorakiln_shaders::heads::Operand;
 use rayon::prelude::*;
 
 use super::math::{dot, exp, largest, map, sum, zip_with};
-use super::pack::{Format, Right, Scratch};
-use super::tile::{self, Left, multiply};
+use super::multiply::multiply;
+use super::pack::{self, Format, Right, Scratch};
+use super::tile::{self, Left};
 use super::{CpuKernel, share, vectorised};
 use crate::device::{DType, HostView, Tensor};
 use crate::ops::kernels::{Attention, Heads};
@@ -43,7 +44,9 @@ struct Head<'a> {
 
 impl CpuKernel for Attention<'_> {
     fn on_cpu(&self) {
-        let (queries, keys, width) = (self.queries(), self.keys(), self.head_width());
+        let queries = self.queries();
+        let keys = self.keys();
+        let width = self.head_width();
         let Heads { samples, count, group, causal_offset, .. } = *self.heads;
         let [biases, lengths, scales] =
             [self.heads.biases.as_ref(), self.heads.lengths.as_ref(), self.scales].map(|own| own.map(Tensor::host));
@@ -51,7 +54,8 @@ impl CpuKernel for Attention<'_> {
         let is_paired = self.q.dtype() == DType::BF16 && self.q.device().fast_kernels().get().packed;
         let format = if is_paired { Format::Pairs } else { Format::Floats };
         let head = |index: usize| {
-            let (sample, head) = (index / count, index % count);
+            let sample = index / count;
+            let head = index % count;
             Head {
                 values: [self.q, self.k, self.v, self.out].map(|tensor| tensor.host()),
                 log_sums: self.log_sums.host(),
@@ -104,7 +108,7 @@ fn shifted(range: &Range<usize>, by: usize) -> Range<usize> {
 impl Head<'_> {
     /// The head's width, rounded up to whole strips.
     fn pitch(&self) -> usize {
-        tile::pitch(self.columns.len())
+        pack::pitch(self.columns.len())
     }
 
     fn scale_of(&self, operand: Operand) -> f32 {
@@ -151,11 +155,15 @@ impl Head<'_> {
     #[inline(always)]
     fn forward(&self, queries: Range<usize>) {
         let [q, k, v, out] = &self.values;
-        let (width, pitch) = (self.columns.len(), self.pitch());
-        let (q, scale) = (self.read(q, &queries), self.score_scale());
+        let width = self.columns.len();
+        let pitch = self.pitch();
+        let q = self.read(q, &queries);
+        let scale = self.score_scale();
         let mut sums = vec![0.0; queries.len() * pitch];
-        let (mut peaks, mut totals) = (vec![f32::MIN; queries.len()], vec![0.0; queries.len()]);
-        let ([mut keys_across, mut values], mut scores) = ([self.format; 2].map(Right::new), Scratch::default());
+        let mut peaks = vec![f32::MIN; queries.len()];
+        let mut totals = vec![0.0; queries.len()];
+        let [mut keys_across, mut values] = [self.format; 2].map(Right::new);
+        let mut scores = Scratch::default();
 
         for keys in tiles(self.length, TILE_KEYS) {
             keys_across.pack_transposed(k, shifted(&keys, self.first_key), self.key_columns.clone());
@@ -206,7 +214,8 @@ impl Queries {
     #[inline(always)]
     fn new(head: &Head, from_out: &HostView) -> Self {
         let [q, _, _, out] = &head.values;
-        let (width, all) = (head.columns.len(), 0..head.queries);
+        let width = head.columns.len();
+        let all = 0..head.queries;
         let incoming = head.read(from_out, &all);
         let mut means = Vec::with_capacity(head.queries);
         for (out, incoming) in head.read(out, &all).chunks_exact(width).zip(incoming.chunks_exact(width)) {
@@ -230,7 +239,8 @@ impl Queries {
 fn backward(group: &[Head], [to_q, to_k, to_v, from_out]: &[HostView; 4]) {
     let first = &group[0];
     let [_, k, v, _] = &first.values;
-    let (width, pitch) = (first.columns.len(), first.pitch());
+    let width = first.columns.len();
+    let pitch = first.pitch();
     let scale = first.score_scale();
     let of_out = first.scale_of(Operand::OutGradient);
     let of_scores = of_out * first.scale_of(Operand::V) * first.scale;
@@ -239,7 +249,7 @@ fn backward(group: &[Head], [to_q, to_k, to_v, from_out]: &[HostView; 4]) {
         all_queries.push(Queries::new(head, from_out));
     }
     let [mut keys_across, mut values_across, mut keys_down] = [first.format; 3].map(Right::new);
-    let [mut weights, mut slopes, mut k_sums, mut v_sums] = <[Scratch; 4]>::default();
+    let [mut weights, mut derivatives, mut k_sums, mut v_sums] = <[Scratch; 4]>::default();
 
     for keys in tiles(first.keys, TILE_KEYS) {
         let key_rows = shifted(&keys, first.first_key);
@@ -252,27 +262,34 @@ fn backward(group: &[Head], [to_q, to_k, to_v, from_out]: &[HostView; 4]) {
         v_sums.fill(0.0);
         for (head, own) in group.iter().zip(&mut all_queries) {
             for (q_down, incoming_down, rows) in &own.tiles {
-                let [weights, slopes] = [&mut weights, &mut slopes].map(|tile| tile.take(rows.len() * across));
+                let [weights, derivatives] =
+                    [&mut weights, &mut derivatives].map(|tile| tile.take(rows.len() * across));
                 multiply(Left::new(&own.q[rows.start * width..], rows.len(), width), &keys_across, weights, false);
                 multiply(
                     Left::new(&own.incoming[rows.start * width..], rows.len(), width),
                     &values_across,
-                    slopes,
+                    derivatives,
                     false,
                 );
-                let lines = weights.chunks_exact_mut(across).zip(slopes.chunks_exact_mut(across));
-                for (query, (weights, slopes)) in rows.clone().zip(lines) {
-                    let (log_sum, mean) = (own.log_sums[query], own.means[query]);
+                let lines = weights.chunks_exact_mut(across).zip(derivatives.chunks_exact_mut(across));
+                for (query, (weights, derivatives)) in rows.clone().zip(lines) {
+                    let log_sum = own.log_sums[query];
+                    let mean = own.means[query];
                     map(
                         head.seen(query, &keys, weights),
                         #[inline(always)]
                         |score| exp(score.mul_add(scale, -log_sum)),
                     );
-                    zip_with(slopes, weights, |slope, weight| weight * (slope - mean));
+                    zip_with(derivatives, weights, |derivative, weight| weight * (derivative - mean));
                 }
                 multiply(Left::transposed(weights, keys.len(), across), incoming_down, v_sums, true);
-                multiply(Left::transposed(slopes, keys.len(), across), q_down, k_sums, true);
-                multiply(Left::new(slopes, rows.len(), across), &keys_down, &mut own.sums[rows.start * pitch..], true);
+                multiply(Left::transposed(derivatives, keys.len(), across), q_down, k_sums, true);
+                multiply(
+                    Left::new(derivatives, rows.len(), across),
+                    &keys_down,
+                    &mut own.sums[rows.start * pitch..],
+                    true,
+                );
             }
         }
         let column = first.key_columns.start;

@@ -18,9 +18,12 @@ fn places(axes: &[Axis]) -> Vec<[usize; 3]> {
 impl CpuKernel for Contraction<'_> {
     fn on_cpu(&self) {
         let [a, b, out] = [self.a, self.b, self.out].map(|tensor| tensor.flattened());
-        let (a, b, out) = (a.host().row::<f32>(0), b.host().row::<f32>(0), out.host());
+        let a = a.host().row::<f32>(0);
+        let b = b.host().row::<f32>(0);
+        let out = out.host();
         // The first axis is the innermost loop. If the output has it, a task writes a run of values.
-        let (inner, (kept, summed)) = (self.axes[0], self.axes[1..].iter().partition::<Vec<_>, _>(|axis| axis.out > 0));
+        let inner = self.axes[0];
+        let (kept, summed) = self.axes[1..].iter().partition::<Vec<_>, _>(|axis| axis.out > 0);
         let terms = places(&summed);
         let run = if inner.out > 0 { inner.size } else { 1 };
         let buffers = || [run, inner.size, inner.size].map(|length| vec![0.0; length]);
@@ -32,10 +35,8 @@ impl CpuKernel for Contraction<'_> {
                     || {
                         sums.fill(0.0);
                         for [a_offset, b_offset, _] in &terms {
-                            let (a, b) = (
-                                line(&a[a_first + a_offset..], inner.a, a_line),
-                                line(&b[b_first + b_offset..], inner.b, b_line),
-                            );
+                            let a = line(&a[a_first + a_offset..], inner.a, a_line);
+                            let b = line(&b[b_first + b_offset..], inner.b, b_line);
                             if inner.out == 0 {
                                 sums[0] += dot(a, b);
                                 continue;

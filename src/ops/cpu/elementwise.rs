@@ -1,6 +1,6 @@
 //! Kernels that compute each value of their output from a few values of their inputs.
 
-use lorakiln_shaders::loss::loss_and_slope;
+use lorakiln_shaders::loss::loss_and_gradient;
 
 use super::math::{map, with_activation, zip_with};
 use super::{CpuKernel, TASK_VALUES, fill_spans};
@@ -9,7 +9,9 @@ use crate::ops::kernels::{Activate, Combine, Gate, GatherRows, PointLoss, ScaleC
 
 impl CpuKernel for Combine<'_> {
     fn on_cpu(&self) {
-        let (x, addend, scale) = (self.x.map(Tensor::host), self.addend.map(Tensor::host), self.scale);
+        let x = self.x.map(Tensor::host);
+        let addend = self.addend.map(Tensor::host);
+        let scale = self.scale;
         fill_spans(
             self.out,
             TASK_VALUES / 4,
@@ -31,7 +33,9 @@ impl CpuKernel for Combine<'_> {
 
 impl CpuKernel for ScaleColumns<'_> {
     fn on_cpu(&self) {
-        let (x, factors, addend) = (self.x.host(), self.factors.host(), self.addend.map(Tensor::host));
+        let x = self.x.host();
+        let factors = self.factors.host();
+        let addend = self.addend.map(Tensor::host);
         fill_spans(
             self.out,
             x.columns,
@@ -50,7 +54,8 @@ impl CpuKernel for ScaleColumns<'_> {
 
 impl CpuKernel for GatherRows<'_> {
     fn on_cpu(&self) {
-        let (x, picks) = (self.x.host(), self.picks.host());
+        let x = self.x.host();
+        let picks = self.picks.host();
         fill_spans(self.out, x.columns, |row, _, values, _| match picks.row::<f32>(row)[0] as usize {
             source if source < x.rows => x.read(source, 0, values),
             _ => values.fill(0.0),
@@ -60,7 +65,8 @@ impl CpuKernel for GatherRows<'_> {
 
 impl CpuKernel for SumWindows<'_> {
     fn on_cpu(&self) {
-        let (x, window) = (self.x.host(), self.window);
+        let x = self.x.host();
+        let window = self.window;
         fill_spans(
             self.out,
             x.columns,
@@ -78,7 +84,10 @@ impl CpuKernel for SumWindows<'_> {
 
 impl CpuKernel for Activate<'_> {
     fn on_cpu(&self) {
-        let (x, gradient, kind, gated) = (self.x.host(), self.gradient.map(Tensor::host), self.kind, self.gated);
+        let x = self.x.host();
+        let gradient = self.gradient.map(Tensor::host);
+        let kind = self.kind;
+        let gated = self.gated;
         let width = x.columns >> usize::from(gated != Gate::None);
         let [of_argument, of_factor] = [Gate::Second, Gate::First].map(|later| if gated == later { width } else { 0 });
         fill_spans(
@@ -97,7 +106,7 @@ impl CpuKernel for Activate<'_> {
                     zip_with(out, spare, |factor, first| factor * first);
                 }
                 if gradient.is_some() && column == of_argument {
-                    with_activation(kind, argument, out, |factor, _, slope| factor * slope);
+                    with_activation(kind, argument, out, |factor, _, derivative| factor * derivative);
                 } else {
                     with_activation(kind, argument, out, |factor, value, _| factor * value);
                 }
@@ -109,14 +118,16 @@ impl CpuKernel for Activate<'_> {
 impl CpuKernel for PointLoss<'_> {
     fn on_cpu(&self) {
         let [prediction, shapes, targets] = [self.prediction, self.shapes, self.targets].map(Tensor::host);
-        let (smooth, scale) = (self.smooth, self.gradient_scale);
-        fill_spans(self.gradient, prediction.columns, |row, _, slopes, [roots, _]| {
-            let [weight, knee] = [0, 1].map(|field| shapes.row::<f32>(row)[field]);
-            prediction.read(row, 0, slopes);
+        let smooth = self.smooth;
+        let scale = self.gradient_scale;
+        fill_spans(self.gradient, prediction.columns, |row, _, derivatives, [roots, _]| {
+            let [weight, huber_delta] = [0, 1].map(|field| shapes.row::<f32>(row)[field]);
+            prediction.read(row, 0, derivatives);
             targets.read(row, 0, roots);
-            for (predicted, target) in slopes.iter_mut().zip(&mut *roots) {
-                let (loss, slope) = loss_and_slope(*predicted - *target, knee, smooth);
-                (*target, *predicted) = ((loss * weight).sqrt(), slope * weight * scale);
+            for (predicted, target) in derivatives.iter_mut().zip(&mut *roots) {
+                let (loss, derivative) = loss_and_gradient(*predicted - *target, huber_delta, smooth);
+                *target = (loss * weight).sqrt();
+                *predicted = derivative * weight * scale;
             }
             // SAFETY: each row belongs to one task.
             unsafe { targets.write(row, 0, roots) };

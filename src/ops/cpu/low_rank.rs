@@ -7,7 +7,9 @@ use crate::ops::kernels::{Factor, FactorGradient, LowRankProducts, Matmul, Proje
 
 impl CpuKernel for LowRankProducts<'_> {
     fn on_cpu(&self) {
-        self.projection.iter().for_each(project);
+        if let Some(projection) = &self.projection {
+            project(projection);
+        }
         self.gradients.into_iter().flatten().for_each(add_gradient);
     }
 }

@@ -55,7 +55,8 @@ pub fn with_activation(kind: Activation, x: &[f32], out: &mut [f32], each: impl 
         }
         Activation::TanhGelu => {
             for (out, &x) in pairs {
-                let (linear, cubic) = (TANH_GELU[0], TANH_GELU[1] * x * x);
+                let linear = TANH_GELU[0];
+                let cubic = TANH_GELU[1] * x * x;
                 let gate = (1.0 + exp(-x * (linear + cubic))).recip();
                 *out = each(*out, x * gate, x.mul_add(gate * (1.0 - gate) * cubic.mul_add(3.0, linear), gate));
             }
@@ -92,7 +93,8 @@ fn reduce(
     fold: impl Fn(f32, f32, f32) -> f32,
     merge: impl Fn(f32, f32) -> f32,
 ) -> f32 {
-    let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<LANES>(), b.as_chunks::<LANES>());
+    let (a, a_rest) = a.as_chunks::<LANES>();
+    let (b, b_rest) = b.as_chunks::<LANES>();
     let mut lanes = [start; LANES];
     for (a, b) in a.iter().zip(b) {
         for lane in 0..LANES {

@@ -6,12 +6,14 @@ use std::ops::Range;
 use rayon::prelude::*;
 
 use super::math::{map, zip_with};
-use super::pack::{Format, Right, Scratch};
+use super::multiply::multiply;
+use super::pack::{self, Format, Right, Scratch};
+use super::rounding::round_row;
 use super::tile::{self, Left};
-use super::{CpuKernel, integers, share, vectorised};
+use super::{CpuKernel, share, vectorised};
 use crate::device::{DType, HostView, Tensor};
 use crate::ops::Window;
-use crate::ops::kernels::{Factor, Kernel, Matmul, Transposed};
+use crate::ops::kernels::{Factor, Matmul, Transposed};
 
 /// The largest block. Its right operand stays in L2, and a few rows of its left one in L1.
 const BLOCK_ROWS: usize = 528;
@@ -110,9 +112,12 @@ impl Matmul<'_> {
             addend_repeat: self.addend_repeat(),
             format: self.format(),
         };
-        let (rows, columns, strip) = (self.out.rows(), self.out.columns(), tile::strip(self.out.columns()));
+        let rows = self.out.rows();
+        let columns = self.out.columns();
+        let strip = pack::strip(self.out.columns());
         let threads = if self.flops() < THREADED_FLOPS { 1 } else { rayon::current_num_threads() };
-        let (mut down, mut across) = (rows.div_ceil(BLOCK_ROWS), columns.div_ceil(BLOCK_COLUMNS));
+        let mut down = rows.div_ceil(BLOCK_ROWS);
+        let mut across = columns.div_ceil(BLOCK_COLUMNS);
         // Few blocks must divide evenly among the threads.
         while down * across < threads * 16 && !(down * across).is_multiple_of(threads) {
             if columns / across > (rows / down).max(strip) {
@@ -124,8 +129,8 @@ impl Matmul<'_> {
             }
         }
         (0..down * across).into_par_iter().for_each(|block| {
-            let (rows, columns) =
-                (share(rows, tile::ROWS, down, block % down), share(columns, strip, across, block / down));
+            let rows = share(rows, tile::ROWS, down, block % down);
+            let columns = share(columns, strip, across, block / down);
             if !rows.is_empty() && !columns.is_empty() {
                 WORKSPACE.with_borrow_mut(|workspace| product.block(rows, columns, workspace));
             }
@@ -136,13 +141,14 @@ impl Matmul<'_> {
 impl Product<'_> {
     fn block(&self, rows: Range<usize>, columns: Range<usize>, workspace: &mut Workspace) {
         let Workspace { left, right, sums } = workspace;
-        let pitch = tile::pitch(columns.len());
+        let pitch = pack::pitch(columns.len());
         let sums = sums.take(rows.len() * pitch);
         let steps = self.depth.div_ceil(BLOCK_SLOTS * self.format.terms_in_a_slot());
         let tap_width = self.b.columns / self.taps;
         // The rows and the columns of `b` that a step reads, or nothing after the last.
         let of_b = |step: usize| {
-            let (tap, terms) = (step / steps, share(self.depth, 8, steps, step % steps));
+            let tap = step / steps;
+            let terms = share(self.depth, 8, steps, step % steps);
             let offset = |range: Range<usize>, tap: usize| tap * tap_width + range.start..tap * tap_width + range.end;
             match self.transposed {
                 _ if tap == self.taps => (0..0, 0..0),
@@ -170,7 +176,7 @@ impl Product<'_> {
                 }
                 let own = share(rows.len(), tile::ROWS, panels, panel);
                 let values = self.left(rows.start + own.start..rows.start + own.end, terms.clone(), step / steps, left);
-                tile::multiply(values, right, &mut sums[own.start * pitch..], step > 0);
+                multiply(values, right, &mut sums[own.start * pitch..], step > 0);
             }
         }
         self.finish(rows, columns, sums, left, right);
@@ -185,7 +191,7 @@ impl Product<'_> {
         left: &mut Scratch,
         right: &mut Right,
     ) {
-        let pitch = tile::pitch(columns.len());
+        let pitch = pack::pitch(columns.len());
         if self.scale != 1.0 || self.row_scales.is_some() {
             for (row, sums) in rows.clone().zip(sums.chunks_exact_mut(pitch)) {
                 let scale = self.scale * self.row_scales.map_or(1.0, |scales| scales.row(row)[0]);
@@ -206,7 +212,7 @@ impl Product<'_> {
                 for (row, line) in rows.clone().zip(terms.chunks_exact_mut(values.rows)) {
                     hidden.read(row, components.start, line);
                 }
-                tile::multiply(Left::new(terms, rows.len(), values.rows), right, sums, true);
+                multiply(Left::new(terms, rows.len(), values.rows), right, sums, true);
             }
         }
         let spare = left.take(columns.len());
@@ -244,7 +250,7 @@ impl Product<'_> {
                 }
                 if self.format == Format::Integers {
                     for (line, unit) in values.chunks_exact_mut(slots.len()).zip(units.iter_mut()) {
-                        *unit = integers::round_row(line);
+                        *unit = round_row(line);
                     }
                 }
             },

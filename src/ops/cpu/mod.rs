@@ -8,10 +8,12 @@ mod integers;
 mod low_rank;
 mod math;
 mod matmul;
+mod multiply;
 mod norm;
 mod optimizers;
 mod pack;
 mod pairs;
+mod rounding;
 mod scaled;
 mod tile;
 mod update;
@@ -56,7 +58,8 @@ fn fill_spans(out: &Tensor, span: usize, fill: impl Fn(usize, usize, &mut [f32],
             #[inline(always)]
             || {
                 for index in share(spans, 1, tasks, task) {
-                    let (row, column) = (index / per_row, index % per_row * span);
+                    let row = index / per_row;
+                    let column = index % per_row * span;
                     let count = span.min(out.columns - column);
                     fill(row, column, &mut values[..count], [&mut first[..count], &mut second[..count]]);
                     // SAFETY: each span belongs to one task, and no kernel reads another span of its output.

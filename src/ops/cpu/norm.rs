@@ -98,7 +98,7 @@ impl CpuKernel for ColumnSums<'_> {
 impl CpuKernel for HeadNorm<'_> {
     fn on_cpu(&self) {
         let Self { query_width, epsilon, .. } = *self;
-        let [x, gains, turns] = [self.x, self.gains, self.turns].map(Tensor::host);
+        let [x, gains, rope] = [self.x, self.gains, self.rope].map(Tensor::host);
         let gradient = self.gradient.map(Tensor::host);
         let count = gains.columns as f32;
         fill_spans(
@@ -115,44 +115,44 @@ impl CpuKernel for HeadNorm<'_> {
                 let gain = gains.row(usize::from(column >= query_width));
                 let Some(gradient) = gradient else {
                     zip_with(out, gain, |value, gain| value * inverse * gain);
-                    return turn(out, turns.row(row), 1.0);
+                    return rotation(out, rope.row(row), 1.0);
                 };
                 gradient.read(row, column, incoming);
-                turn(incoming, turns.row(row), -1.0);
+                rotation(incoming, rope.row(row), -1.0);
                 zip_with(incoming, gain, |incoming, gain| incoming * gain);
-                let slope = if epsilon.is_some() { dot(incoming, out) / count * inverse * inverse } else { 0.0 };
-                zip_with(out, incoming, |value, incoming| (incoming - value * slope) * inverse);
+                let derivative = if epsilon.is_some() { dot(incoming, out) / count * inverse * inverse } else { 0.0 };
+                zip_with(out, incoming, |value, incoming| (incoming - value * derivative) * inverse);
             },
         );
     }
 }
 
-/// Turns each pair of `values` by its cosine and sine; back, if `sign` is -1.
+/// Rotates each pair of `values` by its cosine and sine; back, if `sign` is -1.
 #[inline(always)]
-fn turn(values: &mut [f32], turns: &[f32], sign: f32) {
-    for ([a, b], &[cosine, sine]) in values.as_chunks_mut().0.iter_mut().zip(turns.as_chunks().0) {
+fn rotation(values: &mut [f32], rope: &[f32], sign: f32) {
+    for ([a, b], &[cosine, sine]) in values.as_chunks_mut().0.iter_mut().zip(rope.as_chunks().0) {
         (*a, *b) = (*a * cosine - *b * sine * sign, *b * cosine + *a * sine * sign);
     }
 }
 
 impl CpuKernel for AffineGradients<'_> {
     fn on_cpu(&self) {
-        let ([normal, affine, gradient], kind) =
-            ([self.normal, self.affine, self.gradient].map(Tensor::host), self.activation);
+        let [normal, affine, gradient] = [self.normal, self.affine, self.gradient].map(Tensor::host);
+        let kind = self.activation;
         fill_spans(
             self.sums,
             self.sums.columns(),
             #[inline(always)]
             |run, _, sums, [first, second]| {
                 sums.fill(0.0);
-                let ((to_gain, to_bias), (values, shifted)) =
-                    (sums.split_at_mut(normal.columns), first.split_at_mut(normal.columns));
+                let (to_gain, to_bias) = sums.split_at_mut(normal.columns);
+                let (values, shifted) = first.split_at_mut(normal.columns);
                 let incoming = &mut second[..normal.columns];
                 for row in run * affine_gradients::RUN..normal.rows.min((run + 1) * affine_gradients::RUN) {
                     normal.read(row, 0, values);
                     gradient.read(row, 0, incoming);
                     shift(&affine, values, shifted);
-                    with_activation(kind, shifted, incoming, |incoming, _, slope| incoming * slope);
+                    with_activation(kind, shifted, incoming, |incoming, _, derivative| incoming * derivative);
                     zip_with(to_bias, incoming, |sum, incoming| sum + incoming);
                     zip_with(incoming, values, |incoming, value| incoming * value);
                     zip_with(to_gain, incoming, |sum, weighted| sum + weighted);
@@ -200,11 +200,12 @@ impl CpuKernel for GroupNorm<'_> {
 }
 
 impl Groups<'_> {
-    /// The group means of two figures that `figures(row, first, second, spare)` gives for each
+    /// The group means of two statistics that `statistics(row, first, second, spare)` gives for each
     /// value of a sample, repeated for each channel.
     #[inline(always)]
-    fn means(&self, sample: usize, figures: impl Fn(usize, [&mut [f32]; 3]) + Sync) -> [Vec<f64>; 2] {
-        let (channels, first_row) = (self.x.columns, sample * self.pixels);
+    fn means(&self, sample: usize, statistics: impl Fn(usize, [&mut [f32]; 3]) + Sync) -> [Vec<f64>; 2] {
+        let channels = self.x.columns;
+        let first_row = sample * self.pixels;
         let sum_run = |run: usize| {
             let [mut first, mut second, mut spare, mut first_sums, mut second_sums] =
                 [(); 5].map(|()| vec![0.0; channels]);
@@ -212,7 +213,7 @@ impl Groups<'_> {
                 #[inline(always)]
                 || {
                     for pixel in run * RUN..self.pixels.min((run + 1) * RUN) {
-                        figures(first_row + pixel, [&mut first, &mut second, &mut spare]);
+                        statistics(first_row + pixel, [&mut first, &mut second, &mut spare]);
                         zip_with(&mut first_sums, &first, |sum, value| sum + value);
                         zip_with(&mut second_sums, &second, |sum, value| sum + value);
                     }
@@ -222,9 +223,9 @@ impl Groups<'_> {
             [first_sums, second_sums].map(|sums| sums.chunks(self.size).map(merge).collect::<Vec<_>>())
         };
         let runs: Vec<_> = (0..self.pixels.div_ceil(RUN)).into_par_iter().map(sum_run).collect();
-        [0, 1].map(|figure| {
+        [0, 1].map(|statistic| {
             let mean = |group: usize| {
-                runs.iter().map(|run| run[figure][group]).sum::<f64>() / (self.pixels * self.size) as f64
+                runs.iter().map(|run| run[statistic][group]).sum::<f64>() / (self.pixels * self.size) as f64
             };
             (0..channels / self.size).flat_map(|group| std::iter::repeat_n(mean(group), self.size)).collect()
         })
@@ -285,7 +286,7 @@ impl Groups<'_> {
     fn carry_back(&self, gradient: &HostView, row: usize, [incoming, normal, shifted]: [&mut [f32]; 3]) {
         self.normalise(row, normal, shifted);
         gradient.read(row, 0, incoming);
-        with_activation(self.activation, shifted, incoming, |incoming, _, slope| incoming * slope);
+        with_activation(self.activation, shifted, incoming, |incoming, _, derivative| incoming * derivative);
         zip_with(incoming, self.affine.row(0), |incoming, gain| incoming * gain);
     }
 
@@ -308,9 +309,9 @@ impl Groups<'_> {
             #[inline(always)]
             |row, _, out, [normal, spare]| {
                 let sample = row / self.pixels;
-                let [shifts, slopes] = &means[sample];
+                let [shifts, derivatives] = &means[sample];
                 self.carry_back(&gradient, row, [out, normal, spare]);
-                zip_with(normal, slopes, |normal, slope| normal * slope);
+                zip_with(normal, derivatives, |normal, derivative| normal * derivative);
                 zip_with(out, shifts, |incoming, shift| incoming - shift);
                 zip_with(out, normal, |incoming, along| incoming - along);
                 zip_with(out, self.moments.row(sample * 2 + 1), |value, inverse| value * inverse);

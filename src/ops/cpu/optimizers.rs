@@ -1,23 +1,29 @@
 //! The optimizers other than AdamW.
 
 use bytemuck::{cast_slice, cast_slice_mut};
+use lorakiln_shaders::factored_update::Factoring;
 use lorakiln_shaders::update_rule::{Point, Settings, apply};
 use rayon::prelude::*;
 
 use super::CpuKernel;
 use super::math::{dot, map};
 use crate::device::Tensor;
-use crate::ops::kernels::{FactoredUpdate, Factoring, UpdateRule};
+use crate::ops::kernels::{FactoredUpdate, UpdateRule};
 
 impl CpuKernel for UpdateRule<'_> {
     fn on_cpu(&self) {
-        let [values, gradients, state, blocks, cohorts] =
-            [self.values, self.gradients, self.state, self.blocks, self.cohorts].map(Tensor::host);
-        let (sums, rule, scale) = (self.sums.map(Tensor::host), self.rule, self.gradient_scale);
+        let [values, gradients, state, blocks, param_groups] =
+            [self.values, self.gradients, self.state, self.blocks, self.param_groups].map(Tensor::host);
+        let sums = self.sums.map(Tensor::host);
+        let rule = self.rule;
+        let scale = self.gradient_scale;
         (0..blocks.rows).into_par_iter().with_min_len(64).for_each(|block| {
-            let [first, count, cohort] = [0, 1, 2].map(|field| blocks.row::<f32>(block)[field] as usize);
-            let (row, first, count) = (&cohorts.row::<[f32; 12]>(cohort)[0], first * 4, count * 4);
-            let (with, mut totals) = (Settings::from_row(row), [0.0; 4]);
+            let [first, count, param_group] = [0, 1, 2].map(|field| blocks.row::<f32>(block)[field] as usize);
+            let row = &param_groups.row::<[f32; 12]>(param_group)[0];
+            let first = first * 4;
+            let count = count * 4;
+            let with = Settings::from_row(row);
+            let mut totals = [0.0; 4];
             let rows = std::iter::once((values, 0)).chain((0..state.rows).map(|row| (state, row)));
             // SAFETY: blocks do not overlap, in the values or in the state.
             let mut state: Vec<&mut [f32]> =
@@ -37,7 +43,9 @@ impl CpuKernel for UpdateRule<'_> {
                     .iter_mut()
                     .zip([after.first, after.second, after.third, after.fourth])
                     .for_each(|(row, new)| row[index] = new);
-                (*value, totals[0], totals[1]) = (after.value, totals[0] + after.sum, totals[1] + after.other_sum);
+                *value = after.value;
+                totals[0] += after.sum;
+                totals[1] += after.other_sum;
             }
             if let Some(sums) = sums {
                 // SAFETY: each block has a row of its own.
@@ -49,13 +57,14 @@ impl CpuKernel for UpdateRule<'_> {
 
 impl CpuKernel for FactoredUpdate<'_> {
     fn on_cpu(&self) {
-        let [values, gradients, averages, matrices, cohorts] =
-            [self.values, self.gradients, self.averages, self.matrices, self.cohorts].map(Tensor::host);
-        let (momenta, with) = (self.momenta.map(Tensor::host), self.with);
+        let [values, gradients, averages, matrices, param_groups] =
+            [self.values, self.gradients, self.averages, self.matrices, self.param_groups].map(Tensor::host);
+        let momenta = self.momenta.map(Tensor::host);
+        let with = self.with;
         (0..matrices.rows).into_par_iter().for_each(|matrix| {
-            let [start, rows, columns, pitch, first, cohort] =
+            let [start, rows, columns, pitch, first, param_group] =
                 std::array::from_fn(|field| matrices.row::<f32>(matrix)[field] as usize);
-            let [moves, rate, beta2] = std::array::from_fn(|field| cohorts.row::<f32>(cohort)[field]);
+            let [moves, lr, beta2] = std::array::from_fn(|field| param_groups.row::<f32>(param_group)[field]);
             if moves == 0.0 {
                 return;
             }
@@ -66,7 +75,7 @@ impl CpuKernel for FactoredUpdate<'_> {
                 });
                 (own, cast_slice_mut(averages.bytes_mut(0, first, 2 * (rows + columns))))
             };
-            Shape { rows, columns, pitch }.update(own, averages, rate, beta2, with);
+            Shape { rows, columns, pitch }.update(own, averages, lr, beta2, with);
         });
     }
 }
@@ -110,27 +119,30 @@ impl Shape {
         &self,
         [values, steps, momenta]: [&mut [f32]; 3],
         averages: &mut [f32],
-        rate: f32,
+        lr: f32,
         beta2: f32,
         with: Factoring,
     ) {
         let (squares, instabilities) = averages.split_at_mut(self.rows + self.columns);
-        let rate = if with.by_size { rate * self.root_mean_square(values).max(with.second_epsilon) } else { rate };
+        let lr = if with.by_size { lr * self.root_mean_square(values).max(with.second_epsilon) } else { lr };
         map(steps, |gradient| gradient * with.gradient_scale);
         self.weigh(steps, self.weights(steps, squares, beta2, with.epsilon));
         let clipping = (self.root_mean_square(steps) / with.clip).max(1.0).recip();
-        // Adafactor averages its steps after the rate, and CAME before.
-        let (before, after) = if with.beta3.is_some() { (clipping, rate) } else { (clipping * rate, 1.0) };
+        // Adafactor averages its steps after the learning rate, and CAME before.
+        let (before, after) = if with.confidence { (clipping, lr) } else { (clipping * lr, 1.0) };
         map(steps, |step| step * before);
         if !momenta.is_empty() {
             for (momentum, step) in momenta.iter_mut().zip(&mut *steps) {
                 *momentum = with.beta1 * *momentum + (1.0 - with.beta1) * *step;
                 *step -= *momentum;
             }
-            let confidence = with.beta3.map(|beta3| self.weights(steps, instabilities, beta3, with.second_epsilon));
+            let confidence =
+                with.confidence.then(|| self.weights(steps, instabilities, with.beta3, with.second_epsilon));
             steps.copy_from_slice(momenta);
-            confidence.into_iter().for_each(|weights| self.weigh(steps, weights));
+            if let Some(weights) = confidence {
+                self.weigh(steps, weights);
+            }
         }
-        values.iter_mut().zip(&*steps).for_each(|(value, step)| *value -= with.decay * rate * *value + after * step);
+        values.iter_mut().zip(&*steps).for_each(|(value, step)| *value -= with.decay * lr * *value + after * step);
     }
 }

@@ -2,12 +2,47 @@
 
 use std::ops::Range;
 
-use super::pairs::pair;
-use super::{integers, tile, vectorised};
+use pulp::{Arch, Simd, WithSimd};
+
+use super::rounding::{pair, round_columns};
+use super::vectorised;
 use crate::device::HostView;
 
 /// Values in a cache line.
 const LINE: usize = 16;
+
+/// The most vectors in a row of the register tile, so that it takes 12 of 16 registers, or 24 of the 32 that NEON
+/// and AVX-512 have.
+const fn most_vectors(lanes: usize) -> usize {
+    match lanes {
+        1 => 8,
+        8 => 2,
+        _ => 4,
+    }
+}
+
+/// Columns of the result that stay in registers on this processor, for a result `width` wide.
+pub fn strip(width: usize) -> usize {
+    struct Lanes;
+    impl WithSimd for Lanes {
+        type Output = usize;
+        fn with_simd<S: Simd>(self, _: S) -> usize {
+            S::F32_LANES
+        }
+    }
+    let lanes = Arch::new().dispatch(Lanes);
+    let mut strip = lanes * most_vectors(lanes);
+    // Rows are packed eight values at a time.
+    while strip > lanes.max(8) && 4 * width.next_multiple_of(strip / 2) <= 3 * width.next_multiple_of(strip) {
+        strip /= 2;
+    }
+    strip
+}
+
+/// `width`, rounded up to whole strips.
+pub fn pitch(width: usize) -> usize {
+    width.next_multiple_of(strip(width))
+}
 
 /// What the 32 bits of a slot hold.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -53,7 +88,7 @@ impl Scratch {
     }
 }
 
-/// `depth` terms of `width` columns, in strips of `tile::strip` columns. The last strip's extra
+/// `depth` terms of `width` columns, in strips of `strip` columns. The last strip's extra
 /// columns are zeros.
 #[derive(Default)]
 pub struct Right {
@@ -103,7 +138,7 @@ impl Right {
     fn resize(&mut self, terms: usize, width: usize) {
         self.terms = terms;
         self.depth = terms.div_ceil(self.format.terms_in_a_slot());
-        self.strip = tile::strip(width);
+        self.strip = strip(width);
         self.pitch = width.next_multiple_of(self.strip);
     }
 
@@ -119,7 +154,7 @@ impl Right {
             #[inline(always)]
             || {
                 for (strip, units) in strips.zip(units) {
-                    integers::round_columns(strip, units);
+                    round_columns(strip, units);
                 }
             },
         );
@@ -139,8 +174,11 @@ impl Right {
         find: impl Fn(usize) -> Option<usize>,
     ) {
         self.resize(rows.len(), columns.len());
-        let (depth, strip, paired) = (self.depth, self.strip, self.format != Format::Floats);
-        let (packed, line) = (self.values.take(depth * self.pitch), self.rows.take(self.pitch));
+        let depth = self.depth;
+        let strip = self.strip;
+        let paired = self.format != Format::Floats;
+        let packed = self.values.take(depth * self.pitch);
+        let line = self.rows.take(self.pitch);
         line[columns.len()..].fill(0.0);
         vectorised(
             #[inline(always)]
@@ -196,8 +234,10 @@ impl Right {
     pub fn pack_transposed(&mut self, source: &HostView, rows: Range<usize>, columns: Range<usize>) {
         self.resize(columns.len(), rows.len());
         let (source, columns) = self.format.slots(source, columns);
-        let (depth, strip) = (self.depth, self.strip);
-        let (packed, lines) = (self.values.take(depth * self.pitch), self.rows.take(8 * depth));
+        let depth = self.depth;
+        let strip = self.strip;
+        let packed = self.values.take(depth * self.pitch);
+        let lines = self.rows.take(8 * depth);
         let end = rows.end.min(source.rows);
         vectorised(
             #[inline(always)]
@@ -239,7 +279,8 @@ fn transpose(lines: &[f32], out: &mut [f32], pitch: usize) {
 #[inline(always)]
 fn transpose_by_eights(simd: pulp::x86::V3, lines: &[f32], out: &mut [f32], pitch: usize) -> usize {
     use std::arch::x86_64::__m256;
-    let (avx, depth) = (simd.avx, lines.len() / 8);
+    let avx = simd.avx;
+    let depth = lines.len() / 8;
     for term in (0..depth / 8 * 8).step_by(8) {
         let mut rows = [avx._mm256_setzero_ps(); 8];
         for (line, row) in rows.iter_mut().enumerate() {
@@ -247,9 +288,14 @@ fn transpose_by_eights(simd: pulp::x86::V3, lines: &[f32], out: &mut [f32], pitc
         }
         let mut quads = rows;
         for half in [0, 4] {
-            let [a, b, c, d] = [rows[half], rows[half + 1], rows[half + 2], rows[half + 3]];
-            let (low, other_low) = (avx._mm256_unpacklo_ps(a, b), avx._mm256_unpacklo_ps(c, d));
-            let (high, other_high) = (avx._mm256_unpackhi_ps(a, b), avx._mm256_unpackhi_ps(c, d));
+            let a = rows[half];
+            let b = rows[half + 1];
+            let c = rows[half + 2];
+            let d = rows[half + 3];
+            let low = avx._mm256_unpacklo_ps(a, b);
+            let other_low = avx._mm256_unpacklo_ps(c, d);
+            let high = avx._mm256_unpackhi_ps(a, b);
+            let other_high = avx._mm256_unpackhi_ps(c, d);
             quads[half] = avx._mm256_shuffle_ps::<0x44>(low, other_low);
             quads[half + 1] = avx._mm256_shuffle_ps::<0xee>(low, other_low);
             quads[half + 2] = avx._mm256_shuffle_ps::<0x44>(high, other_high);

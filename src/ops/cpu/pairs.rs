@@ -10,17 +10,6 @@ use pulp::{f32x16, x86::V4};
 
 use super::tile::{Arithmetic, Product};
 
-#[inline(always)]
-pub fn pair(first: u16, second: u16) -> f32 {
-    f32::from_bits(u32::from(first) | u32::from(second) << 16)
-}
-
-/// Rounds two values to a pair.
-#[inline(always)]
-pub fn round_pair(first: f32, second: f32) -> f32 {
-    pair(bf16::from_f32(first).to_bits(), bf16::from_f32(second).to_bits())
-}
-
 pub fn multiply(product: Product) {
     #[cfg(target_arch = "x86_64")]
     if let Some(simd) = V4::try_new().filter(|_| crate::device::has_bf16_dot_products()) {

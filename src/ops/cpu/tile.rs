@@ -1,57 +1,22 @@
 //! The product of two blocks of values: the inner loop of matmul, convolution and attention.
 
-use std::cell::RefCell;
-
-use pulp::{Arch, Simd, WithSimd};
+use pulp::{Simd, WithSimd};
 
 use super::pack::{Format, Right, Scratch};
-use super::pairs::{self, round_pair};
-use super::{integers, vectorised};
+use super::rounding::round_pair;
+use super::vectorised;
 
 /// Rows of the result that stay in registers.
 pub const ROWS: usize = 6;
-
-/// The most vectors in a row of the register tile, so that it takes 12 of 16 registers, or 24 of the 32 that NEON
-/// and AVX-512 have.
-const fn most_vectors(lanes: usize) -> usize {
-    match lanes {
-        1 => 8,
-        8 => 2,
-        _ => 4,
-    }
-}
-
-/// Columns of the result that stay in registers on this processor, for a result `width` wide.
-pub fn strip(width: usize) -> usize {
-    struct Lanes;
-    impl WithSimd for Lanes {
-        type Output = usize;
-        fn with_simd<S: Simd>(self, _: S) -> usize {
-            S::F32_LANES
-        }
-    }
-    let lanes = Arch::new().dispatch(Lanes);
-    let mut strip = lanes * most_vectors(lanes);
-    // Rows are packed eight values at a time.
-    while strip > lanes.max(8) && 4 * width.next_multiple_of(strip / 2) <= 3 * width.next_multiple_of(strip) {
-        strip /= 2;
-    }
-    strip
-}
-
-/// `width`, rounded up to whole strips.
-pub fn pitch(width: usize) -> usize {
-    width.next_multiple_of(strip(width))
-}
 
 /// The left operand, read a value at a time and so in any layout.
 #[derive(Clone, Copy)]
 pub struct Left<'a> {
     values: &'a [f32],
-    rows: usize,
+    pub rows: usize,
     row_step: usize,
     term_step: usize,
-    format: Format,
+    pub format: Format,
     /// For integers, the value of one unit in each row.
     units: &'a [f32],
 }
@@ -71,9 +36,10 @@ impl<'a> Left<'a> {
     }
 
     /// Its first `terms` terms as pairs of bf16.
-    fn in_pairs(self, terms: usize, scratch: &mut Scratch) -> Left<'_> {
+    pub fn in_pairs(self, terms: usize, scratch: &mut Scratch) -> Left<'_> {
         let Self { values, rows, row_step, term_step, .. } = self;
-        let (depth, whole) = (terms.div_ceil(2), terms / 2);
+        let depth = terms.div_ceil(2);
+        let whole = terms / 2;
         let paired = scratch.take(rows * depth);
         vectorised(
             #[inline(always)]
@@ -99,23 +65,6 @@ impl<'a> Left<'a> {
             },
         );
         if term_step == 1 { Left::new(paired, rows, depth) } else { Left::transposed(paired, rows, rows) }
-    }
-}
-
-/// `out = left * right`, or `out += left * right`. The rows of `out` are `right.pitch()` apart.
-pub fn multiply(left: Left, right: &Right, out: &mut [f32], accumulate: bool) {
-    thread_local!(static PAIRS: RefCell<Scratch> = RefCell::default());
-    if left.rows == 0 || right.depth() == 0 {
-        return;
-    }
-    match (left.format, right.format) {
-        (Format::Floats, Format::Floats) => Arch::new().dispatch(Product::new(left, right, out, accumulate)),
-        (Format::Floats, Format::Pairs) => PAIRS.with_borrow_mut(|scratch| {
-            pairs::multiply(Product::new(left.in_pairs(right.terms(), scratch), right, out, accumulate))
-        }),
-        (Format::Pairs, Format::Pairs) => pairs::multiply(Product::new(left, right, out, accumulate)),
-        (Format::Integers, Format::Integers) => integers::multiply(Product::new(left, right, out, accumulate)),
-        formats => unreachable!("no kernel multiplies {formats:?}"),
     }
 }
 
@@ -157,7 +106,7 @@ impl<S: Simd> Arithmetic<S> for Fp32 {
 }
 
 impl<'a> Product<'a> {
-    fn new(left: Left<'a>, right: &'a Right, out: &'a mut [f32], accumulate: bool) -> Self {
+    pub fn new(left: Left<'a>, right: &'a Right, out: &'a mut [f32], accumulate: bool) -> Self {
         assert!((left.rows - 1) * left.row_step + (right.depth() - 1) * left.term_step < left.values.len());
         Self { left, right, out, accumulate }
     }

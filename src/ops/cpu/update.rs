@@ -12,12 +12,14 @@ use crate::ops::kernels::{AdamW, MaxNorm, Moments, SumSquares};
 
 impl CpuKernel for SumSquares<'_> {
     fn on_cpu(&self) {
-        let (x, scale) = (self.x.host().row::<f32>(0), self.scale);
+        let x = self.x.host().row::<f32>(0);
+        let scale = self.scale;
         let sum_span = |span: &[f32]| {
             vectorised(
                 #[inline(always)]
                 || {
-                    let (mut total, mut scaled) = (0.0, [0.0; 1024]);
+                    let mut total = 0.0;
+                    let mut scaled = [0.0; 1024];
                     for part in span.chunks(scaled.len()) {
                         let scaled = &mut scaled[..part.len()];
                         zip_with(scaled, part, |_, value| value * scale);
@@ -42,8 +44,8 @@ enum HostMoments<'a> {
 
 impl CpuKernel for AdamW<'_> {
     fn on_cpu(&self) {
-        let [values, gradients, blocks, cohorts] =
-            [self.values, self.gradients, self.blocks, self.cohorts].map(Tensor::host);
+        let [values, gradients, blocks, param_groups] =
+            [self.values, self.gradients, self.blocks, self.param_groups].map(Tensor::host);
         let moments = match self.moments {
             Moments::Full(moments) => HostMoments::Full(moments.host()),
             Moments::Bytes { codes, scales, levels, nearest } => HostMoments::Bytes {
@@ -53,14 +55,18 @@ impl CpuKernel for AdamW<'_> {
                 nearest: nearest.host().row(0),
             },
         };
-        let (gradient_scale, (beta1, beta2), epsilon) = (self.gradient_scale, self.betas, self.epsilon);
+        let gradient_scale = self.gradient_scale;
+        let (beta1, beta2) = self.betas;
+        let epsilon = self.epsilon;
         (0..blocks.rows).into_par_iter().with_min_len(64).for_each(|block| {
-            let [first, count, cohort] = [0, 1, 2].map(|field| blocks.row::<f32>(block)[field] as usize);
-            let [moves, decay, step_size, correction] = [0, 1, 2, 3].map(|field| cohorts.row::<f32>(cohort)[field]);
+            let [first, count, param_group] = [0, 1, 2].map(|field| blocks.row::<f32>(block)[field] as usize);
+            let [moves, decay, step_size, correction] =
+                [0, 1, 2, 3].map(|field| param_groups.row::<f32>(param_group)[field]);
             if moves == 0.0 {
                 return;
             }
-            let (first, count) = (first * 4, count * 4);
+            let first = first * 4;
+            let count = count * 4;
             // SAFETY: blocks do not overlap, here or in the moments.
             let values: &mut [f32] = cast_slice_mut(unsafe { values.bytes_mut(0, first, count) });
             let gradients: &[f32] = cast_slice(gradients.bytes(0, first, count));
@@ -111,10 +117,12 @@ impl HostMoments<'_> {
                 // SAFETY: the caller has the block alone.
                 let (codes, scales) =
                     unsafe { (codes.bytes_mut(0, first / 2, count / 2), scales.bytes_mut(0, block * 2, 2)) };
-                let (codes, scales) = (cast_slice_mut::<_, [[u8; 4]; 2]>(codes), cast_slice_mut::<_, f32>(scales));
+                let codes = cast_slice_mut::<_, [[u8; 4]; 2]>(codes);
+                let scales = cast_slice_mut::<_, f32>(scales);
                 let mut moments = [[0.0; BLOCK]; 2];
                 for (which, values) in moments.iter_mut().enumerate() {
-                    let (levels, scale) = (&levels[which * 256..][..256], scales[which]);
+                    let levels = &levels[which * 256..][..256];
+                    let scale = scales[which];
                     for (values, codes) in values.as_chunks_mut::<4>().0.iter_mut().zip(&*codes) {
                         *values = codes[which].map(|code| levels[usize::from(code)] * scale);
                     }
@@ -139,10 +147,13 @@ impl HostMoments<'_> {
 
 impl CpuKernel for MaxNorm<'_> {
     fn on_cpu(&self) {
-        let (values, pairs, limit) = (self.values.host(), self.pairs.host(), self.limit);
+        let values = self.values.host();
+        let pairs = self.pairs.host();
+        let limit = self.limit;
         (0..pairs.rows).into_par_iter().for_each(|pair| {
             let pair = pairs.row::<f32>(pair);
-            let (rank, [first, inputs, outputs]) = (pair[1] as usize, [0, 2, 3].map(|field| pair[field] as usize * 4));
+            let rank = pair[1] as usize;
+            let [first, inputs, outputs] = [0, 2, 3].map(|field| pair[field] as usize * 4);
             // SAFETY: pairs do not overlap.
             let factors: &mut [f32] = cast_slice_mut(unsafe { values.bytes_mut(0, first, rank * (inputs + outputs)) });
             vectorised(

@@ -10,7 +10,7 @@ use lorakiln_shaders::{Sums, UNITS};
 
 use super::{GpuKernel, Launcher, binding, buffer, cost, cubes, grid, matrix, tiles, units};
 use crate::device::{DType, Tensor};
-use crate::ops::kernels::{Attention, AttentionGradients, Kernel};
+use crate::ops::kernels::{Attention, AttentionGradients};
 
 /// The most that the weights of scaled heads can be boosted, if 32 terms are summed in fp16 and if none are.
 const PACKED_BOOST: f32 = 64.0;
@@ -85,12 +85,12 @@ impl Launch<'_> {
         }
     }
 
-    fn in_bands(&self, work: Work, launch: impl Fn(&Client, CubeCount, HeadsLaunch)) {
+    fn in_slices(&self, work: Work, launch: impl Fn(&Client, CubeCount, HeadsLaunch)) {
         let Work { tiles, across, products, on_cores } = work;
         let flops = cost(self.op.flops_of_one_product() * products as u64, on_cores);
-        let band = tiles.div_ceil(self.launcher.gpu.bands(flops));
-        for first in (0..tiles).step_by(band) {
-            let count = band.min(tiles - first);
+        let per_launch = tiles.div_ceil(self.launcher.gpu.launches(flops));
+        for first in (0..tiles).step_by(per_launch) {
+            let count = per_launch.min(tiles - first);
             let client = self.launcher.client(flops / tiles as u64 * count as u64);
             launch(client, grid(count, across, self.op.heads.samples), self.heads(first));
         }
@@ -109,7 +109,7 @@ impl Launch<'_> {
 
     fn forward(&self, tiling: attention::Tiling) {
         let op = self.op;
-        self.in_bands(self.scalar_work(op.queries(), op.heads.count, 2, tiling), |client, cubes, heads| {
+        self.in_slices(self.scalar_work(op.queries(), op.heads.count, 2, tiling), |client, cubes, heads| {
             // SAFETY: see the module above; `log_sums` has a value for each query of each head.
             unsafe {
                 attention::attention::launch_unchecked(
@@ -132,7 +132,7 @@ impl Launch<'_> {
     fn forward_on_cores(&self, tiling: Tiling) {
         let op = self.op;
         let tiles = op.queries().div_ceil(tiling.rows());
-        self.in_bands(Work { tiles, across: op.heads.count, products: 2, on_cores: true }, |client, cubes, heads| {
+        self.in_slices(Work { tiles, across: op.heads.count, products: 2, on_cores: true }, |client, cubes, heads| {
             // SAFETY: as above.
             unsafe {
                 cores_attention::launch_unchecked(
@@ -180,7 +180,7 @@ impl Launch<'_> {
             (false, of_queries, of_keys, gradients.q, self.scalar_work(op.queries(), op.heads.count, 3, tiling)),
             (true, of_keys, of_queries, gradients.k, self.scalar_work(op.keys(), op.heads.groups(), 4, tiling)),
         ] {
-            self.in_bands(work, |client, cubes, heads| {
+            self.in_slices(work, |client, cubes, heads| {
                 // SAFETY: as above.
                 unsafe {
                     attention_backward::launch_unchecked(
@@ -210,7 +210,7 @@ impl Launch<'_> {
         let op = self.op;
         let dots = self.output_dots(gradients);
         let tiles = op.keys().div_ceil(tiling.rows()) + op.queries().div_ceil(tiling.rows());
-        self.in_bands(Work { tiles, across: op.heads.count, products: 7, on_cores: true }, |client, cubes, heads| {
+        self.in_slices(Work { tiles, across: op.heads.count, products: 7, on_cores: true }, |client, cubes, heads| {
             // SAFETY: as above.
             unsafe {
                 cores_attention_backward::launch_unchecked(

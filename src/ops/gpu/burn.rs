@@ -13,13 +13,13 @@ use lorakiln_shaders::matrix::MatrixLaunch;
 
 use super::{GpuKernel, Launcher, cubes_for, matrix, units};
 use crate::device::{DType, Tensor};
-use crate::ops::kernels::{Combine, Kernel, Matmul, Transposed};
+use crate::ops::kernels::{Combine, Matmul, Transposed};
 use crate::ops::{Grid, Window};
 
 /// Below this many rows a product is bound by reading the weight, and gains nothing.
 const FEWEST_ROWS: usize = 64;
 
-/// Whether it computed `product`. It leaves views, scaled operands and what must be cut into bands to our own kernels.
+/// Whether it computed `product`. It leaves views, scaled operands and what must be split into several launches to our own kernels.
 pub fn multiply(product: &Matmul, launcher: &Launcher) -> bool {
     let Matmul { a, b, out, .. } = *product;
     let is_plain = product.scale == 1.0
@@ -29,7 +29,7 @@ pub fn multiply(product: &Matmul, launcher: &Launcher) -> bool {
     if !is_plain
         || !launcher.gpu.runs_burns_kernels(a.dtype())
         || a.rows() < FEWEST_ROWS
-        || launcher.gpu.bands(product.flops()) > 1
+        || launcher.gpu.launches(product.flops()) > 1
     {
         return false;
     }

@@ -11,7 +11,8 @@ const SPLIT: usize = 32;
 impl GpuKernel for Contraction<'_> {
     fn on_gpu(&self, launcher: &Launcher) {
         let [(kept, results), (summed, terms)] = [true, false].map(|is_kept| {
-            let (mut axes, mut count) = (SequenceArg::new(), 1);
+            let mut axes = SequenceArg::new();
+            let mut count = 1;
             for &Axis { size, a, b, out } in self.axes.iter().filter(|axis| (axis.out > 0) == is_kept) {
                 axes.push(AxisLaunch::new(size, a, b, out));
                 count *= size;
@@ -20,10 +21,10 @@ impl GpuKernel for Contraction<'_> {
         });
         let split = if self.axes.iter().all(|axis| axis.out > 0) { 1 } else { SPLIT };
         let tensors = [self.a, self.b, self.out];
-        let ([a, b, out], [a_start, b_start, out_start]) =
-            (tensors.map(|tensor| binding(tensor).0), tensors.map(|tensor| tensor.binding().1));
-        let (client, cubes) =
-            (launcher.client((results * terms) as u64 * 200), cubes((results * split).div_ceil(UNITS)));
+        let [a, b, out] = tensors.map(|tensor| binding(tensor).0);
+        let [a_start, b_start, out_start] = tensors.map(|tensor| tensor.binding().1);
+        let client = launcher.client((results * terms) as u64 * 200);
+        let cubes = cubes((results * split).div_ceil(UNITS));
         let starts = AxisLaunch::new(0, a_start, b_start, out_start);
         // SAFETY: `Contraction::new` checked that the axes stay inside each tensor.
         unsafe {

@@ -13,7 +13,9 @@ impl GpuKernel for Combine<'_> {
     fn on_gpu(&self, launcher: &Launcher) {
         let Self { x, scale, addend, out } = *self;
         let types = [x.unwrap_or(out), out].map(|tensor| tensor.dtype().element());
-        let (x, addend, client) = (launcher.optional(x), launcher.optional(addend), launcher.client_for(out));
+        let x = launcher.optional(x);
+        let addend = launcher.optional(addend);
+        let client = launcher.client_for(out);
         // SAFETY: see the module above.
         unsafe {
             combine::launch_unchecked(client, cubes_for(out), units(UNITS), x, addend, matrix(out), scale, types)
@@ -24,7 +26,9 @@ impl GpuKernel for Combine<'_> {
 impl GpuKernel for ScaleColumns<'_> {
     fn on_gpu(&self, launcher: &Launcher) {
         let Self { x, factors, addend, out } = *self;
-        let (client, addend, element) = (launcher.client_for(x), launcher.optional(addend), x.dtype().element());
+        let client = launcher.client_for(x);
+        let addend = launcher.optional(addend);
+        let element = x.dtype().element();
         // SAFETY: see the module above.
         unsafe {
             scale_columns::launch_unchecked(
@@ -43,8 +47,12 @@ impl GpuKernel for ScaleColumns<'_> {
 
 impl GpuKernel for GatherRows<'_> {
     fn on_gpu(&self, launcher: &Launcher) {
-        let (client, cubes, element) = (launcher.client_for(self.out), cubes_for(self.out), self.x.dtype().element());
-        let (x, picks, out) = (matrix(self.x), matrix(self.picks), matrix(self.out));
+        let client = launcher.client_for(self.out);
+        let cubes = cubes_for(self.out);
+        let element = self.x.dtype().element();
+        let x = matrix(self.x);
+        let picks = matrix(self.picks);
+        let out = matrix(self.out);
         // SAFETY: see the module above.
         unsafe { gather_rows::launch_unchecked(client, cubes, units(UNITS), x, picks, out, element) };
     }
@@ -53,7 +61,9 @@ impl GpuKernel for GatherRows<'_> {
 impl GpuKernel for SumWindows<'_> {
     fn on_gpu(&self, launcher: &Launcher) {
         let Self { x, out, .. } = *self;
-        let (client, window, element) = (launcher.client_for(x), window(&self.window), x.dtype().element());
+        let client = launcher.client_for(x);
+        let window = window(&self.window);
+        let element = x.dtype().element();
         // SAFETY: see the module above.
         unsafe {
             sum_windows::launch_unchecked(client, cubes_for(out), units(UNITS), matrix(x), matrix(out), window, element)
@@ -64,8 +74,9 @@ impl GpuKernel for SumWindows<'_> {
 impl GpuKernel for Activate<'_> {
     fn on_gpu(&self, launcher: &Launcher) {
         let Self { x, kind, gated, gradient, out } = *self;
-        let (client, cubes, element) =
-            (launcher.client_for(x), cubes_for(gradient.unwrap_or(out)), x.dtype().element());
+        let client = launcher.client_for(x);
+        let cubes = cubes_for(gradient.unwrap_or(out));
+        let element = x.dtype().element();
         // SAFETY: see the module above.
         unsafe {
             match gradient {
@@ -98,8 +109,9 @@ impl GpuKernel for Activate<'_> {
 impl GpuKernel for PointLoss<'_> {
     fn on_gpu(&self, launcher: &Launcher) {
         let Self { prediction, shapes, smooth, targets, gradient, gradient_scale } = *self;
-        let (client, cubes, element) =
-            (launcher.client_for(prediction), cubes_for(prediction), prediction.dtype().element());
+        let client = launcher.client_for(prediction);
+        let cubes = cubes_for(prediction);
+        let element = prediction.dtype().element();
         // SAFETY: see the module above.
         unsafe {
             loss::launch_unchecked(

@@ -5,7 +5,7 @@ use lorakiln_shaders::low_rank::{
 };
 
 use super::{GpuKernel, Launcher, cubes, units};
-use crate::ops::kernels::{FactorGradient, Factors, Kernel, LowRankProducts, Projection};
+use crate::ops::kernels::{FactorGradient, Factors, LowRankProducts, Projection};
 
 /// A thin product takes about as long as this many times its flops in a large one.
 const SLOWNESS: u64 = 4;

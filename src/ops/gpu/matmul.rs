@@ -10,8 +10,7 @@ use lorakiln_shaders::{Sums, UNITS};
 
 use super::{GpuKernel, Launcher, MOST_CUBES, burn, cost, cubes, grid, low_rank, matrix, tiles, units, window};
 use crate::device::{DType, Tensor};
-use crate::ops::kernels::{Kernel, Matmul, Transposed};
-use crate::ops::weight::ones_beside;
+use crate::ops::kernels::{Matmul, Transposed, ones_beside};
 use crate::ops::{Grid, Window};
 
 /// A weight's gradient is summed in parts, until it has this many cubes or each part this few rows.
@@ -113,7 +112,8 @@ fn of_weight(product: &Matmul, inner: Inner, launcher: &Launcher) {
         }
     }
     if let Some(apart) = apart {
-        let (out, addend) = (out.flattened(), addend.map(Tensor::flattened));
+        let out = out.flattened();
+        let addend = addend.map(Tensor::flattened);
         let terms = apart.reshape(out.columns());
         let ones = ones_beside(&terms);
         thin(&Matmul { addend: addend.as_ref(), ..Matmul::new(&ones, &terms, Transposed::A, &out) }, launcher);
@@ -137,16 +137,16 @@ fn tiled(product: &Matmul, inner: Inner, launcher: &Launcher) {
     let [tile_rows, tile_columns] = inner.sides();
     let tiles = product.out.rows().div_ceil(tile_rows);
     let cost = cost(product.flops(), matches!(inner, Inner::MatrixCores(_)));
-    let band = tiles.div_ceil(launcher.gpu.bands(cost)).min(MOST_CUBES);
-    for first in (0..tiles).step_by(band) {
-        let count = band.min(tiles - first);
+    let slice = tiles.div_ceil(launcher.gpu.launches(cost)).min(MOST_CUBES);
+    for first in (0..tiles).step_by(slice) {
+        let count = slice.min(tiles - first);
         let client = launcher.client(cost / tiles as u64 * count as u64);
         let cubes = grid(product.out.columns().div_ceil(tile_columns), count, 1);
-        launch_band(product, inner, launcher, client, cubes, first * tile_rows);
+        launch_slice(product, inner, launcher, client, cubes, first * tile_rows);
     }
 }
 
-fn launch_band(
+fn launch_slice(
     product: &Matmul,
     inner: Inner,
     launcher: &Launcher,

@@ -16,7 +16,9 @@ impl GpuKernel for LayerNorm<'_> {
         let Self { x, centred, epsilon, gain, scale, shift, moments, gradient, addend, out } = *self;
         let [gain, scale, shift] = [gain, scale, shift].map(|row| launcher.optional(row));
         let norm = NormLaunch::new(gain, scale, shift, epsilon, centred);
-        let (client, cubes, units) = (launcher.client_for(x), cubes(x.rows()), units(layer_norm::UNITS));
+        let client = launcher.client_for(x);
+        let cubes = cubes(x.rows());
+        let units = units(layer_norm::UNITS);
         let element = x.dtype().element();
         // SAFETY: see the module above.
         unsafe {
@@ -73,7 +75,7 @@ impl GpuKernel for ColumnSums<'_> {
 
 impl GpuKernel for HeadNorm<'_> {
     fn on_gpu(&self, launcher: &Launcher) {
-        let Self { x, query_width, gains, epsilon, turns, gradient, out } = *self;
+        let Self { x, query_width, gains, epsilon, rope, gradient, out } = *self;
         // SAFETY: see the module above.
         unsafe {
             head_norm::head_norm::launch_unchecked(
@@ -82,7 +84,7 @@ impl GpuKernel for HeadNorm<'_> {
                 units(head_norm::UNITS),
                 matrix(x),
                 matrix(gains),
-                matrix(turns),
+                matrix(rope),
                 launcher.optional(gradient),
                 matrix(out),
                 query_width / 4,
@@ -118,20 +120,22 @@ impl GpuKernel for AffineGradients<'_> {
 impl GpuKernel for GroupNorm<'_> {
     fn on_gpu(&self, launcher: &Launcher) {
         let Self { x, moments, .. } = *self;
-        let (pixels, element) = (self.pixels(), x.dtype().element());
+        let pixels = self.pixels();
+        let element = x.dtype().element();
         let runs = self.samples() * pixels.div_ceil(RUN);
-        let new_figures = || x.device().empty(runs * 2, x.columns(), DType::F32);
+        let new_statistics = || x.device().empty(runs * 2, x.columns(), DType::F32);
         let by_run = || cubes((runs * x.columns() / 4).div_ceil(UNITS));
         let norm = || NormaliserLaunch::new(matrix(moments), matrix(self.affine), pixels, self.activation);
-        let merge = |figures: &Tensor, merged: &Tensor| {
-            let (client, cubes) = (launcher.client_for(figures), grid(self.groups, self.samples(), 1));
-            // SAFETY: `figures` has two rows for each run, and `merged` two for each sample.
+        let merge = |statistics: &Tensor, merged: &Tensor| {
+            let client = launcher.client_for(statistics);
+            let cubes = grid(self.groups, self.samples(), 1);
+            // SAFETY: `statistics` has two rows for each run, and `merged` two for each sample.
             unsafe {
                 merge_runs::launch_unchecked(
                     client,
                     cubes,
                     units(UNITS),
-                    buffer(figures),
+                    buffer(statistics),
                     buffer(merged),
                     pixels,
                     x.columns(),
@@ -145,17 +149,17 @@ impl GpuKernel for GroupNorm<'_> {
         unsafe {
             match self.pass {
                 NormPass::Measure => {
-                    let figures = new_figures();
+                    let statistics = new_statistics();
                     run_moments::launch_unchecked(
                         client(),
                         by_run(),
                         units(UNITS),
                         matrix(x),
-                        matrix(&figures),
+                        matrix(&statistics),
                         pixels,
                         element,
                     );
-                    merge(&figures, moments);
+                    merge(&statistics, moments);
                 }
                 NormPass::Apply(out) => group_norm::launch_unchecked(
                     client(),
@@ -167,7 +171,8 @@ impl GpuKernel for GroupNorm<'_> {
                     element,
                 ),
                 NormPass::Backward { gradient, out } => {
-                    let (figures, means) = (new_figures(), moments.empty_like());
+                    let statistics = new_statistics();
+                    let means = moments.empty_like();
                     run_gradients::launch_unchecked(
                         client(),
                         by_run(),
@@ -175,10 +180,10 @@ impl GpuKernel for GroupNorm<'_> {
                         matrix(x),
                         norm(),
                         matrix(gradient),
-                        matrix(&figures),
+                        matrix(&statistics),
                         element,
                     );
-                    merge(&figures, &means);
+                    merge(&statistics, &means);
                     group_norm_backward::launch_unchecked(
                         client(),
                         cubes_for(x),

@@ -1,16 +1,17 @@
-use lorakiln_shaders::factored_update::{FactoringLaunch, factored_update};
+use lorakiln_shaders::factored_update::{Factoring, FactoringLaunch, factored_update};
 use lorakiln_shaders::update_rule::update_rule;
 use lorakiln_shaders::{UNITS, adamw};
 
 use super::{GpuKernel, Launcher, buffer, cubes, matrix, units};
-use crate::ops::kernels::{FactoredUpdate, Factoring, UpdateRule};
+use crate::ops::kernels::{FactoredUpdate, UpdateRule};
 
 impl GpuKernel for UpdateRule<'_> {
     fn on_gpu(&self, launcher: &Launcher) {
-        let [blocks, cohorts, gradients, values, state] =
-            [self.blocks, self.cohorts, self.gradients, self.values, self.state].map(matrix);
-        let (client, cubes, sums) =
-            (launcher.client_for(self.values), cubes(self.blocks.rows()), launcher.optional(self.sums));
+        let [blocks, param_groups, gradients, values, state] =
+            [self.blocks, self.param_groups, self.gradients, self.values, self.state].map(matrix);
+        let client = launcher.client_for(self.values);
+        let cubes = cubes(self.blocks.rows());
+        let sums = launcher.optional(self.sums);
         // SAFETY: see the module above.
         unsafe {
             update_rule::launch_unchecked(
@@ -18,7 +19,7 @@ impl GpuKernel for UpdateRule<'_> {
                 cubes,
                 units(adamw::UNITS),
                 blocks,
-                cohorts,
+                param_groups,
                 gradients,
                 values,
                 state,
@@ -32,8 +33,18 @@ impl GpuKernel for UpdateRule<'_> {
 
 impl GpuKernel for FactoredUpdate<'_> {
     fn on_gpu(&self, launcher: &Launcher) {
-        let Factoring { gradient_scale, epsilon, second_epsilon, clip, decay, beta1, beta3, by_size } = self.with;
-        let (momentum, confidence) = (self.momenta.is_some(), beta3.is_some());
+        let Factoring {
+            gradient_scale,
+            epsilon,
+            second_epsilon,
+            clip,
+            decay,
+            beta1,
+            beta3,
+            by_size,
+            momentum,
+            confidence,
+        } = self.with;
         let with = FactoringLaunch::new(
             gradient_scale,
             epsilon,
@@ -41,14 +52,15 @@ impl GpuKernel for FactoredUpdate<'_> {
             clip,
             decay,
             beta1,
-            beta3.unwrap_or(0.0),
-            by_size.into(),
+            beta3,
+            by_size,
             momentum,
             confidence,
         );
         let [values, gradients, averages, momenta] =
             [self.values, self.gradients, self.averages, self.momenta.unwrap_or(self.averages)].map(buffer);
-        let (client, cubes) = (launcher.client_for(self.values), cubes(self.matrices.rows()));
+        let client = launcher.client_for(self.values);
+        let cubes = cubes(self.matrices.rows());
         // SAFETY: the table's matrices and averages lie inside their buffers, and a cube without a matrix does nothing.
         unsafe {
             factored_update::launch_unchecked(
@@ -56,7 +68,7 @@ impl GpuKernel for FactoredUpdate<'_> {
                 cubes,
                 units(UNITS),
                 matrix(self.matrices),
-                matrix(self.cohorts),
+                matrix(self.param_groups),
                 values,
                 gradients,
                 averages,

@@ -19,17 +19,20 @@ impl GpuKernel for SumSquares<'_> {
 
 impl GpuKernel for AdamW<'_> {
     fn on_gpu(&self, launcher: &Launcher) {
-        let [blocks, cohorts, gradients, values] = [self.blocks, self.cohorts, self.gradients, self.values].map(matrix);
+        let [blocks, param_groups, gradients, values] =
+            [self.blocks, self.param_groups, self.gradients, self.values].map(matrix);
         let update = UpdateLaunch::new(
             blocks,
-            cohorts,
+            param_groups,
             gradients,
             self.gradient_scale,
             self.betas.0,
             self.betas.1,
             self.epsilon,
         );
-        let (client, cubes, units) = (launcher.client_for(self.values), cubes(self.blocks.rows()), units(adamw::UNITS));
+        let client = launcher.client_for(self.values);
+        let cubes = cubes(self.blocks.rows());
+        let units = units(adamw::UNITS);
         // SAFETY: see the module above; the codes and scales cover every block, and a cube without a block does nothing.
         unsafe {
             match self.moments {

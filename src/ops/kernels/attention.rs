@@ -1,6 +1,5 @@
 //! The one description of attention.
 
-use super::Kernel;
 use crate::device::{DType, Device, Tensor};
 
 /// How the rows and columns of q, k and v divide, and which keys a query sees.
@@ -86,19 +85,9 @@ impl Attention<'_> {
     pub fn flops_of_one_product(&self) -> u64 {
         2 * (self.q.rows() * self.q.columns()) as u64 * self.keys() as u64
     }
-}
-
-impl Kernel for Attention<'_> {
-    fn name(&self) -> &'static str {
-        if self.gradients.is_some() { "attention backward" } else { "attention" }
-    }
-
-    fn device(&self) -> &Device {
-        self.q.device()
-    }
 
     /// Scores that the backward pass computes again are not counted.
-    fn flops(&self) -> u64 {
+    pub fn flops(&self) -> u64 {
         self.flops_of_one_product() * if self.gradients.is_some() { 4 } else { 2 }
     }
 }

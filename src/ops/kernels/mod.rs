@@ -1,6 +1,6 @@
 //! What each kernel computes. `cpu` and `gpu` each implement all of them.
 //!
-//! A kernel writes into tensors that its caller made, so that a rehearsal counts the same memory.
+//! A kernel writes into tensors that its caller made, so that the meta device counts the same memory.
 //! An `addend` may be the output itself.
 
 mod attention;
@@ -8,95 +8,14 @@ mod product;
 mod scaled;
 mod update;
 
-use std::time::Instant;
-
 pub use attention::*;
 pub use lorakiln_shaders::activation::{Activation, Gate};
 pub use product::*;
 pub use scaled::*;
 pub use update::*;
 
-use super::cpu::CpuKernel;
-use super::gpu::{GpuKernel, Launcher};
 use super::window::Window;
-use crate::device::{DType, Device, Engine, Tensor};
-
-pub trait Kernel: CpuKernel + GpuKernel {
-    /// The kind of op, in a profile.
-    fn name(&self) -> &'static str;
-    fn device(&self) -> &Device;
-
-    /// The multiplications and additions that the result needs, in products only.
-    fn flops(&self) -> u64 {
-        0
-    }
-
-    fn run(&self) {
-        self.launch();
-    }
-
-    /// `run`, for operands that need no preparing.
-    fn launch(&self) {
-        let (device, meter) = (self.device(), self.device().meter());
-        meter.flops.update(|flops| flops + self.flops());
-        let start = meter.ops.borrow().is_some().then(Instant::now);
-        match device.engine() {
-            Engine::Cpu if !meter.is_exhausted() => {
-                meter.launches.update(|count| count + 1);
-                self.on_cpu();
-            }
-            Engine::Gpu(gpu) => self.on_gpu(&Launcher { gpu, meter, fast: device.fast_kernels().get() }),
-            Engine::Cpu | Engine::Rehearsal => {}
-        }
-        if let (Some(start), Some(ops)) = (start, meter.ops.borrow_mut().as_mut()) {
-            // The step's own read reports a failure.
-            let _ = device.finish();
-            let totals = ops.entry(self.name()).or_default();
-            totals.calls += 1;
-            totals.flops += self.flops();
-            totals.seconds += start.elapsed().as_secs_f64();
-        }
-    }
-}
-
-/// Implements `Kernel` for one that does no product, on the device of its field `$tensor`.
-macro_rules! light_kernels {
-    ($($kernel:ident, $name:literal, $tensor:ident;)*) => {$(
-        impl Kernel for $kernel<'_> {
-            fn name(&self) -> &'static str {
-                $name
-            }
-
-            fn device(&self) -> &Device {
-                self.$tensor.device()
-            }
-        }
-    )*};
-}
-
-light_kernels! {
-    Combine, "copy and add", out;
-    GatherRows, "copy and add", out;
-    SumWindows, "copy and add", out;
-    Dequantise, "dequantise", out;
-    Activate, "activation", x;
-    LayerNorm, "layer norm", x;
-    HeadNorm, "head norm", x;
-    ColumnSums, "gains' gradients", x;
-    ScaleRows, "scale to fp16", x;
-    ScaleHeads, "scale to fp16", x;
-    ShareScale, "scale to fp16", x;
-    ScaleColumns, "copy and add", out;
-    GroupNorm, "group norm", x;
-    AffineGradients, "gains' gradients", normal;
-    SumSquares, "update", x;
-    AdamW, "update", values;
-    MaxNorm, "update", values;
-    UpdateRule, "update", values;
-    FactoredUpdate, "update", values;
-    Contraction, "adapter weight", out;
-    PointLoss, "loss", prediction;
-}
+use crate::device::{DType, Tensor};
 
 /// `out = scale * x + addend`, where a missing operand is zeros. `x` may have another dtype.
 pub struct Combine<'a> {
@@ -186,7 +105,7 @@ impl<'a> ColumnSums<'a> {
     }
 }
 
-/// In q and k, divides each group of a row's values by its root mean square, multiplies it by its gain, and turns
+/// In q and k, divides each group of a row's values by its root mean square, multiplies it by its gain, and rotates
 /// each pair in it. It copies v. Given the gradient of that result, `out` is the gradient of `x`.
 pub struct HeadNorm<'a> {
     /// q, and then k and v of one width.
@@ -197,7 +116,7 @@ pub struct HeadNorm<'a> {
     /// Without one, nothing is divided.
     pub epsilon: Option<f32>,
     /// For each row, the cosine and the sine of each pair in a group.
-    pub turns: &'a Tensor,
+    pub rope: &'a Tensor,
     pub gradient: Option<&'a Tensor>,
     pub out: &'a Tensor,
 }
@@ -284,7 +203,7 @@ impl<'a> Contraction<'a> {
 /// Replaces `targets` by the roots of the weighted losses, and writes their scaled gradient.
 pub struct PointLoss<'a> {
     pub prediction: &'a Tensor,
-    /// For each row, its weight and its knee.
+    /// For each row, its weight and its Huber delta.
     pub shapes: &'a Tensor,
     /// A hyperbola instead of the square.
     pub smooth: bool,

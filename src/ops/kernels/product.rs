@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use super::{Kernel, Scaled, dense};
-use crate::device::{Device, Tensor};
+use super::Scaled;
+use crate::device::{DType, Tensor};
 use crate::ops::Window;
 use crate::precision::Coding;
 
@@ -84,31 +84,16 @@ impl<'a> Matmul<'a> {
     pub fn addend_repeat(&self) -> usize {
         self.addend.map_or(1, |addend| self.out.rows() / addend.rows())
     }
-}
 
-impl Kernel for Matmul<'_> {
-    fn name(&self) -> &'static str {
-        match (self.frozen, self.taps()) {
-            (false, _) => "adapter matmul",
-            (true, _) if self.transposed == Transposed::A => "weight gradient",
-            (true, 1) => "matmul",
-            (true, _) => "convolution",
-        }
-    }
-
-    fn device(&self) -> &Device {
-        self.out.device()
-    }
-
-    fn flops(&self) -> u64 {
+    pub fn flops(&self) -> u64 {
         let own = 2 * (self.out.rows() * self.out.columns()) as u64 * (self.summed_taps() * self.depth()) as u64;
         own + self.low_rank.map_or(0, |term| term.factors.flops(self.out.rows()))
     }
+}
 
-    /// A weight is decoded once for all rows. Inside the product it would be decoded for each tile of them.
-    fn run(&self) {
-        Matmul { b: &dense(self.b, self.coding), coding: None, ..*self }.launch();
-    }
+/// A row of ones for each row of `x`. Its transpose times `x` is the sum of those rows.
+pub fn ones_beside(x: &Tensor) -> Tensor {
+    x.device().upload(&[1.0; 4], 4, DType::F32).repeat_row(x.rows())
 }
 
 /// One factor of the adapters of a fused layer, as a matrix with a row for each component.
@@ -214,18 +199,8 @@ impl LowRankProducts<'_> {
     pub fn any_x(&self) -> &Tensor {
         self.operands().next().expect("there is at least one").0
     }
-}
 
-impl Kernel for LowRankProducts<'_> {
-    fn name(&self) -> &'static str {
-        "adapter matmul"
-    }
-
-    fn device(&self) -> &Device {
-        self.any_x().device()
-    }
-
-    fn flops(&self) -> u64 {
+    pub fn flops(&self) -> u64 {
         self.operands().map(|(x, factors)| factors.flops(x.rows())).sum()
     }
 }

@@ -1,8 +1,7 @@
 //! Operands on their way into a product: decoded weights, and fp32 values as fp16 ones times powers of two.
 
-use super::{Combine, Kernel};
-use crate::device::{DType, Tensor};
-use crate::precision::{Coding, Format, needs_scaling};
+use crate::device::Tensor;
+use crate::precision::Format;
 
 /// A matrix as a product reads it.
 #[derive(Clone)]
@@ -15,29 +14,6 @@ pub struct Scaled {
 impl From<Tensor> for Scaled {
     fn from(values: Tensor) -> Self {
         Self { values, scales: None }
-    }
-}
-
-impl Scaled {
-    /// `x`, for a product in `dtype`.
-    pub fn of(x: &Tensor, dtype: DType) -> Self {
-        if !needs_scaling(x.dtype(), dtype) {
-            return x.clone().into();
-        }
-        let values = x.device().empty(x.rows(), x.columns(), dtype);
-        let scales = x.device().empty(x.rows(), 4, DType::F32);
-        ScaleRows { x, out: &values, scales: &scales }.run();
-        Self { values, scales: Some(scales) }
-    }
-
-    /// For a product that sums over its rows and those of `other`: values that hold the row scales of both, and
-    /// one row with the scale that is left.
-    pub fn against(&self, other: &Self) -> Self {
-        let Some((own, others)) = self.scales.as_ref().zip(other.scales.as_ref()) else { return self.clone() };
-        let values = self.values.empty_like();
-        let scale = own.device().empty(1, 4, DType::F32);
-        ShareScale { x: &self.values, row_scales: [own, others], out: &values, scale: &scale }.run();
-        Self { values, scales: Some(scale) }
     }
 }
 
@@ -69,15 +45,4 @@ pub struct Dequantise<'a> {
     pub format: &'a Format,
     pub factor: f32,
     pub out: &'a Tensor,
-}
-
-/// The matrix that `stored` holds.
-pub fn dense(stored: &Tensor, coding: Option<&Coding>) -> Tensor {
-    let Some(&Coding { ref format, columns, dtype, factor }) = coding else { return stored.clone() };
-    let out = stored.device().empty(stored.rows(), columns, dtype);
-    match format {
-        Some(format) => Dequantise { words: stored, format, factor, out: &out }.run(),
-        None => Combine { x: Some(stored), scale: factor, addend: None, out: &out }.run(),
-    }
-    out
 }

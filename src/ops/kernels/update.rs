@@ -3,6 +3,7 @@
 pub use lorakiln_shaders::update_rule::{Rule, Settings};
 
 use crate::device::Tensor;
+use lorakiln_shaders::factored_update::Factoring;
 
 /// Sums of the squares of `scale * x`, one fp32 row, in spans of `sum_squares::SPAN`.
 pub struct SumSquares<'a> {
@@ -32,10 +33,10 @@ pub struct AdamW<'a> {
     pub values: &'a Tensor,
     pub gradients: &'a Tensor,
     pub moments: &'a Moments,
-    /// A row for each block, none overlapping: first quad, quads, cohort.
+    /// A row for each block, none overlapping: first quad, quads, parameter group.
     pub blocks: &'a Tensor,
-    /// A row for each cohort: 1 if it moves, decay factor, step size, second moment's correction.
-    pub cohorts: &'a Tensor,
+    /// A row for each group: 1 if it moves, decay factor, step size, second moment's correction.
+    pub param_groups: &'a Tensor,
     pub gradient_scale: f32,
     pub betas: (f32, f32),
     pub epsilon: f32,
@@ -57,26 +58,11 @@ pub struct UpdateRule<'a> {
     /// A row for each thing that the rule remembers.
     pub state: &'a Tensor,
     pub blocks: &'a Tensor,
-    /// A row for each cohort: `Settings::to_row`, or zeros if it rests.
-    pub cohorts: &'a Tensor,
+    /// A row for each group: `Settings::to_row`, or zeros if it rests.
+    pub param_groups: &'a Tensor,
     pub gradient_scale: f32,
     /// A row for each block, if the rule sums.
     pub sums: Option<&'a Tensor>,
-}
-
-/// The settings of Adafactor or, with `beta3`, of CAME.
-#[derive(Clone, Copy)]
-pub struct Factoring {
-    pub gradient_scale: f32,
-    pub epsilon: f32,
-    /// Adafactor's least size of a matrix, or CAME's epsilon for the instability.
-    pub second_epsilon: f32,
-    pub clip: f32,
-    pub decay: f32,
-    pub beta1: f32,
-    pub beta3: Option<f32>,
-    /// Scale the rate by each matrix's own size.
-    pub by_size: bool,
 }
 
 /// One step of Adafactor or CAME on a chunk. It uses the gradients up.
@@ -86,9 +72,9 @@ pub struct FactoredUpdate<'a> {
     /// For each matrix, twice over: an average for each row, then for each column.
     pub averages: &'a Tensor,
     pub momenta: Option<&'a Tensor>,
-    /// A row of eight for each matrix, none overlapping: first value, rows, columns, pitch, first average, cohort.
+    /// A row of eight for each matrix, none overlapping: first value, rows, columns, pitch, first average, parameter group.
     pub matrices: &'a Tensor,
-    /// A row for each cohort: 1 if it moves, the rate, beta2.
-    pub cohorts: &'a Tensor,
+    /// A row for each group: 1 if it moves, the learning rate, beta2.
+    pub param_groups: &'a Tensor,
     pub with: Factoring,
 }

@@ -1,0 +1,23 @@
+//! How images are varied and masked.
+
+use std::path::PathBuf;
+
+use super::definition::options;
+
+options! {
+    AugmentationOptions;
+    "Augmentation and masks" {
+        /// Mirror an image half of the time.
+        flip_aug: bool = false;
+        /// Cut an image to its bucket at a random place instead of the middle. The VAE then runs in each step.
+        random_crop: bool = false;
+        /// Shift the hue or the gamma a little, a third of the time. The VAE then runs in those steps.
+        color_aug: bool = false;
+        /// Weigh the loss by the red channel of the masks in `conditioning_data_dir`.
+        masked_loss: bool = false;
+        /// A folder with each image's control, or under `masked_loss` its mask, under the image's name.
+        conditioning_data_dir: Option<PathBuf> = None;
+        /// Weigh the loss by each image's opacity, instead of laying the image on white.
+        alpha_mask: bool = false;
+    }
+}

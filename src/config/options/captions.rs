@@ -1,0 +1,42 @@
+//! How captions are found and varied.
+
+use super::definition::options;
+use crate::config::setting::{Chance, Count, Separator};
+
+options! {
+    CaptionsOptions;
+    "Captions" {
+        /// The ending of caption files. Unset, .caption and then .txt are tried.
+        caption_extension: Option<String> = None;
+        /// The column of the captions, in Parquet, metadata.jsonl or `in_json`. Unset, caption and then text are tried.
+        caption_column: Option<String> = None;
+        /// Put before every caption, with a space.
+        caption_prefix: Option<String> = None;
+        /// Put after every caption, with a space.
+        caption_suffix: Option<String> = None;
+        /// Draw one line of each caption, and one choice of each `{a|b}` in it.
+        enable_wildcard: bool = false;
+        /// Shuffle a caption's tags each time.
+        shuffle_caption: bool = false;
+        /// What separates tags.
+        caption_separator: Separator = Separator(",".into());
+        /// This many tags stay in front, and are never dropped singly.
+        keep_tokens: u64 = 0;
+        /// Tags before this mark stay in front, and tags after a second one stay behind. It beats `keep_tokens`.
+        keep_tokens_separator: Option<String> = None;
+        /// Joins tags that are shuffled and dropped as one. It becomes `caption_separator`.
+        secondary_separator: Option<String> = None;
+        /// The chance that an image trains with an empty caption.
+        caption_dropout_rate: Chance = Chance(0.0);
+        /// Every caption is empty in each epoch whose number is a multiple of this.
+        caption_dropout_every_n_epochs: Option<Count> = None;
+        /// The chance that a tag is left out.
+        caption_tag_dropout_rate: Chance = Chance(0.0);
+        /// Shuffling, tag dropout and wildcards give each caption only this many forms, whose text embeddings are cached.
+        caption_variants: Option<Count<1000>> = None;
+        /// Captions grow to their full length over this many steps; under 1, over this share of the run.
+        token_warmup_step: f64 = 0.0;
+        /// The tags that such a caption starts with, beside those that are kept.
+        token_warmup_min: u64 = 1;
+    }
+}

@@ -1,0 +1,30 @@
+//! The timesteps and the loss of the flow families.
+
+use super::definition::options;
+use crate::config::setting::{Signed, choices};
+
+choices!(TimestepSampling { Sigma = "sigma", Uniform = "uniform", Sigmoid = "sigmoid", Shift = "shift", FluxShift = "flux_shift", });
+choices!(PredictionType { Raw = "raw", Additive = "additive", SigmaScaled = "sigma_scaled", });
+choices!(Weighting { None = "none" | "uniform", SigmaSqrt = "sigma_sqrt", LogitNormal = "logit_normal", Mode = "mode", Cosmap = "cosmap", });
+
+options! {
+    FlowMatchingOptions;
+    "Flow matching" {
+        /// How each image's sigma is sampled; see docs/families.md.
+        timestep_sampling: TimestepSampling = TimestepSampling::Sigma;
+        /// For sigma and shift: above 1, more of the levels lie near noise.
+        discrete_flow_shift: f64 = 3.0;
+        /// For sigmoid, shift and flux_shift: above 1, the levels spread from the middle.
+        sigmoid_scale: f64 = 1.0;
+        /// logit_normal and mode draw the sigmas for sigma; sigma_sqrt and cosmap weigh the loss.
+        weighting_scheme: Weighting = Weighting::None;
+        /// For logit_normal.
+        logit_mean: Signed = Signed(0.0);
+        /// For logit_normal.
+        logit_std: f64 = 1.0;
+        /// For mode.
+        mode_scale: Signed = Signed(1.29);
+        /// What is done to the prediction before the loss. Flux was trained with raw.
+        model_prediction_type: PredictionType = PredictionType::Raw;
+    }
+}

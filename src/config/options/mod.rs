@@ -1,0 +1,78 @@
+//! Every option that lorakiln acts on, a file for each topic. These feed the flags, the help, the config reader, the
+//! resolved config and docs/options.md.
+
+mod adapter;
+mod augmentation;
+mod captions;
+mod data;
+mod definition;
+mod flow_matching;
+mod hardware;
+mod length;
+mod loss;
+mod metadata;
+mod model;
+mod optimizer;
+mod output;
+mod resuming;
+mod schedule;
+mod watching;
+
+use toml::{Table, Value};
+
+pub use adapter::{NetworkModule, USUAL_ABSTRACTION, USUAL_LAYERS};
+pub use data::{DatasetConfig, IMAGE_COLUMN, Interpolation, RENAMED, option_name};
+pub use definition::Definition;
+pub use flow_matching::{PredictionType, TimestepSampling, Weighting};
+pub use hardware::{Backend, Recompute};
+pub use loss::{HuberSchedule, LossType};
+pub use model::{PartOption, Precision, Quantize};
+pub use optimizer::{OptimizerKind, OptimizerName};
+pub use output::{AdapterLayout, SavePrecision};
+pub use schedule::{Scheduler, Stretch};
+pub use watching::{Prompts, Sampler, SamplerName, Schedule, Tracker};
+
+macro_rules! topics {
+    ($($file:ident::$group:ident,)*) => {
+        #[derive(Clone, Debug, Default)]
+        pub struct Options {
+            $(pub(super) $file: $file::$group,)*
+        }
+
+        pub fn definitions() -> impl Iterator<Item = &'static Definition> {
+            [$($file::$group::DEFINITIONS),*].into_iter().flatten()
+        }
+
+        impl Options {
+            /// `None` if `value` does not suit the option.
+            pub(super) fn set(&mut self, name: &str, value: &Value) -> Option<()> {
+                None$(.or_else(|| self.$file.set(name, value)))*
+            }
+
+            /// The options that are set.
+            pub fn to_table(&self) -> Table {
+                let mut table = Table::new();
+                $(self.$file.write(&mut table);)*
+                table
+            }
+        }
+    };
+}
+
+topics! {
+    model::ModelOptions,
+    flow_matching::FlowMatchingOptions,
+    data::DataOptions,
+    captions::CaptionsOptions,
+    augmentation::AugmentationOptions,
+    adapter::AdapterOptions,
+    optimizer::OptimizerOptions,
+    schedule::ScheduleOptions,
+    loss::LossOptions,
+    length::LengthOptions,
+    output::OutputOptions,
+    watching::WatchingOptions,
+    resuming::ResumingOptions,
+    metadata::MetadataOptions,
+    hardware::HardwareOptions,
+}

@@ -1,0 +1,56 @@
+//! The base model, its parts and its precision.
+
+use std::path::PathBuf;
+
+use super::definition::options;
+use crate::config::setting::{Count, choices};
+
+choices!(Precision { Fp32 = "no" | "float" | "fp32", Fp16 = "fp16", Bf16 = "bf16", });
+choices!(Quantize { None = "none", Fp8 = "fp8", Int8 = "int8", Nf4 = "nf4", });
+choices!(PartOption { Vae = "vae", Ae = "ae", ClipL = "clip_l", T5xxl = "t5xxl", TextEncoder = "text_encoder", Tokenizer = "tokenizer", });
+
+options! {
+    ModelOptions;
+    "Model" {
+        /// The base model: a .safetensors file, a diffusers folder or a Hub id.
+        pretrained_model_name_or_path: Option<PathBuf> = None;
+        /// Another VAE: a .safetensors file, a diffusers folder or a Hub id.
+        vae: Option<PathBuf> = None;
+        /// The model predicts velocity. It is on anyway for a checkpoint that says so.
+        v_parameterization: bool = false;
+        /// The last timestep is pure noise. It is on anyway for a checkpoint that says so.
+        zero_terminal_snr: bool = false;
+        /// Tokens of a caption that are read, in chunks of 75.
+        max_token_length: u64 = 75;
+        /// For SD 1.5: 2 leaves out the text encoder's last layer, and so on. SDXL ignores it.
+        clip_skip: Option<Count<24>> = None;
+        /// Refuse to train the text encoders; for Flux.1, T5. The outputs of those that do not train are cached anyway.
+        cache_text_encoder_outputs: bool = false;
+        /// The same as `cache_text_encoder_outputs`.
+        cache_text_encoder_outputs_to_disk: bool = false;
+        /// The dtype of activations and frozen weights. Trainable values are always fp32.
+        mixed_precision: Precision = Precision::Fp32;
+        /// Hold the frozen denoiser and text encoders in 8 or 4 bits. It changes the result a little.
+        quantize: Quantize = Quantize::None;
+        /// Where fp16's dynamic loss scale starts.
+        initial_loss_scale: f64 = 65536.0;
+    }
+    "Flow families" {
+        /// Flux's VAE, if the model is only the transformer's file.
+        ae: Option<PathBuf> = None;
+        /// Its CLIP, likewise.
+        clip_l: Option<PathBuf> = None;
+        /// Its T5, likewise.
+        t5xxl: Option<PathBuf> = None;
+        /// The folder or Hub id of a language model, in place of the model's own. HiDream needs one: Llama 3.1 8B Instruct.
+        text_encoder: Option<PathBuf> = None;
+        /// Its tokenizer's folder or Hub id, if that is elsewhere.
+        tokenizer: Option<PathBuf> = None;
+        /// Tokens of a text that T5 or the language model reads. Unset, 512; 256 for schnell, and 128 for HiDream.
+        t5xxl_max_token_length: Option<Count<1024>> = None;
+        /// Hide T5's padding from all attention. Short texts then take less time.
+        apply_t5_attn_mask: bool = false;
+        /// The guidance scale that the model is told in training. Only Flux.1 dev, Kontext and Flux.2 are told one.
+        guidance_scale: f64 = 3.5;
+    }
+}

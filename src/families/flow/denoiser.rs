@@ -1,0 +1,82 @@
+//! A family's text encoders and its transformer: the loss, and the prediction that samplers follow.
+
+use super::{FlowSchedule, loss};
+use crate::components::{Components, SCHEDULER};
+use crate::config::{LossPlan, Sampler, Schedule};
+use crate::error::Result;
+use crate::families::{Conditions, Example, Model, Predictor, Prompt, SigmaSchedule, TextEncoder};
+use crate::networks::dit::{Input, Transformer, patches};
+use crate::networks::{Image, Size};
+use crate::nn::{Adapters, Step};
+use crate::ops::{Loss, Tape, Var};
+
+/// Where the scripts and the pipelines of two families differ.
+#[derive(Clone, Copy)]
+pub struct FlowConventions {
+    pub schedule: FlowSchedule,
+    /// It trains on the mean of an image's latents, and not on a sample of them. So does every pair of images.
+    pub trains_on_means: bool,
+    /// As in `SigmaSchedule`.
+    pub arrange_noise: fn(Size, &[f32]) -> Image,
+}
+
+impl FlowConventions {
+    /// With ComfyUI's `shift` for the family, and the number of sigmas in its table.
+    pub fn usual(components: &Components, comfyui_shift: f64, comfyui_sigmas: f64) -> Result<Self> {
+        let schedule: FlowSchedule = components.source.json(SCHEDULER)?.unwrap_or_default();
+        Ok(Self::of(schedule.in_comfyui(comfyui_shift, comfyui_sigmas)))
+    }
+
+    pub fn of(schedule: FlowSchedule) -> Self {
+        Self { schedule, trains_on_means: false, arrange_noise: Image::from_planes }
+    }
+}
+
+pub struct Denoiser {
+    pub encoders: Vec<Box<dyn TextEncoder>>,
+    pub transformer: Box<dyn Transformer>,
+    pub conventions: FlowConventions,
+}
+
+impl Denoiser {
+    /// The outputs of each encoder in turn.
+    pub fn encode_text<'m>(&'m self, step: &Step<'_, 'm>, text: &Prompt) -> Result<Vec<Var>> {
+        Ok(self.encoders.iter().map(|encoder| encoder.encode(step, text)).collect::<Result<Vec<_>>>()?.concat())
+    }
+}
+
+impl Model for Denoiser {
+    fn loss<'m>(&'m self, step: &Step<'_, 'm>, batch: &[Example], plan: &LossPlan) -> Result<Loss> {
+        loss::loss(step.tape, batch, plan, self.conventions.trains_on_means, |noised| {
+            let conditions = batch.iter().enumerate().map(|(index, example)| {
+                let text = self.encode_text(&step.of_sample(index), &Prompt::Caption(example.caption.clone()))?;
+                Ok((text, example.control.as_ref().map(|control| control.sampled(None))))
+            });
+            let conditions = conditions.collect::<Result<Vec<_>>>()?;
+            let inputs = noised.iter().zip(&conditions).map(|(noised, (text, reference))| Input {
+                noisy: &noised.input,
+                reference: reference.as_ref(),
+                sigma: noised.sigma,
+                guidance: plan.flow.guidance,
+                text,
+            });
+            Ok(self.transformer.forward(step, &inputs.collect::<Vec<_>>()))
+        })
+    }
+
+    fn sigmas(&self, latents: Size, steps: usize, _: Sampler, schedule: Option<Schedule>) -> SigmaSchedule {
+        let FlowConventions { schedule: own, arrange_noise, .. } = self.conventions;
+        SigmaSchedule { arrange_noise, ..own.sigmas(latents.shrunk(patches::SIDE).area(), steps, schedule) }
+    }
+
+    fn predictor<'m>(&'m self, adapters: &'m Adapters, conditions: Conditions) -> Result<Predictor<'m>> {
+        let Conditions { prompt, control, guidance, .. } = conditions;
+        let prompt = Prompt::Sample(prompt.unwrap_or_default().into());
+        let text = self.encode_text(&Step::plain(&Tape::off(), adapters), &prompt)?;
+        let reference = control.map(|control| control.sampled(None));
+        Ok(Box::new(move |noisy, at| {
+            let input = Input { noisy, reference: reference.as_ref(), sigma: at.sigma, guidance, text: &text };
+            self.transformer.forward(&Step::plain(&Tape::off(), adapters), &[input])[0].value.to_vec()
+        }))
+    }
+}

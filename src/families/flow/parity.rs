@@ -1,0 +1,109 @@
+//! Compares a flow-matching family's step with what diffusers, transformers and PEFT compute on the same weights.
+
+use std::path::Path;
+
+use super::{Denoiser, Pipeline};
+use crate::adapters::{Network, Target};
+use crate::config::Precision;
+use crate::device::DType;
+use crate::families::parity::{Trial, compare_gradients, components, images, loader, values};
+use crate::families::{Checkpoint, Family, Prompt, flux2, hidream, qwen_image, z_image};
+use crate::networks::dit::Input;
+use crate::nn::{Loader, Step};
+use crate::ops::{Loss, SquareSum, Tape, stack_rows};
+use crate::testing::{assert_close, fixture, fixture_path, on_each_device, step_plan};
+use crate::weights::{Saved, Weights};
+
+/// Each family after Flux.1, and the most tokens of a text in its fixtures.
+const FLOW: [(&str, usize); 5] = [("klein", 48), ("flux2", 96), ("z-image", 48), ("qwen-image", 48), ("hidream", 24)];
+
+pub struct Stepped {
+    pub prediction: Vec<f32>,
+    pub loss: f32,
+    pub gradients: Vec<Saved>,
+}
+
+/// Takes the step whose inputs are in `expected`, with the adapter in that file.
+pub fn step(
+    model: &Denoiser,
+    targets: &[Target],
+    adapter: &Path,
+    expected: &Weights,
+    loader: &Loader,
+    loss_scale: f32,
+) -> Stepped {
+    let plan = step_plan(&format!("network_weights = {adapter:?}\ndim_from_weights = true")).network;
+    let network = Network::new(&loader.device, targets, &plan, 0).unwrap();
+    let prompts: Vec<String> = serde_json::from_str(&expected.metadata["prompts"]).unwrap();
+    let references = if expected.has("reference") { images(expected, "reference") } else { Vec::new() };
+    let sigmas = expected.get("sigmas").map_or(vec![0.037, 0.801], |sigmas| sigmas.to_vec());
+
+    let tape = Tape::recording(usize::MAX);
+    let noisy = images(expected, "noisy");
+    let step = Step::plain(&tape, &network.adapters);
+    let texts =
+        Vec::from_iter(prompts.into_iter().map(|text| model.encode_text(&step, &Prompt::Caption(text)).unwrap()));
+    let inputs = [0, 1].map(|index| Input {
+        noisy: &noisy[index],
+        reference: references.get(index),
+        sigma: sigmas[index],
+        guidance: 2.5,
+        text: &texts[index],
+    });
+    let prediction = stack_rows(&tape, model.transformer.forward(&step, &inputs));
+    let predicted = prediction.value.to_vec().unwrap();
+    let targets = values(images(expected, "noise"));
+    let targets = loader.device.upload(&targets, noisy[0].channels, DType::F32);
+    let loss = Loss { prediction, shapes: vec![[1.0, 0.0]; targets.rows()], targets, smooth: false };
+    let [loss] = SquareSum::totals([&[loss.backward(tape, 1.0, loss_scale)]]).unwrap();
+    Stepped { prediction: predicted, loss: loss as f32, gradients: network.export_gradients().unwrap() }
+}
+
+impl Stepped {
+    pub fn compare(self, expected: &Weights, trial: &Trial) {
+        assert_close("prediction", &self.prediction, &values(images(expected, "prediction")), trial.bounds[0]);
+        assert_close("loss", &[self.loss], &expected.get("loss").unwrap().to_vec(), trial.bounds[0]);
+        compare_gradients(expected, self.gradients, trial.loss_scale, trial.bounds);
+    }
+}
+
+fn open(name: &str) -> Pipeline {
+    let (_, length) = FLOW.into_iter().find(|&(family, _)| family == name).unwrap();
+    let of = |family| components(&family, &fixture_path("flow").join(name), &format!("max_sequence_length = {length}"));
+    let opened = match name {
+        "klein" => flux2::open_klein(&of(flux2::KLEIN)),
+        "flux2" => flux2::open(&of(flux2::FAMILY)),
+        "z-image" => z_image::open(&of(z_image::FAMILY)),
+        "qwen-image" => qwen_image::open(&of(qwen_image::FAMILY)),
+        _ => hidream::open(&of(hidream::FAMILY)),
+    };
+    opened.unwrap()
+}
+
+pub fn denoiser(family: &Pipeline, loader: &Loader) -> Denoiser {
+    family.denoiser(loader, family.text.iter().map(|source| (source.load)(loader).unwrap()).collect()).unwrap()
+}
+
+pub fn compare_flow(name: &str, trial: &Trial) {
+    let family = open(name);
+    let loader = loader(trial.device, trial.precision);
+    let model = denoiser(&family, &loader);
+    let expected = fixture(&format!("flow/{name}-step.safetensors"));
+    let targets = Checkpoint::check(Box::new(family)).unwrap().targets;
+    let adapter = format!("flow/{name}-lora.safetensors");
+    step(&model, &targets, &fixture_path(&adapter), &expected, &loader, trial.loss_scale).compare(&expected, trial);
+}
+
+on_each_device! {
+    fn the_flow_vaes_encode_what_diffusers_trains_on(device) {
+        for (name, _) in FLOW {
+            let family = open(name);
+            let expected = fixture(&format!("flow/{name}-step.safetensors"));
+            for tiles in [1, 3] {
+                let encoder = family.vae().encoder(&loader(&device, Precision::Fp16).in_tiles(tiles)).unwrap();
+                let encoded = encoder.encode(&images(&expected, "picture")[0]).unwrap();
+                assert_close(name, &encoded.values, &values(images(&expected, "encoded")), 1e-4);
+            }
+        }
+    }
+}

@@ -1,0 +1,129 @@
+//! A flow-matching family, as its `open` puts it together.
+
+use std::rc::Rc;
+
+use super::{Denoiser, FlowConventions};
+use crate::adapters::Target;
+use crate::components::Found;
+use crate::config::{Block, Layer, ModelPlan, Part, StepPlan};
+use crate::error::{Problems, Result};
+use crate::families::{Family, FamilySpec, Model, TextEncoder, TextSource, unread};
+use crate::networks::dit::Transformer;
+use crate::networks::vae::Autoencoder;
+use crate::nn::{Builder, Loader, RotaryAxes, Site};
+use crate::precision::Role;
+use crate::weights::Weights;
+
+type Build = Box<dyn Fn(&Builder) -> Result<Box<dyn Transformer>>>;
+type Targets = Box<dyn Fn(&Weights, Site) -> Option<Target>>;
+
+pub struct Pipeline {
+    pub spec: FamilySpec,
+    pub conventions: FlowConventions,
+    pub vae: Autoencoder,
+    pub text: Vec<Rc<TextSource>>,
+    /// The transformer's, under `transformer.`, and any others that identify the model.
+    pub weights: Weights,
+    pub transformer: Build,
+    pub targets: Targets,
+    pub warnings: Vec<String>,
+}
+
+/// The block of `list` that the layer at `path` is in, as one of `stage`.
+pub fn block_of(weights: &Weights, path: &str, list: &str, stage: usize) -> Option<Block> {
+    let index = path.strip_prefix(list)?.strip_prefix('.')?.split('.').next()?.parse().ok()?;
+    Some(Block { stage, index, count: weights.count(&format!("transformer.{list}")) })
+}
+
+/// Outside diffusers' layout, a module has the name that LyCORIS gives it, which ComfyUI reads.
+/// `lists` holds each list of blocks, with the stage that `network_args` chooses it by, if any.
+pub fn lycoris_targets(lists: &'static [(&'static str, Option<usize>)]) -> Targets {
+    Box::new(move |weights, site| {
+        // A router's weight is no layer to diffusers, which could not load an adapter for it.
+        let path = site.path.strip_prefix("transformer.").filter(|path| !path.ends_with(".gate"))?;
+        let list = lists.iter().find(|(list, _)| path.starts_with(list));
+        let layer = match list {
+            Some(_) if path.contains(".attn") || path.contains(".attention.") => Layer::Attention,
+            Some(_) => Layer::Transformer,
+            None => Layer::Ends,
+        };
+        let block = list.and_then(|&(list, stage)| block_of(weights, path, list, stage?));
+        let name = format!("lycoris_{}", path.replace('.', "_"));
+        Some(Target { name, part: Part::Denoiser, layer: Some(layer), block, site })
+    })
+}
+
+/// Each axis rotates an even share of a head.
+pub fn rotary_axes(transformer: &Found, widths: &[usize], head_width: usize, base: f64) -> Result<RotaryAxes> {
+    let fit = widths.iter().all(|&width| width % 2 == 0 && width <= head_width.min(1024));
+    if !fit || widths.iter().sum::<usize>() != head_width || base <= 0.0 {
+        return Err(transformer.unsupported(&format!("rotary axes of {widths:?} in heads of {head_width}")));
+    }
+    Ok(RotaryAxes::new(widths, base))
+}
+
+/// For the options of `plan` that are set, and that `family` does not read.
+pub fn warnings(family: &str, plan: &ModelPlan, reads_t5_mask: bool) -> Vec<String> {
+    let options = [
+        ("v_parameterization", plan.predicts_velocity),
+        ("zero_terminal_snr", plan.zero_terminal_snr),
+        ("max_token_length", plan.more_chunks > 0),
+        ("clip_skip", plan.skipped_layers > 0),
+        ("apply_t5_attn_mask", plan.masks_t5_padding && !reads_t5_mask),
+    ];
+    unread(family, options).collect()
+}
+
+impl Pipeline {
+    pub fn denoiser(&self, loader: &Loader, encoders: Vec<Box<dyn TextEncoder>>) -> Result<Denoiser> {
+        let builder = loader.builder(&self.weights, "transformer", Role::Ordinary);
+        let transformer = (self.transformer)(&builder)?;
+        builder.check_all_used().map(|()| Denoiser { encoders, transformer, conventions: self.conventions })
+    }
+}
+
+impl Family for Pipeline {
+    fn spec(&self) -> FamilySpec {
+        self.spec
+    }
+
+    fn warnings(&self) -> &[String] {
+        &self.warnings
+    }
+
+    fn review(&self, plan: &StepPlan, problems: &mut Problems) {
+        let FamilySpec { name, reads_references, guidance, .. } = self.spec;
+        let text_is_frozen = self.text.iter().all(|source| source.is_layerwise);
+        if text_is_frozen && plan.network.lr(Part::Denoiser) == 0.0 {
+            problems.add(format!("Only the transformer of {name} can train. Remove network_train_text_encoder_only."));
+        } else if text_is_frozen && plan.network.trains_text() {
+            problems.warn(format!("The text encoders of {name} never train. Set network_train_unet_only to say so."));
+        }
+        if plan.is_paired && !reads_references && plan.network.control.is_none() {
+            problems.add(format!("{name} reads no second image. Remove the conditioning images from the dataset."));
+        }
+        let scale = plan.loss.flow.options().into_iter().filter(|&(option, _)| option == "guidance_scale");
+        let options = plan.loss.diffusion_options().into_iter().chain(scale.filter(|_| !guidance.is_told()));
+        unread(name, options).for_each(|warning| problems.warn(warning));
+    }
+
+    fn identifying_weights(&self) -> Weights {
+        self.weights.clone()
+    }
+
+    fn vae(&self) -> &Autoencoder {
+        &self.vae
+    }
+
+    fn text(&self) -> &[Rc<TextSource>] {
+        &self.text
+    }
+
+    fn model(&self, loader: &Loader, encoders: Vec<Box<dyn TextEncoder>>) -> Result<Box<dyn Model>> {
+        Ok(Box::new(self.denoiser(loader, encoders)?))
+    }
+
+    fn target(&self, site: Site) -> Option<Target> {
+        (self.targets)(&self.weights, site)
+    }
+}

@@ -1,0 +1,152 @@
+//! Turns captions and prompts into CLIP's pooled row and T5's tokens. Either may train while the other is cached.
+
+use std::rc::Rc;
+
+use crate::adapters::Encoder;
+use crate::components::{Component, Components};
+use crate::config::PartOption;
+use crate::error::Result;
+use crate::families::prompt;
+use crate::families::text::{Prompt, TextEncoder, TextSource};
+use crate::networks::clip::{Clip, Reading};
+use crate::networks::layerwise::Tokens;
+use crate::networks::{lookup, t5};
+use crate::nn::Step;
+use crate::ops::Var;
+use crate::precision::Role;
+use crate::weights::Weights;
+
+pub const CLIP: Component = Component {
+    options: &[PartOption::ClipL],
+    prefixes: &["text_encoders.clip_l.transformer.", ""],
+    marks: &["text_model.encoder.", "embeddings.token_embedding."],
+    ..Component::named("text_encoder", "CLIP")
+};
+pub const T5: Component = Component {
+    options: &[PartOption::T5xxl],
+    prefixes: &["text_encoders.t5xxl.transformer.", ""],
+    marks: &["encoder.block.0."],
+    ..Component::named("text_encoder_2", "T5")
+};
+
+pub struct Text {
+    pub sources: Vec<Rc<TextSource>>,
+    pub weights: Weights,
+    pub clip_width: usize,
+    pub t5_width: usize,
+}
+
+pub fn open(components: &Components, length: usize) -> Result<Text> {
+    let mut clip = components.get(CLIP).clip(false)?;
+    // Flux reads the pooled text before any projection.
+    clip.weights.tensors.retain(|name, _| name.starts_with("text_encoder.text_model."));
+    let (weights, tokenizer) = components.get(T5).t5()?;
+    let masks_padding = components.plan.masks_t5_padding;
+    let text = Text {
+        sources: Vec::new(),
+        weights: weights.clone().joined([&clip.weights]),
+        clip_width: clip.width()?,
+        t5_width: weights.get("text_encoder_2.encoder.final_layer_norm.weight")?.count(),
+    };
+    let pooled = TextSource {
+        components: vec![components.get(CLIP).clone()],
+        settings: String::new(),
+        truncates: Box::new(|_| false),
+        vocabularies: vec![clip.vocabulary()?],
+        load: Box::new(move |loader| Ok(Box::new(Pooled(Clip::new(loader, &clip)?)))),
+        role: Role::Ordinary,
+        is_layerwise: false,
+    };
+    let counter = tokenizer.clone();
+    let context = TextSource {
+        components: vec![components.get(T5).clone()],
+        settings: format!("{length} {masks_padding}"),
+        truncates: Box::new(move |caption| counter.words(caption).is_ok_and(|words| words.len() >= length)),
+        vocabularies: vec![t5::vocabulary(&weights, T5.folder, tokenizer.clone())?],
+        load: Box::new(move |loader| {
+            let t5 = t5::T5::new(&loader.builder(&weights, T5.folder, Role::Ordinary).delicate(), tokenizer.size())?;
+            // The memory plan must allow for the longest text.
+            let is_padded = !masks_padding || loader.device.is_meta();
+            Ok(Box::new(Context { t5, tokenizer: tokenizer.clone(), length, is_padded }))
+        }),
+        role: Role::Wide,
+        is_layerwise: false,
+    };
+    Ok(Text { sources: vec![Rc::new(pooled), Rc::new(context)], ..text })
+}
+
+struct Pooled(Clip);
+
+impl TextEncoder for Pooled {
+    fn encode<'m>(&'m self, step: &Step<'_, 'm>, text: &Prompt) -> Result<Vec<Var>> {
+        let (words, _) = weighted_ids(text, |part| self.0.words(step.adapters, part))?;
+        Ok(vec![self.0.pool(step, &self.0.encode(step, &[words], Reading { chunks: 1, skipped_layers: 1 }))])
+    }
+}
+
+struct Context {
+    t5: t5::T5,
+    tokenizer: t5::Tokenizer,
+    length: usize,
+    /// No token attends to masked padding, so leaving it out gives the same image with less work.
+    is_padded: bool,
+}
+
+impl TextEncoder for Context {
+    fn encode<'m>(&'m self, step: &Step<'_, 'm>, text: &Prompt) -> Result<Vec<Var>> {
+        let words = |part: &str| lookup::ids(step.adapters, Encoder::T5, part, |own| self.tokenizer.words(own));
+        let (words, weights) = weighted_ids(text, words)?;
+        let ids = t5::frame(&words, self.length, self.is_padded);
+        let context = self.t5.encode(step, &ids);
+        if weights.iter().all(|&weight| weight == 1.0) {
+            return Ok(vec![context]);
+        }
+        let mut weighted = Tokens::download(&context.value)?;
+        let empty = self.t5.encode(step, &t5::frame(&[], ids.len(), true)).value.to_vec()?;
+        let tokens = weighted.values.chunks_mut(weighted.width).zip(empty.chunks(weighted.width)).take(self.length - 1);
+        tokens.zip(weights).for_each(|((token, empty), weight)| prompt::weigh(token, empty, weight));
+        Ok(vec![weighted.upload(context.value.device(), context.value.dtype())])
+    }
+}
+
+fn weighted_ids(text: &Prompt, words: impl Fn(&str) -> Result<Vec<u32>>) -> Result<(Vec<u32>, Vec<f32>)> {
+    match text {
+        Prompt::Caption(caption) => Ok((words(caption)?, Vec::new())),
+        Prompt::Sample(text) => Ok(prompt::chunks(text, usize::MAX, words)?.concat().into_iter().unzip()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::Precision;
+    use crate::device::DType;
+    use crate::families::Checkpoint;
+    use crate::families::new_tokens::tests::Case;
+    use crate::families::parity::loader;
+    use crate::ops::{Tape, join_columns, reshape, stack_rows};
+    use crate::progress::Silent;
+    use crate::testing::{assert_close, fixture_path, on_each_device, options};
+
+    on_each_device! {
+        fn new_tokens_match_in_outputs_and_gradients(device) {
+            let plan = options("t5xxl_max_token_length = 24").model(fixture_path("flux/dev"), &mut Default::default());
+            let checkpoint = Checkpoint::open(&plan, &Silent).unwrap();
+            let loader = loader(&device, Precision::Fp32);
+            let encoders = Vec::from_iter(checkpoint.family.text().iter().map(|source| (source.load)(&loader).unwrap()));
+            let case = Case::new("flux", &checkpoint, &device);
+            let tape = Tape::recording(usize::MAX);
+            let read = |prompt: &String| {
+                let step = Step::plain(&tape, &case.network.adapters);
+                let [pooled, context] = [0, 1].map(|index| encoders[index].encode(&step, &Prompt::Caption(prompt.clone())).unwrap().remove(0));
+                join_columns(&tape, &reshape(&tape, &context, context.value.rows() * context.value.columns()), &pooled)
+            };
+            let texts = stack_rows(&tape, case.prompts.iter().map(read).collect());
+            let [expected, gradient] = ["texts", "to_texts"].map(|name| case.expected.get(name).unwrap().to_vec());
+            assert_close("the texts", &texts.value.to_vec().unwrap(), &expected, 1e-4);
+            let gradient = device.upload(&gradient, texts.value.columns(), DType::F32);
+            tape.backward(texts, gradient);
+            case.compare_gradients(1.0, [1e-4, 1e-4]);
+        }
+    }
+}

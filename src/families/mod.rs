@@ -1,0 +1,36 @@
+//! The model families: for each, its components, its names and how it uses the networks.
+
+mod batch;
+mod checkpoint;
+mod control;
+mod family;
+mod flow;
+mod flux;
+mod flux2;
+mod guidance;
+mod hidream;
+mod new_tokens;
+#[cfg(test)]
+mod parity;
+mod prompt;
+mod qwen_image;
+mod sd15;
+mod sdxl;
+mod sigma_schedule;
+mod stable_diffusion;
+mod table;
+mod text;
+mod text_cache;
+mod z_image;
+
+pub use batch::{Batch, Example, Framing};
+pub use checkpoint::Checkpoint;
+use family::unread;
+pub use family::{Conditions, Family, FamilySpec, Model, Predictor, PublishedSize, Registration};
+pub use flux::random_with_blocks as random_flux;
+pub use guidance::Guidance;
+pub use sigma_schedule::{SigmaSchedule, SigmaStep, Timestep};
+pub use table::FAMILIES;
+pub use text::Prompt;
+use text::{TextEncoder, TextSource};
+pub use text_cache::KnownPrompts;

@@ -1,0 +1,50 @@
+//! Stable Diffusion 1.5 (Rombach et al., arXiv 2112.10752), as diffusers' `StableDiffusionPipeline`.
+
+use super::family::{PublishedSize, Registration};
+use super::stable_diffusion::{EncoderSpec, StableDiffusion, UNET, VAE, Version};
+use crate::components::{Component, Source};
+use crate::config::Block;
+use crate::networks::clip::{Clip, Reading};
+use crate::networks::unet::{HeadSize, Text};
+use crate::nn::Step;
+use crate::weights::{Weights, unpack};
+
+pub const FAMILY: Registration = Registration {
+    name: VERSION.name,
+    pipelines: &["StableDiffusionPipeline", "StableDiffusionImg2ImgPipeline"],
+    components: &[CLIP, UNET, VAE],
+    open: |components| Ok(Box::new(StableDiffusion::open(&VERSION, components)?)),
+    sizes: &[PublishedSize {
+        id: "sd15",
+        preset: include_str!("../../../configs/sd15-lora-4gb.toml"),
+        random: |_| Ok(Source::File(Weights::random("the random SD 1.5", &unpack(include_bytes!("layout.tsv.gz"))))),
+    }],
+};
+
+const CLIP: Component =
+    Component { prefixes: &["cond_stage_model.transformer."], ..Component::named("text_encoder", "text encoder") };
+
+pub const VERSION: Version = Version {
+    name: "SD 1.5",
+    kohya_version: "sd_v1",
+    architecture: "stable-diffusion-v1",
+    native_side: 512,
+    latent_scale: 0.18215,
+    heads: HeadSize::Count(8),
+    encoders: &[EncoderSpec { component: CLIP, is_open_clip: false, export: "te" }],
+    is_told_sizes: false,
+    zeros_for_no_prompt: false,
+    exports_single_file_names: false,
+    read_text,
+    block,
+};
+
+fn read_text(step: &Step, encoders: &[Clip], texts: &[Vec<u32>], reading: Reading) -> Text {
+    let encoded = encoders[0].encode(step, texts, reading);
+    Text { context: encoded.join_chunks(step, encoders[0].final_norm.forward(step, &encoded.hidden)), pooled: None }
+}
+
+/// The whole middle has one weight.
+fn block(stage: usize, index: usize) -> Block {
+    if stage == 1 { Block { stage, index: 0, count: 1 } } else { Block { stage, index, count: 12 } }
+}

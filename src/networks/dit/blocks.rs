@@ -1,0 +1,179 @@
+//! The blocks from which transformers are made. Each works on one sample's tokens.
+//!
+//! Their activations can overflow fp16, so all are wide. Products and attention scale what they read.
+
+use super::feed::{Feed, Hidden};
+use crate::device::DType;
+use crate::error::Result;
+use crate::nn::{Builder, HeadNorms, Linear, Rotary, Step};
+use crate::ops::{
+    ModulatedNorm, Var, add_gated, convert, join_columns, modulate, split_columns, split_rows, stack_rows,
+};
+
+pub const EPSILON: f32 = 1e-6;
+
+/// What blocks need to know of one sample.
+pub struct Sample {
+    pub text_tokens: usize,
+    /// One wide row, from the timestep and whatever else conditions the model, after its activation.
+    pub temb: Var,
+    pub rotary: Rotary,
+}
+
+impl Sample {
+    /// The rows of the text, and the others.
+    pub fn split(&self, step: &Step, x: &Var) -> Vec<Var> {
+        split_rows(step.tape, x, &[self.text_tokens, x.value.rows() - self.text_tokens])
+    }
+}
+
+/// Normalises each row of `x`, multiplies it by `1 + scale`, and adds any `shift`.
+pub fn modulated(step: &Step, x: &Var, shift: Option<&Var>, scale: &Var) -> Var {
+    modulate(step.tape, x, ModulatedNorm { centred: true, epsilon: EPSILON, gain: None, scale: Some(scale), shift })
+}
+
+/// The output of `layer` in fp32, in equal parts.
+pub fn chunks<const N: usize>(step: &Step, layer: &Linear, temb: &Var) -> [Var; N] {
+    let all = convert(step.tape, &layer.forward(step, temb), DType::F32);
+    split_columns(step.tape, &all, [all.value.columns() / N; N])
+}
+
+/// Of one branch of a block.
+pub struct Modulation {
+    shift: Var,
+    scale: Var,
+    gate: Var,
+}
+
+impl Modulation {
+    pub fn new([shift, scale, gate]: [Var; 3]) -> Self {
+        Self { shift, scale, gate }
+    }
+
+    fn before(&self, step: &Step, x: &Var) -> Var {
+        modulated(step, x, Some(&self.shift), &self.scale)
+    }
+}
+
+pub struct StreamModulation {
+    attention: Modulation,
+    feed: Modulation,
+}
+
+impl StreamModulation {
+    pub fn new([shift, scale, gate, feed @ ..]: [Var; 6]) -> Self {
+        Self { attention: Modulation { shift, scale, gate }, feed: Modulation::new(feed) }
+    }
+}
+
+pub struct AttentionNames {
+    pub qkv: [&'static str; 3],
+    pub norms: [&'static str; 2],
+    pub out: &'static str,
+}
+
+/// diffusers' names for the two streams of a joint attention.
+pub const TEXT: AttentionNames = AttentionNames {
+    qkv: ["add_q_proj", "add_k_proj", "add_v_proj"],
+    norms: ["norm_added_q", "norm_added_k"],
+    out: "to_add_out",
+};
+pub const IMAGE: AttentionNames =
+    AttentionNames { qkv: ["to_q", "to_k", "to_v"], norms: ["norm_q", "norm_k"], out: "to_out.0" };
+
+/// The sizes of a model's attention.
+#[derive(Clone, Copy)]
+pub struct Widths {
+    pub model: usize,
+    /// Of the norms of queries and keys.
+    pub norm: usize,
+    pub norm_epsilon: f32,
+}
+
+impl Widths {
+    pub fn norms(self, builder: &Builder, names: &AttentionNames) -> Result<HeadNorms> {
+        builder.heads(self.model, self.norm)?;
+        HeadNorms::new(builder, names.norms, self.norm, self.norm_epsilon)
+    }
+}
+
+/// One stream's part in an attention.
+pub struct Attention {
+    pub qkv: Linear,
+    pub norms: HeadNorms,
+    pub out: Linear,
+}
+
+impl Attention {
+    pub fn new(builder: &Builder, names: &AttentionNames, widths: Widths) -> Result<Self> {
+        Self::after(Linear::fused(builder, &names.qkv, widths.model, widths.model)?, builder, names, widths)
+    }
+
+    pub fn after(qkv: Linear, builder: &Builder, names: &AttentionNames, widths: Widths) -> Result<Self> {
+        let out = Linear::new(&builder.at(names.out), widths.model, widths.model)?;
+        Ok(Self { qkv, norms: widths.norms(builder, names)?, out })
+    }
+}
+
+/// Attention, and then a feed-forward layer, for some of the tokens.
+pub struct Stream {
+    pub attention: Attention,
+    pub feed: Box<dyn Feed>,
+}
+
+/// Each stream has its own tokens, in `x`, and its own modulation. They meet in attention.
+pub fn joint(step: &Step, streams: &[Stream], x: &[Var], modulations: &[StreamModulation], sample: &Sample) -> Var {
+    let each = || streams.iter().zip(x).zip(modulations);
+    let entered = each().map(|((Stream { attention, .. }, x), modulation)| {
+        (attention.qkv.forward(step, &modulation.attention.before(step, x)), &attention.norms)
+    });
+    let attended = sample.rotary.attend(step, entered.collect());
+    let left = each().zip(attended).map(|(((stream, x), modulation), attended)| {
+        let x = add_gated(step.tape, x, &stream.attention.out.forward(step, &attended), &modulation.attention.gate);
+        let fed = stream.feed.forward(step, &modulation.feed.before(step, &x));
+        add_gated(step.tape, &x, &fed, &modulation.feed.gate)
+    });
+    stack_rows(step.tape, left.collect())
+}
+
+/// The text's stream and the image's, each with the layer that makes its modulation.
+pub struct DoubleBlock {
+    pub modulations: [Linear; 2],
+    pub streams: [Stream; 2],
+}
+
+impl DoubleBlock {
+    pub fn forward(&self, step: &Step, x: &Var, sample: &Sample) -> Var {
+        let modulations = self.modulations.each_ref().map(|own| StreamModulation::new(chunks(step, own, &sample.temb)));
+        joint(step, &self.streams, &sample.split(step, x), &modulations, sample)
+    }
+}
+
+/// Attention and the feed-forward layers side by side, over all tokens.
+pub struct Parallel {
+    /// To q, k, v and the hidden values.
+    widen: Linear,
+    norms: HeadNorms,
+    hidden: Hidden,
+    narrow: Linear,
+}
+
+impl Parallel {
+    /// `builder` is at the block, whose last layer is `narrow`.
+    pub fn new(builder: &Builder, widen: Linear, hidden: Hidden, narrow: &str, widths: Widths) -> Result<Self> {
+        let hidden_width = builder.check_width(hidden.width(widen.outputs().saturating_sub(3 * widths.model)))?;
+        let narrow = Linear::new(&builder.at(narrow), widths.model + hidden_width, widths.model)?;
+        Ok(Self { widen, norms: widths.norms(&builder.at("attn"), &IMAGE)?, hidden, narrow })
+    }
+
+    pub fn forward(&self, step: &Step, x: &Var, modulation: &Modulation, sample: &Sample) -> Var {
+        let for_attention = 3 * x.value.columns();
+        let joined = {
+            let wider = self.widen.forward(step, &modulation.before(step, x));
+            let [qkv, hidden] = split_columns(step.tape, &wider, [for_attention, self.widen.outputs() - for_attention]);
+            let attended = sample.rotary.attend(step, vec![(qkv, &self.norms)]).remove(0);
+            join_columns(step.tape, &attended, &self.hidden.activate(step, &hidden))
+        };
+        add_gated(step.tape, x, &self.narrow.forward(step, &joined), &modulation.gate)
+    }
+}

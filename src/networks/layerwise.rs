@@ -1,0 +1,66 @@
+//! Runs a text encoder that is too large for the device: one layer is loaded at a time, and does all the texts.
+//! Each text has its own products, so its result does not depend on the others.
+
+use crate::device::{DType, Device, Tensor};
+use crate::error::Result;
+use crate::nn::{Adapters, Loader, Step};
+use crate::ops::{Tape, Var};
+use crate::weights::Stored;
+
+/// What an encoder gives for one text.
+pub type Embeddings = Vec<Tokens>;
+
+pub trait Layerwise {
+    /// On the meta device, each text is as long as one can be.
+    fn encode(&self, loader: &Loader, texts: &[&str]) -> Result<Vec<Embeddings>>;
+    /// Whether `text` has more tokens than it reads.
+    fn truncates(&self, text: &str) -> bool;
+}
+
+/// A text's tokens in the host's memory. On the meta device it has a shape and no values.
+#[derive(Clone)]
+pub struct Tokens {
+    pub rows: usize,
+    pub width: usize,
+    pub values: Vec<f32>,
+}
+
+impl Tokens {
+    /// The rows `ids` of the matrix `embedding`.
+    pub fn embed(embedding: &Stored, ids: &[u32], device: &Device) -> Self {
+        let rows = ids.len();
+        let width = embedding.shape[1];
+        let mut values = vec![0.0; if device.is_meta() { 0 } else { rows * width }];
+        values.chunks_mut(width).zip(ids).for_each(|(token, &id)| embedding.read(id as usize * width, token));
+        embedding.release();
+        Self { rows, width, values }
+    }
+
+    pub fn download(tensor: &Tensor) -> Result<Self> {
+        Ok(Self { rows: tensor.rows(), width: tensor.columns(), values: tensor.to_vec()? })
+    }
+
+    pub fn upload(&self, device: &Device, dtype: DType) -> Var {
+        device.filled(self.rows, self.width, dtype, |bytes| dtype.encode(&self.values, bytes)).into()
+    }
+
+    pub fn without_first(mut self, rows: usize) -> Self {
+        self.values.drain(..self.values.len().min(rows * self.width));
+        Self { rows: self.rows - rows, ..self }
+    }
+}
+
+/// Replaces each of `texts` with what `layer` makes of it. That is also told the text's number.
+pub fn pass(
+    texts: &mut [Tokens],
+    device: &Device,
+    dtype: DType,
+    layer: impl Fn(&Step, &Var, usize) -> Var,
+) -> Result<()> {
+    let adapters = Adapters::default();
+    for (index, text) in texts.iter_mut().enumerate() {
+        *text =
+            Tokens::download(&layer(&Step::plain(&Tape::off(), &adapters), &text.upload(device, dtype), index).value)?;
+    }
+    Ok(())
+}

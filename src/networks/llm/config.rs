@@ -1,0 +1,85 @@
+//! What a language model's tensors do not tell.
+
+use std::f64::consts::TAU;
+use std::num::NonZeroU16;
+
+use serde::Deserialize;
+use serde_json::Value;
+
+use crate::error::{Error, Result};
+use crate::nn::RotaryAxes;
+
+/// No family reads more tokens than this, so a wider window changes nothing.
+const LONGEST_TEXT: usize = 2048;
+
+pub struct Config {
+    pub axes: RotaryAxes,
+    pub epsilon: f32,
+}
+
+#[derive(Deserialize)]
+struct File {
+    hidden_size: NonZeroU16,
+    num_attention_heads: NonZeroU16,
+    head_dim: Option<NonZeroU16>,
+    hidden_act: String,
+    rms_norm_eps: f32,
+    sliding_window: Option<usize>,
+    use_sliding_window: Option<bool>,
+    /// Before transformers 5, these two held what `rope_parameters` holds.
+    rope_theta: Option<f64>,
+    rope_scaling: Option<Rope>,
+    rope_parameters: Option<Rope>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Rope {
+    rope_theta: Option<f64>,
+    rope_type: Option<String>,
+    #[serde(rename = "type")]
+    old_type: Option<String>,
+    factor: f64,
+    low_freq_factor: f64,
+    high_freq_factor: f64,
+    original_max_position_embeddings: f64,
+}
+
+impl Rope {
+    /// Llama 3.1 slows the pairs that rotate few times in its first context, and blends those in between.
+    fn slowed(&self, speed: f64) -> f64 {
+        let rotations = self.original_max_position_embeddings * speed / TAU;
+        let kept =
+            ((rotations - self.low_freq_factor) / (self.high_freq_factor - self.low_freq_factor)).clamp(0.0, 1.0);
+        speed * (kept + (1.0 - kept) / self.factor)
+    }
+}
+
+impl Config {
+    pub fn new(whole: &Value, origin: &str) -> Result<Self> {
+        let refusal =
+            |what: String| Error::input(format!("The config.json of {origin} {what}. Give another text_encoder."));
+        // A model that also sees images has a config for each half.
+        let file = File::deserialize(whole.get("text_config").unwrap_or(whole))
+            .map_err(|cause| refusal(format!("is not a language model's: {cause}")))?;
+        let unsupported = |what: String| refusal(format!("asks for {what}, which lorakiln does not support"));
+
+        let head_width = file.head_dim.map_or(file.hidden_size.get() / file.num_attention_heads, NonZeroU16::get);
+        let is_windowed = file.use_sliding_window != Some(false);
+        if let Some(window) = file.sliding_window.filter(|&window| is_windowed && window < LONGEST_TEXT) {
+            return Err(unsupported(format!("a sliding window of {window}")));
+        }
+        if file.hidden_act != "silu" || head_width == 0 || head_width % 4 != 0 {
+            return Err(unsupported(format!("{} and heads of {head_width}", file.hidden_act)));
+        }
+        let rope = file.rope_parameters.or(file.rope_scaling).unwrap_or_default();
+        let axes = RotaryAxes::new(&[head_width.into()], rope.rope_theta.or(file.rope_theta).unwrap_or(10_000.0));
+        let axes = match rope.rope_type.as_deref().or(rope.old_type.as_deref()) {
+            // In a text without images, the three axes of `mrope` have one position.
+            None | Some("default" | "mrope") => axes,
+            Some("llama3") => axes.with_speeds(|speed| rope.slowed(speed)),
+            Some(other) => return Err(unsupported(format!("rotary positions of the kind {other}"))),
+        };
+        Ok(Self { axes, epsilon: file.rms_norm_eps })
+    }
+}

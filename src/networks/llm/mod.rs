@@ -1,0 +1,102 @@
+//! A language model as a text encoder (Touvron et al., arXiv 2302.13971), as transformers' `LlamaModel`,
+//! `MistralModel`, `Qwen3Model` and `Qwen2_5_VLTextModel`.
+//! Its activations overflow fp16, so they are all wide, and its products scale them. It never trains.
+
+mod config;
+mod layer;
+mod reading;
+#[cfg(test)]
+mod tests;
+mod tokenizer;
+
+pub use reading::{Padding, Reading};
+pub use tokenizer::Tokenizer;
+
+use super::layerwise::{Tokens, pass};
+use crate::error::{Error, Result};
+use crate::nn::{Loader, RmsNorm};
+use crate::precision::Role;
+use crate::weights::{Stored, Weights};
+use config::Config;
+use layer::Layer;
+
+const EMBEDDING: &str = "embed_tokens.weight";
+
+/// A text's ids. Those outside `words` are padding, which no token sees.
+pub struct Framed {
+    pub ids: Vec<u32>,
+    pub words: std::ops::Range<usize>,
+}
+
+pub struct Llm {
+    weights: Weights,
+    config: Config,
+}
+
+impl Llm {
+    pub fn new(all: Weights, config: &serde_json::Value) -> Result<Self> {
+        let holds_layers = |prefix: &&str| all.has(&format!("{prefix}layers.0.self_attn.q_proj."));
+        let prefix = all.tensors.keys().filter_map(|name| name.strip_suffix(EMBEDDING)).find(holds_layers);
+        let prefix = prefix.map(str::to_owned).ok_or_else(|| {
+            Error::input(format!("{} is no language model. Give this family's own as text_encoder.", all.origin))
+        })?;
+        let config = Config::new(config, &all.origin)?;
+        let mut weights = all.without_prefix(&prefix);
+        for (name, stored) in &mut weights.tensors {
+            if ["q_proj.", "k_proj.", "q_norm.", "k_norm."].iter().any(|layer| name.contains(layer)) {
+                *stored = paired(stored, config.axes.head_width());
+            }
+        }
+        Ok(Self { weights, config })
+    }
+
+    pub fn layers(&self) -> usize {
+        self.weights.count("layers")
+    }
+
+    /// How many tokens it knows, and its width.
+    pub fn sizes(&self) -> Result<[usize; 2]> {
+        let shape = <[usize; 2]>::try_from(&self.weights.get(EMBEDDING)?.shape[..]);
+        shape.map_err(|_| self.weights.problem(&format!("holds {EMBEDDING}, which is no matrix")))
+    }
+
+    /// For each text, its tokens after each of these `depths` of layers, which rise. After the last layer they are
+    /// normalised, as in transformers' `hidden_states`.
+    pub fn encode(&self, loader: &Loader, texts: &[Framed], depths: &[usize]) -> Result<Vec<Vec<Tokens>>> {
+        let builder = loader.builder(&self.weights, "", Role::Ordinary);
+        let [_, width] = self.sizes()?;
+        let device = builder.device();
+        let wide = builder.wide_dtype();
+        let embedding = self.weights.get(EMBEDDING)?;
+        let mut hidden = Vec::from_iter(texts.iter().map(|text| Tokens::embed(embedding, &text.ids, device)));
+        let longest = texts.iter().map(|text| text.ids.len()).max().unwrap_or(0);
+        let positions = Vec::from_iter((0..longest).map(|place| [place.cast_signed()]));
+        let axes = &self.config.axes;
+        let rotary = axes.at(device, &positions, axes.head_width());
+        let mut outputs = vec![Vec::new(); texts.len()];
+        for depth in 1..=depths.last().copied().unwrap_or(0) {
+            let layer = Layer::new(&builder.at("layers").at(depth - 1), width, &self.config)?;
+            pass(&mut hidden, device, wide, |step, x, index| layer.forward(step, x, &rotary, &texts[index].words))?;
+            if depth == self.layers() {
+                let norm = RmsNorm::with_epsilon(&builder.at("norm"), width, self.config.epsilon)?;
+                pass(&mut hidden, device, wide, |step, x, _| norm.forward(step, x))?;
+            }
+            if depths.contains(&depth) {
+                outputs.iter_mut().zip(&hidden).for_each(|(outputs, tokens)| outputs.push(tokens.clone()));
+            }
+        }
+        Ok(outputs)
+    }
+}
+
+/// transformers rotates value `i` of a head with value `i + head_width / 2`, and our kernel rotates neighbours.
+/// Putting the outputs of both q and k in that order changes no score.
+fn paired(stored: &Stored, head_width: usize) -> Stored {
+    let Some(rows) = stored.shape.first().filter(|&&rows| rows > 0 && rows % head_width == 0) else {
+        return stored.clone();
+    };
+    stored.picked(stored.shape.clone(), stored.count() / rows, move |row| {
+        let within = row % head_width;
+        row - within + within / 2 + within % 2 * head_width / 2
+    })
+}

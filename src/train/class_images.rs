@@ -1,0 +1,76 @@
+//! Generates the class images that prior preservation lacks, with the base model.
+
+use super::Run;
+use crate::config::PriorPlan;
+use crate::data::{Dataset, Order};
+use crate::device::Fit;
+use crate::error::Result;
+use crate::progress::Progress;
+use crate::sample::{Request, SamplingPipeline, save_png};
+
+/// Images that are generated before any is saved. The model is loaded anew for each such lot.
+const AT_ONCE: usize = 16;
+
+impl Run {
+    fn pipeline(&self) -> SamplingPipeline<'_> {
+        SamplingPipeline {
+            family: &*self.checkpoint.family,
+            adapters: &[],
+            controls: &[],
+            tokens: None,
+            policy: self.policy,
+            quantize: self.plan.step.quantize,
+        }
+    }
+
+    fn lacking_prior(&self) -> Option<&PriorPlan> {
+        self.plan.data.prior.as_ref().filter(|_| self.dataset.missing_class_images > 0)
+    }
+
+    /// How they fit in memory, if any are missing; or why they cannot be generated.
+    pub(super) fn check_class_images(&self) -> Result<Option<Fit>> {
+        let Some(prior) = self.lacking_prior() else { return Ok(None) };
+        let request = Request::new(&prior.prompt, 0, self.checkpoint.family.spec());
+        request.check(self.checkpoint.family.spec(), "resolution")?;
+        self.pipeline().fit(&request, &self.device, self.plan.memory.limit).map(Some)
+    }
+
+    /// Rank 0 generates them, and then all read the dataset anew.
+    pub(super) fn generate_class_images(&mut self, progress: &dyn Progress) -> Result<()> {
+        let (Some(prior), Some(fit)) = (self.lacking_prior(), self.check_class_images()?) else { return Ok(()) };
+        self.process_group.replicas.rank_zero_first(|| {
+            if self.process_group.replicas.is_rank_zero() {
+                self.generate_missing(prior, fit, progress)
+            } else {
+                Ok(())
+            }
+        })?;
+        self.dataset =
+            self.process_group.replicas.rank_zero_first(|| Dataset::check(&self.plan.data, &self.cache, progress))?;
+        self.dataset.reword(|caption| self.token_names.spell_out(caption));
+        self.order = Order::new(&self.dataset, &self.plan.data, self.plan.length, self.plan.step.seed);
+        self.caches_captions &= self.dataset.all_captions().is_some();
+        self.check_replicas()
+    }
+
+    /// Each file is named by its seed, so a run that was stopped goes on with the others.
+    fn generate_missing(&self, prior: &PriorPlan, fit: Fit, progress: &dyn Progress) -> Result<()> {
+        let path = |seed: u64| prior.folder.join(format!("class-{seed:05}.png"));
+        let seeds: Vec<_> =
+            (0..).filter(|&seed| !path(seed).exists()).take(self.dataset.missing_class_images).collect();
+        for (lot, some) in seeds.chunks(AT_ONCE).enumerate() {
+            let first = lot * AT_ONCE + 1;
+            let folder = prior.folder.display();
+            progress.note(&format!(
+                "Class images {first} to {} of {}, for {folder}",
+                first + some.len() - 1,
+                seeds.len()
+            ));
+            let requests: Vec<_> =
+                some.iter().map(|&seed| Request::new(&prior.prompt, seed, self.checkpoint.family.spec())).collect();
+            let images = self.pipeline().generate(&requests, &self.device, fit, progress)?;
+            some.iter().zip(images).try_for_each(|(&seed, image)| save_png(&image, &path(seed)))?;
+        }
+        self.device.release_unused()
+    }
+}

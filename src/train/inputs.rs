@@ -1,0 +1,174 @@
+//! Opens what a plan names, and gives all that is wrong with it at once.
+
+use std::path::Path;
+
+use super::state::State;
+use super::{files, pivotal, previews, process_group};
+use crate::adapters::{Encoder, Target, TokenNames, Tokens, check_layout};
+use crate::cache::Cache;
+use crate::config::{Backend, ControlPlan, DatasetPlan, NetworkPlan, Part, Plan, StepPlan, names_layer};
+use crate::data::Dataset;
+use crate::device::Device;
+use crate::error::{Problems, Result};
+use crate::families::{Checkpoint, Family};
+use crate::progress::Progress;
+use crate::replicas::Replicas;
+use crate::sample::Request;
+use crate::weights::{self, CONFIG};
+
+pub struct Inputs {
+    /// With what the state and the model decide.
+    pub plan: Plan,
+    pub device: Device,
+    pub state: Option<State>,
+    pub dataset: Dataset,
+    pub checkpoint: Checkpoint,
+    pub previews: Vec<Request>,
+    pub token_names: TokenNames,
+    pub warnings: Vec<String>,
+}
+
+impl Inputs {
+    pub fn open(plan: Plan, dry: bool, cache: &Cache, replicas: &Replicas, progress: &dyn Progress) -> Result<Self> {
+        let mut problems = Problems::default();
+        let device = open_device(&plan, dry, replicas, &mut problems)?;
+        let state = find_state(&plan, &mut problems);
+        let plan = plan.resuming(state.as_ref().map(State::seed));
+        let (dataset, checkpoint, network) = replicas.rank_zero_first(|| {
+            let dataset = Dataset::check(&plan.data, cache, progress);
+            Ok((dataset, Checkpoint::open(&plan.model, progress), with_start_found(&plan.step.network, progress)))
+        })?;
+        let dataset = problems.keep(dataset);
+        let checkpoint = problems.keep(checkpoint);
+        let plan = match checkpoint.as_ref().zip(problems.keep(network)) {
+            Some((checkpoint, network)) => fit(plan, &network, checkpoint, &mut problems),
+            None => plan,
+        };
+        let previews = checkpoint.as_ref().map(|own| previews::requests(&plan, own.family.spec(), &mut problems));
+        check_output(&plan, &mut problems);
+
+        let (Some(device), Some(mut dataset), Some(checkpoint), Some(mut previews)) =
+            (device, dataset, checkpoint, previews)
+        else {
+            return Err(problems.into_error());
+        };
+        let introduced = pivotal::introduce(&checkpoint, &plan.step, &mut dataset, &mut previews);
+        let token_names = problems.keep(introduced).unwrap_or_default();
+        let warnings = [checkpoint.family.warnings(), &problems.take_warnings(), &dataset.warnings].concat();
+        problems.finish().map(|()| Self { plan, device, state, dataset, checkpoint, previews, token_names, warnings })
+    }
+}
+
+/// A `dry` run may be planned on a machine with no GPU.
+fn open_device(plan: &Plan, dry: bool, replicas: &Replicas, problems: &mut Problems) -> Result<Option<Device>> {
+    let takes_any = plan.devices.backend == Backend::Auto && plan.devices.listed.iter().all(|&index| index == 0);
+    Ok(match process_group::open_device(&plan.devices, replicas)? {
+        Err(error) if dry && takes_any => {
+            problems.warn(format!("{error} This plan is for the CPU."));
+            Some(Device::cpu())
+        }
+        opened => problems.keep(opened),
+    })
+}
+
+fn find_state(plan: &Plan, problems: &mut Problems) -> Option<State> {
+    let state = problems.keep(State::find(plan.resume.as_deref()?, &plan.output))?;
+    if state.is_none() {
+        problems.warn(format!("{} holds no state of this run, so it starts anew.", plan.output.folder.display()));
+    }
+    state
+}
+
+/// A ControlNet to go on from may be on the Hub.
+fn with_start_found(plan: &NetworkPlan, progress: &dyn Progress) -> Result<NetworkPlan> {
+    let start = match &plan.start {
+        Some((path, decides)) if plan.control == Some(ControlPlan::ControlNet) => {
+            Some((weights::find(path, progress)?, *decides))
+        }
+        other => other.clone(),
+    };
+    Ok(plan.starting_from(start))
+}
+
+/// `plan`, with the layers and the layout that this model gives `network`.
+fn fit(plan: Plan, network: &NetworkPlan, checkpoint: &Checkpoint, problems: &mut Problems) -> Plan {
+    let network = checkpoint.fit(network, problems);
+    let usual_layout = checkpoint.family.spec().usual_layout;
+    let usual_layout = Some(usual_layout).filter(|&layout| check_layout(layout, &checkpoint.targets, &network).is_ok());
+    let plan = plan.fitted(network, usual_layout);
+    check_layer_names(&plan.step.network.layer_names, &checkpoint.targets, problems);
+    problems.keep(plan.data.datasets.iter().try_for_each(|dataset| check_sides(dataset, &*checkpoint.family)));
+    problems.keep(checkpoint.control(&plan.step.network, 0));
+    checkpoint.family.review(&plan.step, problems);
+    check_text_cache(&plan.step, checkpoint, problems);
+    problems.keep(check_layout(plan.output.layout, &checkpoint.targets, &plan.step.network));
+    plan
+}
+
+/// The option is about the last text encoder, which is the large one.
+fn check_text_cache(plan: &StepPlan, checkpoint: &Checkpoint, problems: &mut Problems) {
+    let Some(source) = checkpoint.family.text().last().filter(|_| plan.caches_text) else { return };
+    let is_t5 = source.vocabularies.iter().any(|known| known.encoder == Encoder::T5);
+    let fix = match (plan.network.tokens.is_some(), is_t5) {
+        (true, true) => "enable_t5_ti",
+        (true, false) => "train_text_encoder_ti",
+        (false, true) => "train_t5xxl",
+        (false, false) => "set network_train_unet_only",
+    };
+    if checkpoint.trains(source, &plan.network).is_ok_and(|trains| trains) {
+        let message =
+            format!("cache_text_encoder_outputs needs a text encoder that does not train. Remove it, or {fix}.");
+        problems.refuse("cache_text_encoder_outputs", message);
+    }
+}
+
+/// Where the run writes must be a folder, and must not be where the model is.
+fn check_output(plan: &Plan, problems: &mut Problems) {
+    let events = plan.watch.events.as_ref().map(|events| ("logging_dir", &events.folder));
+    let class_images = plan.data.prior.as_ref().map(|prior| ("class_data_dir", &prior.folder));
+    for (option, folder) in [Some(("output_dir", &plan.output.folder)), events, class_images].into_iter().flatten() {
+        if folder.ancestors().any(|folder| folder.is_file()) {
+            problems
+                .refuse(option, format!("{option} ({}) is a file, or inside one. Give a folder.", folder.display()));
+        }
+    }
+    let is_same = |a: &Path, b: &Path| a.canonicalize().is_ok_and(|a| b.canonicalize().is_ok_and(|b| a == b));
+    if plan.output.saves_folders {
+        let folder = &plan.output.folder;
+        let start = plan.step.network.start.as_ref().map(|(path, _)| path);
+        let is_controlnet = |config: serde_json::Value| config["_class_name"] == "ControlNetModel";
+        if folder.join(CONFIG).exists() && !weights::read_json(&folder.join(CONFIG)).is_ok_and(is_controlnet) {
+            problems.add(format!("The ControlNet would replace {}. Change output_dir.", folder.join(CONFIG).display()));
+        }
+        let own = [folder.clone(), files::tensors_file(&plan.output, "")];
+        if let Some(start) = start.filter(|start| own.iter().any(|own| is_same(own, start))) {
+            problems.add(format!("The ControlNet would replace its start, {}. Change output_dir.", start.display()));
+        }
+    }
+    for adapter in ["", files::BEST].map(|ending| files::tensors_file(&plan.output, ending)) {
+        let tokens = plan.step.network.tokens.as_ref().map(|_| Tokens::beside(&adapter));
+        if let Some(adapter) = tokens.into_iter().chain([adapter]).find(|file| is_same(file, &plan.model.path)) {
+            problems.add(format!("The adapter would replace the model, {}. Change output_name.", adapter.display()));
+        }
+    }
+}
+
+fn check_layer_names(names: &[String], targets: &[Target], problems: &mut Problems) {
+    let paths = || {
+        let own = targets.iter().filter(|target| matches!(target.part, Part::Denoiser) && target.layer.is_some());
+        own.map(|target| target.site.path.as_str())
+    };
+    for name in names.iter().filter(|name| !paths().any(|path| names_layer(name, path))) {
+        problems.refuse("lora_layers", format!(
+            "lora_layers holds {name}, which ends the name of no layer that can be adapted. Use names such as to_q, attn2.to_k, to_out.0, ff.net.2 or conv1."
+        ));
+    }
+}
+
+/// Every training size must be a whole number of latents.
+fn check_sides(plan: &DatasetPlan, family: &dyn Family) -> Result<()> {
+    match plan.buckets {
+        Some(buckets) => family.spec().check_sides("bucket_reso_steps", &[buckets.step]),
+        None => family.spec().check_sides("resolution", &[plan.resolution.0, plan.resolution.1]),
+    }
+}

@@ -1,0 +1,79 @@
+//! A run whose config, dataset, model header, device and memory have all been checked.
+
+use std::collections::BTreeSet;
+
+use super::identity::{Identity, Setting};
+use super::memory::Choice;
+use super::previews;
+use super::process_group::ProcessGroup;
+use super::state::State;
+use crate::adapters::TokenNames;
+use crate::cache::Cache;
+use crate::config::Plan;
+use crate::data::{Dataset, Order};
+use crate::device::Device;
+use crate::families::{Checkpoint, Prompt};
+use crate::precision::Policy;
+use crate::sample::Request;
+
+pub struct Run {
+    pub(super) plan: Plan,
+    pub(super) checkpoint: Checkpoint,
+    pub(super) dataset: Dataset,
+    pub(super) cache: Cache,
+    pub(super) token_names: TokenNames,
+    pub(super) order: Order,
+    pub(super) device: Device,
+    pub(super) process_group: ProcessGroup,
+    pub(super) policy: Policy,
+    /// Every caption is encoded before the first step.
+    pub(super) caches_captions: bool,
+    pub(super) memory: Fitted,
+    pub(super) state: Option<State>,
+    pub(super) previews: Vec<Request>,
+    pub(super) model_fingerprint: String,
+    pub(super) warnings: Vec<String>,
+}
+
+/// How each phase fits in memory.
+pub struct Fitted {
+    pub step: Choice,
+    /// Of the VAE, for the dataset and for samples.
+    pub tiles: usize,
+    pub preview_tiles: usize,
+    pub peak_bytes: u64,
+}
+
+impl Run {
+    /// By the run that this one resumes.
+    pub(super) fn steps_done(&self) -> usize {
+        self.state.as_ref().map_or(0, State::step)
+    }
+
+    /// Every caption and prompt that is known before the run.
+    pub(super) fn texts(&self) -> Vec<Prompt> {
+        let captions = self.dataset.all_captions().into_iter().flatten().map(Prompt::Caption);
+        Vec::from_iter(captions.chain(previews::texts(&self.previews)).collect::<BTreeSet<_>>())
+    }
+
+    /// What must be the same in a run that resumes this one.
+    pub(super) fn identity(&self) -> Identity {
+        let Plan { step, data, .. } = &self.plan;
+        let [adapter, parameter_groups] = self.memory.step.fingerprints.clone();
+        Identity::from([
+            (Setting::Model, self.model_fingerprint.clone()),
+            (Setting::Dataset, self.dataset.fingerprint()),
+            (Setting::Adapter, adapter),
+            (Setting::ParameterGroups, parameter_groups),
+            (Setting::NetworkDim, step.network.rank.to_string()),
+            (Setting::DyloraUnit, step.network.dynamic_unit.map_or("none".into(), |unit| unit.to_string())),
+            (Setting::OptimizerType, step.optimizer.kind.to_string()),
+            (Setting::Replicas, data.replicas.to_string()),
+            (Setting::BatchSize, Vec::from_iter(self.dataset.batch_sizes.iter().map(usize::to_string)).join(",")),
+            (Setting::Accumulation, data.batches_per_step.to_string()),
+            (Setting::Quantize, step.quantize.to_string()),
+            (Setting::UseEma, step.optimizer.average_decay.is_some().to_string()),
+            (Setting::Seed, step.seed.to_string()),
+        ])
+    }
+}
