@@ -196,11 +196,17 @@ mod tests {
 
         #[test]
         #[ignore = "needs matrix cores"]
-        fn every_tile_for_products_is_right() {
+        fn the_default_tile_for_products_is_right() {
+            assert!(check(&gpu(), Choice::tile(0), &cases::products()) > 0.9);
+        }
+
+        #[test]
+        #[ignore = "needs matrix cores"]
+        fn the_other_tiles_for_products_are_right() {
             let device = gpu();
             // Some need more shared memory than a software driver has.
-            let fits = |&tile: &usize| tile == 0 || tiles::for_product(inner(&device), DType::F16, tile).is_some();
-            for tile in (0..tiles::PRODUCTS.len()).filter(fits) {
+            let fits = |&tile: &usize| tiles::for_product(inner(&device), DType::F16, tile).is_some();
+            for tile in (1..tiles::PRODUCTS.len()).filter(fits) {
                 assert!(check(&device, Choice::tile(tile), &cases::products()) > 0.9);
             }
         }
