@@ -45,6 +45,8 @@ impl Cache {
     /// The place of the entry `name`, which need not exist yet. It counts as used now.
     pub fn hold(&self, kind: Kind, name: &str) -> Result<PathBuf> {
         let path = self.folder(kind).join(name);
+        #[cfg(unix)]
+        make_private(&self.folder(kind));
         if let Some(lease) = &self.lease {
             lease.add(name).map_err(|cause| Self::unwritable(&self.root, cause))?;
         }
@@ -89,6 +91,13 @@ impl Cache {
             entries::trim(&self.root, self.limit);
         }
     }
+}
+
+/// Latents give the images back. A folder that cannot be made is reported when an entry is written.
+#[cfg(unix)]
+fn make_private(folder: &Path) {
+    use std::os::unix::fs::PermissionsExt;
+    let _ = fs::create_dir_all(folder).and_then(|()| fs::set_permissions(folder, fs::Permissions::from_mode(0o700)));
 }
 
 fn with_advice(error: Error) -> Error {

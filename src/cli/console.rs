@@ -2,20 +2,18 @@
 
 use std::cell::{Cell, RefCell};
 use std::io::{self, IsTerminal, Write};
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use indicatif::{BinaryBytes, HumanDuration, ProgressBar, ProgressStyle};
 use serde::Serialize;
 
+use super::signals;
 use crate::error::Error;
 use crate::events::{Command, Event};
 use crate::progress::Progress;
 
 /// Between two lines of progress in a log file, which cannot show a bar.
 const LOG_INTERVAL: Duration = Duration::from_secs(10);
-
-static WAS_INTERRUPTED: AtomicBool = AtomicBool::new(false);
 
 pub struct Console {
     json: bool,
@@ -106,17 +104,6 @@ impl Console {
     }
 }
 
-/// Until this is called, Ctrl-C ends the program at once.
-fn catch_ctrl_c() {
-    // It fails for each replica after the first, when the handler is there already.
-    let _ = ctrlc::set_handler(|| {
-        if WAS_INTERRUPTED.swap(true, Ordering::Relaxed) {
-            std::process::exit(130);
-        }
-        let _ = writeln!(io::stderr(), "\nFinishing this step, and then saving. Press Ctrl-C again to stop at once.");
-    });
-}
-
 impl Progress for Console {
     fn send(&self, event: Event) {
         match event {
@@ -125,7 +112,7 @@ impl Progress for Console {
             Event::Phase { name, total } => self.start_bar(name, total),
             Event::Advanced(detail) => self.count(detail),
             Event::Detail(detail) => self.show(detail),
-            Event::Started => catch_ctrl_c(),
+            Event::Started => signals::catch_stops(),
             Event::Step { metrics, mean_loss } => {
                 let memory = BinaryBytes(metrics.peak_bytes);
                 self.count(&format!("loss {mean_loss:.4}, {:.2} s/step, {memory}", metrics.seconds));
@@ -136,6 +123,6 @@ impl Progress for Console {
     }
 
     fn command(&self) -> Option<Command> {
-        WAS_INTERRUPTED.load(Ordering::Relaxed).then_some(Command::Stop)
+        signals::should_stop().then_some(Command::Stop)
     }
 }

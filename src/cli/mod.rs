@@ -15,6 +15,7 @@ mod init;
 mod inspect;
 mod manual;
 mod sample;
+mod signals;
 mod train;
 mod watchdog;
 
@@ -64,7 +65,7 @@ fn program() -> Command {
 
 /// Runs the `lorakiln` command. The first of `arguments` is the program's name.
 ///
-/// The code is 0 when it is done, 2 for bad input, 1 for a run that failed, and 130 after Ctrl-C.
+/// The code is 0 when it is done, 2 for bad input, 1 for a run that failed, and 130 for one that was stopped.
 pub fn run(arguments: impl IntoIterator<Item = impl Into<OsString>>) -> ExitCode {
     let matches = match program().try_get_matches_from(flags::normalise(arguments.into_iter().map(Into::into))) {
         Ok(matches) => matches,
@@ -74,6 +75,7 @@ pub fn run(arguments: impl IntoIterator<Item = impl Into<OsString>>) -> ExitCode
         }
     };
 
+    signals::survive_size_limit();
     let console = Console::new(matches.get_flag("json"));
     let chosen = commands()
         .into_iter()

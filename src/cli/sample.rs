@@ -90,6 +90,10 @@ pub fn run(matches: &ArgMatches, console: &Console) -> Result<()> {
     {
         problems.add(format!("--out is {}, but must be the path of a .png file.", out.display()));
     }
+    let control = arguments.control_image.as_ref().and_then(|image| image.canonicalize().ok());
+    if control.is_some() && control == out.canonicalize().ok() {
+        problems.add(format!("--out is {}, which is the control image itself. Give another file.", out.display()));
+    }
     let model = options.model(arguments.model.clone(), &mut problems);
     let usual = options.usual_prompt((0, 0), &mut problems);
     problems.take_warnings().iter().for_each(|warning| console.warn(warning));

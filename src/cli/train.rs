@@ -76,7 +76,8 @@ pub fn describe(plan: &Summary) -> String {
 
 /// What a finished run leaves, and what to do with it.
 pub fn conclude(outcome: &Outcome) -> String {
-    let saved = format!("Saved {} after {} steps, at a loss of {:.4}", outcome.adapter, outcome.steps, outcome.loss);
+    let loss = if outcome.loss.is_finite() { format!(", at a loss of {:.4}", outcome.loss) } else { String::new() };
+    let saved = format!("Saved {} after {} steps{loss}", outcome.adapter, outcome.steps);
     let tokens = outcome.embeddings.as_ref().map(|file| format!("Its new tokens are in {file}"));
     let best = outcome.best.as_ref().map(|best| {
         format!(

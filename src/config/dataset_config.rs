@@ -80,6 +80,19 @@ pub fn levels(table: &Table, origin: &str, run: &Options, reader: &mut Reader) -
     datasets
 }
 
+/// Takes out the keys that have no effect. One of them may be a token, and the resolved config is shared.
+pub fn keep_own_keys(table: &mut Table) {
+    let own = [OF_A_DATASET, OF_A_SUBSET, "general datasets subsets class_tokens is_reg"];
+    table.retain(|key, _| own.iter().flat_map(|names| names.split_whitespace()).any(|name| name == option_name(key)));
+    for (_, value) in table.iter_mut() {
+        match value {
+            Value::Table(section) => keep_own_keys(section),
+            Value::Array(items) => items.iter_mut().filter_map(Value::as_table_mut).for_each(keep_own_keys),
+            _ => {}
+        }
+    }
+}
+
 /// The section, or the list of sections, under `key`.
 fn sections<'a>(table: &'a Table, key: &str, place: &str, problems: &mut Problems) -> Vec<&'a Table> {
     let Some(value) = table.get(key) else { return Vec::new() };

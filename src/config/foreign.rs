@@ -36,7 +36,7 @@ pub const FOREIGN: &[Foreign] = &[
         treatment: Treatment::NoEffect,
         arity: Arity::Switch,
         names: "xformers sdpa mem_eff_attn diffusers_xformers enable_xformers_memory_efficient_attention \
-            cache_latents cache_latents_to_disk \
+            cache_latents cache_latents_to_disk save_state_on_train_end \
             gradient_checkpointing cpu_offload_checkpointing lowram highvram no_half_vae torch_compile \
             persistent_data_loader_workers disable_mmap_load_safetensors skip_cache_check cache_info allow_tf32 \
             sdxl use_safetensors fused_backward_pass ddp_gradient_as_bucket_view ddp_static_graph async_upload \

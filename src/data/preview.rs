@@ -89,8 +89,23 @@ fn prepare_folder(dataset: &Dataset, folder: &Path) -> Result<()> {
     {
         return Err(Error::input(format!("--out would replace your files in {}. Give another folder.", own.display())));
     }
+    if let Some(file) = users_file(folder) {
+        return Err(Error::input(format!(
+            "--out would replace your files: it holds {}, which is not from a preview. Give a new or empty folder.",
+            file.display()
+        )));
+    }
     let made = targets.iter().try_for_each(fs::create_dir_all);
     made.map_err(|cause| Error::input(format!("{} Give another --out.", Error::unwritable(folder, cause))))
+}
+
+/// One that no earlier preview wrote, or that was changed since. A preview writes its sheet last.
+fn users_file(folder: &Path) -> Option<PathBuf> {
+    let modified = |file: &Path| file.metadata().and_then(|own| own.modified()).ok();
+    let previewed = modified(&folder.join(SHEET));
+    let entries = [folder.to_owned(), folder.join(MASKS)].into_iter().flat_map(fs::read_dir).flatten().flatten();
+    let visible = entries.filter(|entry| !entry.file_name().to_string_lossy().starts_with('.'));
+    visible.map(|entry| entry.path()).find(|file| previewed.is_none() || modified(file) > previewed)
 }
 
 /// Images of several folders may share a stem, and some file systems ignore case.

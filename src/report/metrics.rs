@@ -22,6 +22,10 @@ pub fn validation_losses(history: &[Metrics]) -> Vec<(usize, f64)> {
 pub struct MetricsFile {
     path: PathBuf,
     file: File,
+    /// Of its whole lines.
+    length: u64,
+    /// Lines that could not be written yet.
+    waiting: String,
 }
 
 impl MetricsFile {
@@ -41,14 +45,28 @@ impl MetricsFile {
         }
         let length = if history.is_empty() { 0 } else { length };
         let file = File::options().create(true).write(true).truncate(false).open(&path);
-        let file = file.and_then(|mut file| file.set_len(length).and(file.seek(SeekFrom::End(0))).map(|_| file));
-        Ok((Self { file: file.map_err(|cause| Error::unwritable(&path, cause))?, path }, history))
+        let file = file.and_then(|file| file.set_len(length).map(|()| file));
+        let file = file.map_err(|cause| Error::unwritable(&path, cause))?;
+        Ok((Self { path, file, length, waiting: String::new() }, history))
     }
 
-    /// Writes a whole line at once, so that a reader never sees half of one.
+    /// Writes a whole line at once, so that a reader never sees half of one. One that cannot be written is tried again
+    /// with the next, and only the first such failure in a row is an error.
     pub fn append(&mut self, metrics: &Metrics) -> Result<()> {
-        let line = serde_json::to_string(metrics).map_err(std::io::Error::from);
-        line.and_then(|line| self.file.write_all((line + "\n").as_bytes()))
-            .map_err(|cause| Error::unwritable(&self.path, cause))
+        let has_failed = !self.waiting.is_empty();
+        self.waiting += &serde_json::to_string(metrics).map_err(|cause| Error::unwritable(&self.path, cause))?;
+        self.waiting.push('\n');
+        let written =
+            self.file.seek(SeekFrom::Start(self.length)).and_then(|_| self.file.write_all(self.waiting.as_bytes()));
+        let Err(cause) = written else {
+            self.length += self.waiting.len() as u64;
+            self.waiting.clear();
+            return Ok(());
+        };
+        let _ = self.file.set_len(self.length);
+        if has_failed {
+            return Ok(());
+        }
+        Err(Error::Run(format!("{} Training goes on, and tries again.", Error::unwritable(&self.path, cause))))
     }
 }

@@ -18,11 +18,16 @@ use std::time::{Duration, Instant};
 use image::RgbImage;
 use metrics::MetricsFile;
 use samples::Samples;
+pub use samples::find_samples;
 use tensorboard::{Events, now};
 
 use crate::error::{Error, Result};
 use crate::events::{Best, Ending, Event, Metrics};
 use crate::weights::write_atomically;
+
+/// After the run's name, in those of its files.
+pub const PAGE: &str = ".html";
+pub const METRICS: &str = ".metrics.jsonl";
 
 /// After a mere step, the page waits this long, and this many times what its last writing took.
 const LEAST_PAUSE: Duration = Duration::from_secs(5);
@@ -56,7 +61,7 @@ pub struct Prompt {
     pub control: Option<RgbImage>,
 }
 
-/// Once it has started, a failure of the page or of the events never stops the run: `end` returns it.
+/// Once it has started, it goes on after any failure that `hear` returns.
 pub struct Report {
     about: About,
     metrics_file: MetricsFile,
@@ -74,7 +79,7 @@ pub struct Report {
 impl Report {
     /// A resumed run gets its earlier steps and samples back from the disk.
     pub fn start(about: About) -> Result<Self> {
-        let path = about.folder.join(format!("{}.metrics.jsonl", about.name));
+        let path = about.folder.join(format!("{}{METRICS}", about.name));
         let (metrics_file, history) = MetricsFile::open(path, about.steps_done)?;
         let samples = Samples::find(&about);
         let events = about.events.as_ref().map(|folder| {
@@ -90,7 +95,11 @@ impl Report {
     }
 
     pub fn page(&self) -> PathBuf {
-        self.about.folder.join(format!("{}.html", self.about.name))
+        self.about.folder.join(format!("{}{PAGE}", self.about.name))
+    }
+
+    pub fn last_loss(&self) -> Option<f64> {
+        self.history.last().map(|metrics| metrics.loss)
     }
 
     /// Where the sample for the prompt at that place in `About::prompts` belongs.
@@ -111,11 +120,11 @@ impl Report {
     }
 
     fn add_step(&mut self, metrics: &Metrics) -> Result<()> {
-        self.metrics_file.append(metrics)?;
+        let appended = self.metrics_file.append(metrics);
         self.history.push(metrics.clone());
         self.log(|events| events.add_step(now(), metrics));
         self.refresh();
-        Ok(())
+        appended
     }
 
     fn add_sample(&mut self, step: usize, prompt: usize, path: &Path) {

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use image::codecs::jpeg::JpegEncoder;
@@ -127,6 +127,18 @@ impl Samples {
         let thumbnail = self.sampled.contains(&place).then(|| self.shown.entry(place).or_insert_with(read).clone());
         Cell { step: place.0, link: format!("{FOLDER}/{}", words::in_link(&file_name)), thumbnail: thumbnail.flatten() }
     }
+}
+
+/// The step and the path of each sample of the run `name`, whatever its prompts were.
+pub fn find_samples(output_folder: &Path, name: &str) -> Vec<(usize, PathBuf)> {
+    let step_of = |file_name: &str| -> Option<usize> {
+        let numbers = file_name.strip_prefix(name)?.strip_prefix('_')?.strip_suffix(".png")?;
+        let [step, prompt, seed] = Vec::from_iter(numbers.split('_'))[..] else { return None };
+        let is_ours = step.len() >= 6 && prompt.parse::<usize>().is_ok() && seed.parse::<u64>().is_ok();
+        step.parse().ok().filter(|_| is_ours)
+    };
+    let files = fs::read_dir(output_folder.join(FOLDER)).into_iter().flatten().flatten();
+    files.filter_map(|file| Some((step_of(file.file_name().to_str()?)?, file.path()))).collect()
 }
 
 fn thumbnail(image: &RgbImage) -> Option<Thumbnail> {

@@ -1,7 +1,5 @@
 //! Opens what a plan names, and gives all that is wrong with it at once.
 
-use std::path::Path;
-
 use super::state::State;
 use super::{files, pivotal, previews, process_group};
 use crate::adapters::{Encoder, Target, TokenNames, Tokens, check_layout};
@@ -11,7 +9,7 @@ use crate::data::Dataset;
 use crate::device::Device;
 use crate::error::{Problems, Result};
 use crate::families::{Checkpoint, Family};
-use crate::progress::Progress;
+use crate::progress::{Progress, as_argument};
 use crate::replicas::Replicas;
 use crate::sample::Request;
 use crate::weights::{self, CONFIG};
@@ -73,10 +71,19 @@ fn open_device(plan: &Plan, dry: bool, replicas: &Replicas, problems: &mut Probl
 
 fn find_state(plan: &Plan, problems: &mut Problems) -> Option<State> {
     let state = problems.keep(State::find(plan.resume.as_deref()?, &plan.output))?;
-    if state.is_none() {
-        problems.warn(format!("{} holds no state of this run, so it starts anew.", plan.output.folder.display()));
+    if state.is_some() {
+        return state;
     }
-    state
+    let folder = plan.output.folder.display();
+    let adapters = files::endings(&plan.output).into_iter().map(|ending| files::tensors_file(&plan.output, &ending));
+    match adapters.filter(|file| file.is_file()).max_by_key(|file| file.metadata().and_then(|own| own.modified()).ok()) {
+        Some(newest) => problems.refuse("resume", format!(
+            "{folder} holds checkpoints of this run, but no state to resume. Remove resume; to go on from the newest checkpoint, add --network_weights {}",
+            as_argument(newest)
+        )),
+        None => problems.warn(format!("{folder} holds no state of this run, so it starts anew.")),
+    }
+    None
 }
 
 /// A ControlNet to go on from may be on the Hub.
@@ -132,22 +139,16 @@ fn check_output(plan: &Plan, problems: &mut Problems) {
                 .refuse(option, format!("{option} ({}) is a file, or inside one. Give a folder.", folder.display()));
         }
     }
-    let is_same = |a: &Path, b: &Path| a.canonicalize().is_ok_and(|a| b.canonicalize().is_ok_and(|b| a == b));
     if plan.output.saves_folders {
         let folder = &plan.output.folder;
-        let start = plan.step.network.start.as_ref().map(|(path, _)| path);
         let is_controlnet = |config: serde_json::Value| config["_class_name"] == "ControlNetModel";
         if folder.join(CONFIG).exists() && !weights::read_json(&folder.join(CONFIG)).is_ok_and(is_controlnet) {
             problems.add(format!("The ControlNet would replace {}. Change output_dir.", folder.join(CONFIG).display()));
         }
-        let own = [folder.clone(), files::tensors_file(&plan.output, "")];
-        if let Some(start) = start.filter(|start| own.iter().any(|own| is_same(own, start))) {
-            problems.add(format!("The ControlNet would replace its start, {}. Change output_dir.", start.display()));
-        }
     }
     for adapter in ["", files::BEST].map(|ending| files::tensors_file(&plan.output, ending)) {
         let tokens = plan.step.network.tokens.as_ref().map(|_| Tokens::beside(&adapter));
-        if let Some(adapter) = tokens.into_iter().chain([adapter]).find(|file| is_same(file, &plan.model.path)) {
+        if let Some(adapter) = tokens.into_iter().chain([adapter]).find(|file| files::is_same(file, &plan.model.path)) {
             problems.add(format!("The adapter would replace the model, {}. Change output_name.", adapter.display()));
         }
     }

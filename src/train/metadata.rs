@@ -2,13 +2,13 @@
 //!
 //! People publish these files, so nothing here holds a path.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use serde_json::{Map, Value, json};
 
 use super::identity::Identity;
-use super::{Run, format_1};
+use super::{Run, format_1, tag_frequency};
 use crate::config::{ControlPlan, NetworkPlan, Part, Plan, StepPlan};
 use crate::weights::HASH_KEY;
 
@@ -99,7 +99,8 @@ pub fn of_run(run: &Run) -> HashMap<String, String> {
         "ss_max_train_steps": run.order.steps,
         "ss_training_started_at": now(),
     });
-    [settings, own, tuning, course, of_dataset(run), json!(users_own)].into_iter().flat_map(as_strings).collect()
+    let tags = tag_frequency::describe(&run.dataset, output.full_metadata);
+    [settings, own, tuning, course, tags, of_buckets(run), json!(users_own)].into_iter().flat_map(as_strings).collect()
 }
 
 fn of_factors(network: &NetworkPlan) -> Value {
@@ -110,21 +111,9 @@ fn of_factors(network: &NetworkPlan) -> Value {
     })
 }
 
-fn of_dataset(run: &Run) -> Value {
-    let mut tags = Map::new();
-    let mut folders = Map::new();
-    let trained: Vec<_> = run.dataset.images.iter().filter(|image| image.repeats > 0).collect();
-    for images in trained.chunk_by(|a, b| a.folder == b.folder) {
-        let mut counts = BTreeMap::<_, usize>::new();
-        for tag in images.iter().flat_map(|image| image.caption.split(',')).map(str::trim).filter(|tag| !tag.is_empty())
-        {
-            *counts.entry(tag.to_lowercase()).or_default() += 1;
-        }
-        tags.insert(images[0].folder.clone(), json!(counts));
-        folders.insert(images[0].folder.clone(), json!({"n_repeats": images[0].repeats, "img_count": images.len()}));
-    }
+fn of_buckets(run: &Run) -> Value {
     let buckets = run.dataset.buckets().into_iter().enumerate().map(|(index, (size, images))| {
         (index.to_string(), json!({"resolution": [size.width, size.height], "count": images.len()}))
     });
-    json!({"ss_tag_frequency": tags, "ss_dataset_dirs": folders, "ss_bucket_info": {"buckets": buckets.collect::<Map<_, _>>()}})
+    json!({"ss_bucket_info": {"buckets": buckets.collect::<Map<_, _>>()}})
 }

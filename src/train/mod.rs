@@ -3,11 +3,13 @@
 mod bench;
 mod checks;
 mod class_images;
+mod earlier;
 mod files;
 mod format_1;
 mod identity;
 mod inputs;
 mod launch;
+mod lock;
 mod memory;
 mod metadata;
 mod outcome;
@@ -21,6 +23,7 @@ mod saver;
 mod state;
 mod suggest;
 mod summary;
+mod tag_frequency;
 #[cfg(test)]
 mod tests;
 mod trainer;
@@ -28,6 +31,7 @@ mod validation;
 mod watcher;
 
 pub use bench::{Bench, Timing, compare_step};
+use lock::Lock;
 pub use outcome::Outcome;
 pub use process_group::open_device;
 pub use run::Run;
@@ -49,13 +53,17 @@ use crate::progress::{Commands, Progress};
 impl Run {
     /// Only rank 0 has an outcome.
     pub fn train(mut self, progress: &dyn Progress) -> Result<Option<Outcome>> {
-        if self.is_rank_zero() {
-            saver::write_config(&self.plan, progress)?;
-        }
+        let _locks = self.is_rank_zero().then(|| Lock::take_all(&self.plan.output)).transpose()?;
         self.generate_class_images(progress)?;
         let latents = self.encode_images(progress)?;
         let mut trainer = self.load(progress)?;
         self.cache.trim();
+        // Only now, so that a run which fails to load leaves the folder as it was.
+        if self.is_rank_zero() {
+            let start = self.plan.step.network.start.as_ref().map(|(path, _)| path.as_path());
+            earlier::set_aside(&self.plan.output, self.state.as_ref(), start, progress)?;
+            saver::write_config(&self.plan, progress)?;
+        }
 
         let commands = Commands::default();
         let mut watcher =
@@ -122,6 +130,8 @@ impl Run {
                 break;
             }
         }
-        self.process_group.check_in_sync(&trainer.network.parameters, "at the end")
+        let in_sync = self.process_group.check_in_sync(&trainer.network.parameters, "at the end");
+        trainer.is_sound &= in_sync.is_ok();
+        in_sync
     }
 }

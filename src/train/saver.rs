@@ -5,10 +5,10 @@ use std::fs;
 use std::path::PathBuf;
 use std::time::Instant;
 
-use super::files::{BEST, epoch_ending, step_ending, tensors_file};
+use super::files::{self, BEST, epoch_ending, step_ending, tensors_file};
 use super::{Run, Trainer, metadata, state};
 use crate::adapters::Tokens;
-use crate::config::{FORMAT_KEY, OutputPlan, Plan, Series};
+use crate::config::{OutputPlan, Plan, Series};
 use crate::data::StepBatches;
 use crate::error::{Error, Result};
 use crate::events::{Best, Event};
@@ -22,8 +22,6 @@ pub struct Saver<'a> {
     last_adapter: Option<PathBuf>,
     last_state: Option<PathBuf>,
     timer: Instant,
-    /// Whether NAME-state is only the timer's, and goes when the run ends.
-    has_timed_state: bool,
 }
 
 /// Removes our files, and their folder if that was all of it.
@@ -35,20 +33,13 @@ fn remove(output: &OutputPlan, ending: &str) {
     }
 }
 
-/// Writes the resolved config, which also shows that the folder can be written.
 pub fn write_config(plan: &Plan, progress: &dyn Progress) -> Result<()> {
-    let mut config = plan.output.file(".toml");
-    let adapter = tensors_file(&plan.output, "");
-    if fs::read(&config).is_ok_and(|text| !text.starts_with(FORMAT_KEY.as_bytes())) {
-        let yours = std::mem::replace(&mut config, plan.output.file(".resolved.toml"));
-        progress.note(&format!("{} is yours, so the resolved config is {}", yours.display(), config.display()));
+    let config = files::resolved_config(&plan.output);
+    let usual = plan.output.file(".toml");
+    if config != usual {
+        progress.note(&format!("{} is yours, so the resolved config is {}", usual.display(), config.display()));
     }
     write_atomically(&config, plan.resolved().as_bytes())
-        .map_err(|error| Error::input(format!("{error} Check output_dir and output_name.")))?;
-    if adapter.exists() {
-        progress.warn(&format!("{} exists, and will be replaced when this run ends.", adapter.display()));
-    }
-    Ok(())
 }
 
 impl<'a> Saver<'a> {
@@ -60,7 +51,6 @@ impl<'a> Saver<'a> {
             last_adapter: None,
             last_state: run.state.as_ref().map(|state| state.folder.clone()),
             timer: Instant::now(),
-            has_timed_state: false,
         }
     }
 
@@ -90,7 +80,6 @@ impl<'a> Saver<'a> {
         if self.timer.elapsed() >= self.output.state_interval && !is_last {
             let path = self.save_state("", trainer, step.number)?;
             progress.send(Event::Saved { step: step.number, path: &path });
-            self.has_timed_state = true;
         }
         Ok(())
     }
@@ -116,7 +105,7 @@ impl<'a> Saver<'a> {
         if self.output.state_with_each_save {
             self.save_state(&ending(count), trainer, step.number)?;
             if let Some(old) = expired(series.states_kept) {
-                state::remove(&self.output.file(&format!("{old}-state")));
+                state::remove(&files::state_folder(self.output, &old));
             }
         }
         Ok(())
@@ -142,7 +131,7 @@ impl<'a> Saver<'a> {
         Some(Best { step, loss, file: self.output.adapter(BEST) })
     }
 
-    /// Saves after Ctrl-C, and says how to go on.
+    /// Saves a run that was stopped, and says how to go on.
     pub fn interrupt(&mut self, step: usize, trainer: &mut Trainer) -> Result<Error> {
         let state = self.save_state("", trainer, step)?;
         let adapter = self.save_adapter(&step_ending(step), trainer, step)?;
@@ -156,11 +145,8 @@ impl<'a> Saver<'a> {
     pub fn finish(&mut self, trainer: &mut Trainer) -> Result<PathBuf> {
         let steps = self.run.order.steps.max(self.run.steps_done());
         let adapter = self.save_adapter("", trainer, steps)?;
-        if self.output.state_at_end {
-            self.save_state("", trainer, steps)?;
-        } else if self.has_timed_state {
-            state::remove(&self.output.file("-state"));
-        }
+        // With it, the run can be extended.
+        self.save_state("", trainer, steps)?;
         Ok(adapter)
     }
 
@@ -192,7 +178,7 @@ impl<'a> Saver<'a> {
     }
 
     pub fn save_state(&mut self, ending: &str, trainer: &mut Trainer, step: usize) -> Result<PathBuf> {
-        let folder = self.output.file(&format!("{ending}-state"));
+        let folder = files::state_folder(self.output, ending);
         state::save(&folder, trainer, step, &self.run.identity())?;
         self.timer = Instant::now();
         Ok(self.last_state.insert(folder).clone())

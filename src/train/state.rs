@@ -14,7 +14,7 @@ use crate::precision::LossScale;
 use crate::weights::{Export, Weights};
 
 const FORMAT: u32 = 2;
-const FILE: &str = "state.safetensors";
+pub const FILE: &str = "state.safetensors";
 pub const KEY: &str = "lorakiln.state";
 
 #[derive(Serialize, Deserialize)]
@@ -85,18 +85,18 @@ impl State {
     /// The state that `resume` names. `latest` gives none if the run has none yet.
     pub fn find(resume: &Path, output: &OutputPlan) -> Result<Option<Self>> {
         if resume == Path::new("latest") {
-            let entries = std::fs::read_dir(&output.folder).into_iter().flatten().flatten().map(|entry| entry.path());
-            let own = entries.filter(|folder| files::names_state(output, folder) && folder.join(FILE).is_file());
+            let folders = files::endings(output).into_iter().map(|ending| files::state_folder(output, &ending));
+            let own = folders.filter(|folder| folder.join(FILE).is_file());
             let states = own.map(|folder| Self::open(&folder)).collect::<Result<Vec<_>>>()?;
             return Ok(states.into_iter().max_by_key(Self::step));
         }
         // diffusers' name for the state of a step.
         let step = resume.file_name().and_then(|name| name.to_str()?.strip_prefix("checkpoint-")?.parse().ok());
-        let ours = step.filter(|_| !resume.exists()).map(|step| output.file(&(files::step_ending(step) + "-state")));
+        let ours = step.filter(|_| !resume.exists()).map(|step| files::state_folder(output, &files::step_ending(step)));
         Self::open(ours.as_deref().unwrap_or(resume)).map(Some)
     }
 
-    fn open(folder: &Path) -> Result<Self> {
+    pub fn open(folder: &Path) -> Result<Self> {
         if !folder.join(FILE).is_file() {
             return Err(Error::input(format!(
                 "resume is {}, which is no state of lorakiln's. Give a NAME-state folder; to go on from an adapter or from another trainer's run, use network_weights.",

@@ -32,6 +32,8 @@ pub struct Trainer {
     pub length: usize,
     /// The seconds in which the last gradients were summed.
     pub summing_seconds: f64,
+    /// Its values are those after a whole step, and have not diverged. A state of them can be resumed.
+    pub is_sound: bool,
 }
 
 impl Trainer {
@@ -60,6 +62,7 @@ impl Trainer {
             process_group: ProcessGroup::alone(),
             length: usize::MAX,
             summing_seconds: 0.0,
+            is_sound: true,
         })
     }
 
@@ -77,14 +80,15 @@ impl Trainer {
         }
         let chunks: Vec<_> = self.network.parameters.chunks().iter().map(|chunk| chunk.values()).collect();
         let own = self.device.read(&chunks)?;
-        for (index, chunk) in chunks.iter().enumerate() {
+        let replaced: Result<()> = chunks.iter().enumerate().try_for_each(|(index, chunk)| {
             let mut values = averages.as_ref().map_or_else(|| Ok(own[index].clone()), |all| all[index].to_vec())?;
             dtype.round(&mut values);
             chunk.overwrite(|| values);
-        }
-        let seen = look();
+            Ok(())
+        });
+        let seen = replaced.map(|()| look());
         chunks.iter().zip(own).for_each(|(chunk, values)| chunk.overwrite(|| values));
-        Ok(seen)
+        seen
     }
 
     /// The loss of `batch` without dropout, and without a gradient.
@@ -115,6 +119,7 @@ impl Trainer {
             progress.warn("A short fp16 sum overflowed. From here on all sums are fp32, which is slower.");
             (loss, grad_norm) = self.gradients(batches, rank)?;
         }
+        self.is_sound = false;
         if !loss.is_finite() {
             return Err(Error::Run(format!(
                 "The loss is not finite at step {number}. Lower learning_rate, or try mixed_precision = \"no\"."
@@ -128,6 +133,7 @@ impl Trainer {
             self.network.constrain(self.optimizer.share_done)?;
             self.optimizer.update_average();
         }
+        self.is_sound = true;
         Ok(Metrics {
             step: number,
             loss,

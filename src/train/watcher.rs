@@ -35,22 +35,30 @@ impl<'a> Watcher<'a> {
         let mut watcher =
             Self { run, latents, commands, progress, saver, report, outcome, steps_done: run.steps_done() };
         if let Some(best) = watcher.saver.earlier_best() {
-            watcher.name_best(&best)?;
+            watcher.name_best(&best);
         }
         Ok(watcher)
     }
 
-    /// Sends `event` to the report, and to whoever started the run.
-    fn send(&mut self, event: Event) -> Result<()> {
+    /// Sends `event` to the report, and to whoever started the run. A report that fails is only a warning.
+    fn send(&mut self, event: Event) {
         let heard = self.report.hear(event);
         self.progress.send(event);
-        heard
+        if let Err(failure) = heard {
+            self.progress.warn(&failure.to_string());
+        }
     }
 
     pub fn before_training(&mut self, trainer: &Trainer) -> Result<()> {
         let run = self.run;
         let done = self.run.steps_done();
         self.progress.begin("Training", Some(run.order.steps.saturating_sub(done)));
+        if done >= run.order.steps {
+            self.outcome.loss = self.report.last_loss().unwrap_or(f64::NAN);
+            self.progress.note(&format!(
+                "Nothing is left to train: the state is after step {done}. To train longer, raise max_train_steps or max_train_epochs."
+            ));
+        }
         if run.plan.watch.samples_at_first && done == 0 { self.generate(0, trainer) } else { Ok(()) }
     }
 
@@ -66,7 +74,7 @@ impl<'a> Watcher<'a> {
         let Outcome { loss, skipped_steps, .. } = &mut self.outcome;
         *loss += (metrics.loss - *loss) / (step.number - run.steps_done()).min(20) as f64;
         *skipped_steps += usize::from(metrics.skipped);
-        self.send(Event::Step { metrics: &metrics, mean_loss: self.outcome.loss })?;
+        self.send(Event::Step { metrics: &metrics, mean_loss: self.outcome.loss });
 
         self.commands.receive(self.progress);
         self.saver.after_step(step, trainer, self.progress)?;
@@ -93,15 +101,19 @@ impl<'a> Watcher<'a> {
             Err(error) if trainer.process_group.replicas.has_lost_one() => {
                 self.saver.save_state("", trainer, self.steps_done).and(Err(error))
             }
+            Err(error) if trainer.is_sound && self.steps_done > self.run.steps_done() => {
+                // If this fails too, the message names the last state that was saved.
+                let _ = self.saver.save_state("", trainer, self.steps_done);
+                Err(error)
+            }
             other => other,
         };
         let result = result.map_err(|error| self.saver.with_last_good_files(error));
-        let written = self.send(Event::Ended(&match &result {
+        self.send(Event::Ended(&match &result {
             Ok(()) => Ending::Finished,
             Err(Error::Interrupted(_)) => Ending::Interrupted,
             Err(error) => Ending::Failed(error.to_string()),
         }));
-        written.unwrap_or_else(|error| self.progress.warn(&error.to_string()));
         let report = Some(self.report.page()).filter(|page| page.is_file()).map(|page| page.display().to_string());
         result.map(|()| Outcome { report, ..self.outcome })
     }
@@ -112,9 +124,9 @@ impl<'a> Watcher<'a> {
         Ok(())
     }
 
-    fn name_best(&mut self, best: &Best) -> Result<()> {
+    fn name_best(&mut self, best: &Best) {
         self.outcome.best = Some(best.into());
-        self.send(Event::Best(best))
+        self.send(Event::Best(best));
     }
 
     fn validate(&mut self, step: usize, trainer: &Trainer) -> Result<Option<Validation>> {
@@ -124,12 +136,12 @@ impl<'a> Watcher<'a> {
         let validation = trainer.as_saved(run.plan.output.precision.into(), validate)??;
         let loss = validation.loss;
         if !loss.is_finite() {
-            self.send(Event::Warning(&format!("The validation loss at step {step} is not finite, and is left out.")))?;
+            self.send(Event::Warning(&format!("The validation loss at step {step} is not finite, and is left out.")));
             return Ok(None);
         }
         if self.outcome.best.as_ref().is_none_or(|best| loss < best.validation_loss) {
             let best = self.saver.save_best(trainer, step, loss)?;
-            self.name_best(&best)?;
+            self.name_best(&best);
         }
         Ok(Some(validation))
     }
@@ -156,14 +168,13 @@ impl<'a> Watcher<'a> {
                 if let Err(error) = generated.and_then(|image| save_png(&image, &path)) {
                     self.send(Event::Warning(&format!(
                         "Sample {prompt} of step {step} failed, and training goes on: {error}"
-                    )))?;
+                    )));
                     continue;
                 }
                 self.outcome.samples.push(path.display().to_string());
-                self.send(Event::Sample { step, prompt, path: &path })?;
+                self.send(Event::Sample { step, prompt, path: &path });
             }
-            Ok(())
-        })?
+        })
     }
 }
 

@@ -187,5 +187,5 @@ fn a_cache_that_cannot_be_written_is_done_without() {
     let mut command = studio.command("train run.toml");
     Ran::of(command.env("LORAKILN_CACHE_DIR", studio.path("run.toml/cache"))).exits(0, &["Nothing is cached"]);
     assert!(adapter(&studio).tensors == usual.tensors);
-    assert!(studio.files("out").iter().all(|name| name.starts_with("last.")), "a temporary file was left");
+    assert!(studio.files("out").iter().all(|name| !name.starts_with('.')), "a temporary file was left");
 }

@@ -212,7 +212,6 @@ fn what_cannot_train_is_refused_before_the_model_loads() {
         (from("pooling"), &["global_pool_conditions = true"]),
         (from("cut"), &["no tensor controlnet_mid_block.bias"]),
         (from("gone"), &["gone does not exist"]),
-        (from("control/sdxl --output_dir control/sdxl"), &["would replace its start"]),
     ] {
         studio.run(&format!("train run.toml {flags}")).refuses(parts);
     }

@@ -96,7 +96,7 @@ fn augmented_runs_differ_and_repeat() {
     let from_the_cache = train(&all.join(" "));
     fs::remove_dir_all(studio.path("cache")).unwrap();
     assert!(train(&all.join(" ")) == from_the_cache);
-    assert!(studio.files("out").iter().all(|name| name.starts_with("last.")), "a temporary file was left");
+    assert!(studio.files("out").iter().all(|name| !name.starts_with('.')), "a temporary file was left");
 }
 
 #[test]

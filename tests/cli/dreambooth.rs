@@ -121,6 +121,8 @@ fn checkpoints_are_limited_and_the_latest_resumes() {
     let kept = [4, 6].map(|step| ["-state", ".safetensors"].map(|ending| format!("last-step0000000{step}{ending}")));
     assert_eq!(saves, kept.concat());
 
+    // As if it had been killed in its last step.
+    fs::remove_dir_all(studio.path("out/last-state")).unwrap();
     train(&studio, "--output_name last-other --checkpointing_steps 8 --max_train_steps 8 --seed 2");
     studio.run(&format!("{SUBJECT} {flags} --max_train_steps 9")).exits(0, &["resuming after step 6"]);
     assert!(Tensors::read(&studio.path("out/last.safetensors")).tensors == whole.tensors);

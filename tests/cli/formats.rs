@@ -62,9 +62,9 @@ fn flow_states_of_format_1_go_on_to_the_first_releases_adapter() {
 #[test]
 fn the_best_checkpoint_of_format_1_is_kept_until_a_better_one() {
     for (name, model) in FLOW_RUNS {
-        let studio = stored(model);
-        let best = studio.path(&format!("{name}-best.safetensors"));
         for (loss, is_kept) in [("0.1", true), ("100", false)] {
+            let studio = stored(model);
+            let best = studio.path(&format!("{name}-best.safetensors"));
             Tensors::edit(&best, |file| drop(file.metadata.insert("lorakiln.validation_loss".into(), loss.into())));
             let before = fs::read(&best).unwrap();
             resume(&studio, name, "").ok();

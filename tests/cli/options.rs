@@ -94,14 +94,13 @@ const EFFECTS: &[(&str, &str, &str)] = &[
     ("save_last_n_steps", STEPS, "1"),
     ("save_last_n_epochs_state", EPOCHS, "1"),
     ("save_last_n_steps_state", STEPS, "1"),
-    ("save_state", "", "true"),
+    ("save_state", "--save_every_n_steps 1", "true"),
     ("checkpointing_steps", "", "1"),
     ("checkpoints_total_limit", STEPS, "1"),
     ("validation_split", "", "0.25"),
     ("validation_seed", "--validation_split 0.5", "2"),
     ("log_with", "", "tensorboard"),
     ("logging_dir", "", "out/events"),
-    ("save_state_on_train_end", "", "true"),
     ("training_comment", "", "text"),
     ("metadata_title", "", "text"),
     ("metadata_author", "", "text"),
@@ -110,6 +109,7 @@ const EFFECTS: &[(&str, &str, &str)] = &[
     ("metadata_tags", "", "text"),
     ("metadata_trigger_phrase", "", "text"),
     ("metadata_usage_hint", "", "text"),
+    ("full_metadata", "", "true"),
     ("no_metadata", "", "true"),
 ];
 

@@ -105,7 +105,7 @@ fn a_lora_trains_the_same_from_parquet_and_from_its_resolved_config() {
     let studio = poses();
     let flags = "--caption_column choices --cache_text_encoder_outputs --max_train_steps 3";
     let adapter = studio.train(&format!("{PARQUET} {flags}"));
-    assert_eq!(adapter.metadata["ss_dataset_dirs"], r#"{"parquet":{"n_repeats":1,"img_count":6}}"#);
+    assert_eq!(adapter.metadata["ss_dataset_dirs"], r#"{"1_subset1":{"n_repeats":1,"img_count":6}}"#);
     Ran::of(studio.command("train ../out/last.toml --output_name again").current_dir(studio.path("img"))).ok();
     assert!(Tensors::read(&studio.path("out/again.safetensors")).tensors == adapter.tensors);
     assert!(studio.train(&format!("{FOLDER} {flags}")).tensors == adapter.tensors);

@@ -166,8 +166,8 @@ on_each_backend! {
         for model in [String::new(), format!("{FLUX} --enable_t5_ti")] {
             let flags = format!("{model} {busy} --backend {backend} --max_train_steps 4");
             let straight = values(tune(&studio, &format!("{flags} --checkpointing_steps 1")));
-            // Before the tokens stop, and after.
-            for step in [1, 3] {
+            // After the tokens stop, and before.
+            for step in [3, 1] {
                 assert!(values(tune(&studio, &format!("{flags} --resume out/last-step{step:08}-state"))) == straight);
             }
         }

@@ -29,6 +29,11 @@ pub fn start(studio: &Studio, flags: &str, steps: usize) -> Child {
     run
 }
 
+#[cfg(unix)]
+pub fn send(run: &Child, signal: &str) {
+    assert!(std::process::Command::new("kill").args(["-s", signal, &run.id().to_string()]).status().unwrap().success());
+}
+
 on_each_backend! {
     fn a_run_resumed_twice_is_the_straight_run(backend) {
         let studio = Studio::new();
@@ -122,18 +127,21 @@ fn only_the_last_saves_are_kept() {
 
 #[cfg(unix)]
 #[test]
-fn ctrl_c_finishes_the_step_saves_and_exits_130() {
-    let studio = Studio::new();
-    let run = start(&studio, "--max_train_steps 100000", 2);
-    assert!(std::process::Command::new("kill").args(["-INT", &run.id().to_string()]).status().unwrap().success());
-    let output = run.wait_with_output().unwrap();
-    assert_eq!(output.status.code(), Some(130));
-    assert!(String::from_utf8_lossy(&output.stderr).contains("--resume out/last-state"));
+fn a_signal_finishes_the_step_saves_and_exits_130() {
+    // A closing terminal sends two.
+    for signals in [&["INT"][..], &["TERM"], &["HUP", "HUP"]] {
+        let studio = Studio::new();
+        let run = start(&studio, "--max_train_steps 100000", 2);
+        signals.iter().for_each(|signal| send(&run, signal));
+        let output = run.wait_with_output().unwrap();
+        assert_eq!(output.status.code(), Some(130), "{signals:?}");
+        assert!(String::from_utf8_lossy(&output.stderr).contains("--resume out/last-state"));
 
-    let done = studio.metric(METRICS, "step").len();
-    assert!(studio.path(&format!("out/last-step{done:08}.safetensors")).exists());
-    let longer = format!("--max_train_steps {}", done + 2);
-    assert!(studio.train(&format!("{longer} --resume out/last-state")).tensors == studio.train(&longer).tensors);
+        let done = studio.metric(METRICS, "step").len();
+        assert!(studio.path(&format!("out/last-step{done:08}.safetensors")).exists());
+        let longer = format!("--max_train_steps {}", done + 2);
+        assert!(studio.train(&format!("{longer} --resume out/last-state")).tensors == studio.train(&longer).tensors);
+    }
 }
 
 /// Windows replaces no file that is mapped.
@@ -198,22 +206,15 @@ fn a_full_disk_leaves_the_last_good_files() {
     for flags in ["", "--save_state_every_minutes 0"] {
         let program = env!("CARGO_BIN_EXE_lorakiln");
         let line = format!(
-            "trap '' XFSZ; ulimit -f 64; exec '{program}' train run.toml --resume out/last-state --max_train_steps 4 {flags}"
+            "ulimit -f 64; exec '{program}' train run.toml --resume out/last-state --max_train_steps 4 {flags}"
         );
         let mut limited = std::process::Command::new("sh");
         limited.args(["-c", &line]).current_dir(studio.path("")).env("LORAKILN_CACHE_DIR", studio.path("cache"));
         Ran::of(&mut limited).exits(1, &["cannot be written", "--resume out/last-state"]);
-        assert!(Tensors::read(&studio.path("out/last.safetensors")).tensors == good.tensors);
+        assert!(Tensors::read(&studio.path("out/earlier/001/last.safetensors")).tensors == good.tensors);
         assert_eq!(studio.dry_run("--resume out/last-state")["steps_done"], 2);
         assert!(
             studio.files("out").iter().chain(&studio.files("out/last-state")).all(|name| !name.ends_with(".partial"))
         );
     }
-}
-
-#[test]
-fn the_timers_state_goes_when_the_run_ends() {
-    let studio = Studio::new();
-    studio.train("--save_state_every_minutes 0");
-    assert!(!studio.path("out/last-state").exists());
 }

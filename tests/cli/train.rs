@@ -103,6 +103,8 @@ fn the_adapter_has_kohyas_names_and_metadata() {
         assert_eq!(metadata[key], value);
     }
     let tags: Value = serde_json::from_str(&metadata["ss_tag_frequency"]).unwrap();
+    assert_eq!(tags, serde_json::json!({"2_subset1": {"a cat": 4}}));
+    let tags: Value = serde_json::from_str(&studio.train("--full_metadata").metadata["ss_tag_frequency"]).unwrap();
     assert_eq!([&tags["2_cat"]["a cat"], &tags["2_cat"]["\"quoted\" <b>é</b>"]], [4, 1]);
     let bytes = fs::read(studio.path("out/my cat.safetensors")).unwrap();
     let data = &bytes[8 + u64::from_le_bytes(bytes[..8].try_into().unwrap()) as usize..];

@@ -21,6 +21,8 @@ options! {
         metadata_trigger_phrase: Option<String> = None;
         /// How to use it.
         metadata_usage_hint: Option<String> = None;
+        /// Record every caption and the names of the dataset's folders, as kohya does. Whoever gets the adapter can read them.
+        full_metadata: bool = false;
         /// Leave out the dataset, the settings and the above; keep only what loaders need.
         no_metadata: bool = false;
     }

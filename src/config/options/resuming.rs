@@ -16,9 +16,7 @@ options! {
         checkpointing_steps: Option<Count> = None;
         /// Keep only this many of the saves by step, and of their states.
         checkpoints_total_limit: Option<Count> = None;
-        /// Write NAME-state when the run ends.
-        save_state_on_train_end: bool = false;
-        /// Write NAME-state this often, against a crash. A run that ends removes it.
+        /// Write NAME-state this often, against a crash. It is also written when the run ends.
         save_state_every_minutes: f64 = 10.0;
         /// As `save_last_n_epochs`, for states.
         save_last_n_epochs_state: Option<Count> = None;

@@ -127,7 +127,7 @@ impl Options {
         let datasets = match self.data.dataset_config.as_ref().map(|config| problems.keep(config.load())) {
             None => vec![self.dataset(self.own_subsets(problems), problems)],
             Some(None) => Vec::new(),
-            Some(Some((table, origin))) => {
+            Some(Some((mut table, origin))) => {
                 let mut reader = Reader::new(problems);
                 let levels = dataset_config::levels(&table, &origin, self, &mut reader);
                 warnings.extend(reader.warnings(&format!("These keys of {origin}")));
@@ -143,6 +143,7 @@ impl Options {
                 if self.data.instance_prompt.is_some() || self.data.with_prior_preservation {
                     problems.refuse("instance_prompt", format!("instance_prompt and with_prior_preservation do not apply to {origin}. Remove them, and use class_tokens and is_reg there."));
                 }
+                dataset_config::keep_own_keys(&mut table);
                 self.data.dataset_config = Some(DatasetConfig::Inline(table));
                 let dataset = |(dataset, subsets): (Level, Vec<Level>)| {
                     dataset.options.dataset(listed_subsets(subsets, problems, warnings), problems)

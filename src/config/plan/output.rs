@@ -30,10 +30,11 @@ pub struct OutputPlan {
     /// Saves in the whole run; it beats `by_epochs.every`.
     pub saves_in_run: Option<usize>,
     pub state_with_each_save: bool,
-    pub state_at_end: bool,
     pub state_interval: Duration,
     /// What the user adds to the adapter's header; `None` leaves the header without the run's story.
     pub metadata: Option<BTreeMap<&'static str, String>>,
+    /// The header may hold whole captions, and the names of their folders.
+    pub full_metadata: bool,
 }
 
 impl OutputPlan {
@@ -75,6 +76,9 @@ impl Options {
                 "checkpointing_steps and save_every_n_steps differ. Remove one of them.",
             );
         }
+        if self.metadata.full_metadata && self.metadata.no_metadata {
+            problems.refuse("full_metadata", "full_metadata does not go with no_metadata. Remove one of them.");
+        }
         let given = [
             ("ss_training_comment", &self.metadata.training_comment),
             ("modelspec.title", &self.metadata.metadata_title),
@@ -107,10 +111,10 @@ impl Options {
             ),
             saves_in_run: count(self.output.save_n_epoch_ratio),
             state_with_each_save: self.resuming.save_state || self.resuming.checkpointing_steps.is_some(),
-            state_at_end: self.resuming.save_state || self.resuming.save_state_on_train_end,
             state_interval: Duration::from_secs_f64(self.resuming.save_state_every_minutes.min(1e9) * 60.0),
             metadata: (!self.metadata.no_metadata)
                 .then(|| given.into_iter().filter_map(|(key, text)| Some((key, text.clone()?))).collect()),
+            full_metadata: self.metadata.full_metadata,
         }
     }
 }

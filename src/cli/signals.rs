@@ -1,0 +1,52 @@
+//! Ctrl-C, and the system's requests to end.
+
+use std::io::{self, Write};
+use std::sync::atomic::{AtomicBool, Ordering};
+
+static SHOULD_STOP: AtomicBool = AtomicBool::new(false);
+
+pub fn should_stop() -> bool {
+    SHOULD_STOP.load(Ordering::Relaxed)
+}
+
+/// Until this is called, each of them ends the program at once.
+pub fn catch_stops() {
+    // It fails for each replica after the first, when the handler is there already.
+    let _ = ctrlc::set_handler(|| {
+        if SHOULD_STOP.swap(true, Ordering::Relaxed) {
+            std::process::exit(130);
+        }
+        let _ = writeln!(io::stderr(), "\nFinishing this step, and then saving. Press Ctrl-C again to stop at once.");
+    });
+    #[cfg(unix)]
+    catch_termination();
+}
+
+/// `ctrlc` cannot tell these from Ctrl-C, and a closing terminal sends two, of which the second must not end the save.
+#[cfg(unix)]
+fn catch_termination() {
+    extern "C" fn stop(_: libc::c_int) {
+        SHOULD_STOP.store(true, Ordering::Relaxed);
+    }
+    static ONCE: std::sync::Once = std::sync::Once::new();
+    ONCE.call_once(|| {
+        for signal in [libc::SIGTERM, libc::SIGHUP] {
+            // SAFETY: the handler only stores to an atomic, which a signal handler may do.
+            unsafe {
+                // `nohup` has the signal ignored, and so it stays.
+                if libc::signal(signal, stop as *const () as libc::sighandler_t) == libc::SIG_IGN {
+                    libc::signal(signal, libc::SIG_IGN);
+                }
+            }
+        }
+    });
+}
+
+/// A write past `ulimit -f` then fails as on a full disk, and does not kill the program.
+pub fn survive_size_limit() {
+    #[cfg(unix)]
+    // SAFETY: ignoring a signal installs no code.
+    unsafe {
+        libc::signal(libc::SIGXFSZ, libc::SIG_IGN);
+    }
+}
