@@ -71,6 +71,21 @@ impl Error {
         Self::Input(vec![problem.into()])
     }
 
+    /// With `name` wherever it names `path`, which is a temporary copy that the user does not know of.
+    pub fn renaming(mut self, path: &Path, name: &str) -> Self {
+        let rename = |text: &mut String| *text = text.replace(&*path.to_string_lossy(), name);
+        match &mut self {
+            Self::Input(problems) => {
+                for Problem { message, place, .. } in problems {
+                    rename(message);
+                    place.iter_mut().filter_map(|place| place.file.as_mut()).for_each(rename);
+                }
+            }
+            Self::Run(text) | Self::Interrupted(text) => rename(text),
+        }
+        self
+    }
+
     pub fn unreadable(path: &Path, cause: impl Display) -> Self {
         Self::input(format!("{} cannot be read: {cause}. Check the path and its permissions.", path.display()))
     }
@@ -81,7 +96,7 @@ impl Error {
 }
 
 /// What the user should know of a run that goes ahead.
-#[derive(Clone, Debug, Default, Serialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Remarks {
     /// The user may have meant something else.
     pub warnings: Vec<String>,

@@ -21,7 +21,12 @@ pub enum Event<'a> {
     /// Other text to show there.
     Detail(&'a str),
     /// From now on the run takes commands.
-    Started,
+    Started {
+        /// By the run that this one resumes.
+        steps_done: usize,
+        steps: usize,
+        prompts: &'a [&'a str],
+    },
     /// It is one unit of the phase. `mean_loss` is over about the last twenty steps.
     Step {
         metrics: &'a Metrics,
@@ -99,7 +104,7 @@ fn by_rank<'a, D: Deserializer<'a>>(from: D) -> Result<BTreeMap<usize, f64>, D::
 }
 
 /// The checkpoint with the lowest validation loss.
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Best {
     pub step: usize,
     pub loss: f64,

@@ -1,8 +1,11 @@
 //! Tells whether two paths lead to one file.
 
+use std::fs::File;
+use std::io;
 use std::path::{Component, Path, PathBuf};
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use sha2::{Digest, Sha256};
 
 /// Where writing to `path` would write.
 pub fn resolved(path: &Path) -> PathBuf {
@@ -17,6 +20,16 @@ pub fn resolved(path: &Path) -> PathBuf {
 /// Whether writing to `out` would write to `existing`.
 pub fn is_same(out: &Path, existing: &Path) -> bool {
     existing.canonicalize().is_ok_and(|existing| existing == resolved(out))
+}
+
+/// Whether two files hold the same bytes.
+pub fn is_copy(first: &Path, second: &Path) -> bool {
+    let hash = |path| {
+        let mut hasher = Sha256::new();
+        io::copy(&mut File::open(path)?, &mut hasher).map(|_| hasher.finalize())
+    };
+    let length = |path: &Path| path.metadata().map(|file| file.len()).ok();
+    length(first) == length(second) && hash(first).is_ok_and(|own| hash(second).is_ok_and(|other| own == other))
 }
 
 pub fn name_of(path: &Path) -> String {

@@ -1,7 +1,7 @@
-//! Reads a text file that a user wrote.
+//! Reads text files: one that a user wrote, or one that another process is adding to.
 
 use std::fs::File;
-use std::io::Read;
+use std::io::{BufRead, BufReader, Read, Seek, SeekFrom};
 use std::path::Path;
 
 use crate::error::{Error, Result};
@@ -24,4 +24,15 @@ pub fn read(path: &Path, kind: &str, most_megabytes: u64) -> Result<String> {
             path.display()
         ))),
     }
+}
+
+/// The lines after byte `start`, each with its end. A last one that lacks its end is still being written.
+pub fn whole_lines(path: &Path, start: u64) -> impl Iterator<Item = Vec<u8>> + use<> {
+    let file = File::open(path).and_then(|mut file| file.seek(SeekFrom::Start(start)).map(|_| file));
+    let mut reader = file.ok().map(BufReader::new);
+    std::iter::from_fn(move || {
+        let mut line = Vec::new();
+        reader.as_mut()?.read_until(b'\n', &mut line).ok()?;
+        line.ends_with(b"\n").then_some(line)
+    })
 }

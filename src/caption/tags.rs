@@ -1,9 +1,14 @@
 //! A caption as tags: the texts between its commas.
 
 use std::collections::{BTreeMap, HashSet};
+use std::path::Path;
 use std::sync::LazyLock;
 
 use regex::Regex;
+
+use super::edit::Edit;
+use crate::data::FolderImage;
+use crate::error::Result;
 
 /// kohya's usual `keep_tokens_separator`, and the ends of lines.
 static BREAK: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"\|\|\||[\r\n]").expect("it is valid"));
@@ -62,6 +67,20 @@ pub struct Change {
 }
 
 impl Change {
+    /// Writes it, as one edit of `root`, to each image with its caption. It returns how many it has changed.
+    pub fn write<'a>(&self, root: &Path, images: impl Iterator<Item = (&'a FolderImage, &'a String)>) -> Result<usize> {
+        let edit = Edit::begin(root, format!("{self:?}"))?;
+        let mut changed = 0;
+        for (image, old) in images.filter(|(image, _)| !edit.has_written(&image.caption)) {
+            // A new file takes the place of its folder's name, so it starts with that.
+            if let Some(new) = self.apply(image.stand_in.as_ref().filter(|_| !self.added.is_empty()).unwrap_or(old)) {
+                edit.write(&image.caption, &new)?;
+                changed += 1;
+            }
+        }
+        edit.finish().map(|()| changed)
+    }
+
     /// The new caption, if it differs.
     pub fn apply(&self, caption: &str) -> Option<String> {
         let of_line = |line: &str| if line.trim().is_empty() { line.to_owned() } else { self.apply_to_caption(line) };

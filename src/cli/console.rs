@@ -2,15 +2,17 @@
 
 use std::cell::{Cell, RefCell};
 use std::io::{self, IsTerminal, Write};
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use indicatif::{BinaryBytes, HumanDuration, ProgressBar, ProgressStyle};
 use serde::Serialize;
 
 use super::{stall, stops};
-use crate::error::Error;
+use crate::error::{Error, Result};
 use crate::events::{Command, Event};
 use crate::progress::Progress;
+use crate::queue::Reporter;
 
 /// Between two lines of progress in a log file, which cannot show a bar.
 const LOG_INTERVAL: Duration = Duration::from_secs(10);
@@ -18,13 +20,32 @@ const LOG_INTERVAL: Duration = Duration::from_secs(10);
 pub struct Console {
     json: bool,
     is_mute: bool,
+    /// For a job of the queue.
+    reporter: Option<Reporter>,
     bar: RefCell<ProgressBar>,
     last_logged: Cell<Instant>,
 }
 
 impl Console {
     pub fn new(json: bool) -> Self {
-        Self { json, is_mute: false, bar: RefCell::new(ProgressBar::hidden()), last_logged: Cell::new(Instant::now()) }
+        let bar = RefCell::new(ProgressBar::hidden());
+        Self { json, is_mute: false, reporter: None, bar, last_logged: Cell::new(Instant::now()) }
+    }
+
+    /// From now on it also tells the queue, through the job's `folder`, and stops when the queue asks.
+    pub fn report_to(&mut self, folder: &Path) -> Result<()> {
+        self.reporter = Some(Reporter::open(folder, stops::stop, stops::stop_at_once)?);
+        Ok(())
+    }
+
+    /// Shows how the command has ended.
+    pub fn end(&self, result: &Result<()>) {
+        if let Err(error) = result {
+            self.fail(error);
+        }
+        if let Some(reporter) = &self.reporter {
+            reporter.end(result);
+        }
     }
 
     /// For a replica that does not lead. It only listens for Ctrl-C.
@@ -35,6 +56,9 @@ impl Console {
     /// Prints a command's result: `value` under `--json`, and otherwise `text`.
     pub fn result(&self, value: &impl Serialize, text: &str) {
         self.bar.borrow().finish_and_clear();
+        if let Some(Err(error)) = self.reporter.as_ref().map(|reporter| reporter.keep_result(value)) {
+            self.warn(&error.to_string());
+        }
         let json = self.json.then(|| serde_json::to_string(value).unwrap_or_default());
         // A closed pipe is no reason to fail.
         if !self.is_mute {
@@ -43,7 +67,7 @@ impl Console {
     }
 
     /// Under `--json`, bad input also gives its problems as the result.
-    pub fn fail(&self, error: &Error) {
+    fn fail(&self, error: &Error) {
         self.bar.borrow().finish_and_clear();
         match error {
             Error::Input(problems) => {
@@ -106,13 +130,16 @@ impl Console {
 
 impl Progress for Console {
     fn send(&self, event: Event) {
+        if let Some(reporter) = &self.reporter {
+            reporter.send(event);
+        }
         match event {
             Event::Note(text) => self.print(text),
             Event::Warning(text) => self.print(&format!("warning: {text}")),
             Event::Phase { name, total } => self.start_bar(name, total),
             Event::Advanced(detail) => self.count(detail),
             Event::Detail(detail) => self.show(detail),
-            Event::Started => stops::catch_stops("Finishing this step, and then saving."),
+            Event::Started { .. } => stops::catch_stops("Finishing this step, and then saving."),
             Event::Step { metrics, mean_loss } => {
                 let memory = BinaryBytes(metrics.peak_bytes);
                 self.count(&format!("loss {mean_loss:.4}, {:.2} s/step, {memory}", metrics.seconds));

@@ -1,6 +1,6 @@
 //! `lorakiln demo`: teaches a tiny built-in model something new, through the ordinary `train`.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use clap::{ArgMatches, Args, Command};
 use image::imageops::{self, FilterType};
@@ -9,34 +9,15 @@ use serde_json::json;
 
 use super::{Console, flags, train};
 use crate::config::{Backend, Given, ModelPlan};
+use crate::demo::{self, MODEL, PROMPTS};
 use crate::device::{self, Device};
 use crate::error::{Error, Result};
 use crate::families::{Checkpoint, of_file};
 use crate::progress::{Progress, Silent};
 use crate::sample::save_png;
 use crate::train::Outcome;
-use crate::weights::{Weights, write_atomically};
+use crate::weights::Weights;
 
-macro_rules! images {
-    ($($stem:literal)*) => {
-        [$((
-            $stem,
-            include_bytes!(concat!("../../examples/demo/pictures/", $stem, ".png")),
-            include_bytes!(concat!("../../examples/demo/pictures/", $stem, ".txt")),
-        )),*]
-    };
-}
-
-const MODEL: &[u8] = include_bytes!("../../examples/demo/base.safetensors");
-const CONFIG: &str = include_str!("../../examples/demo/demo.toml");
-const IMAGES: [(&str, &[u8], &[u8]); 6] = images!("smiley-1" "smiley-2" "smiley-3" "smiley-4" "smiley-5" "smiley-6");
-/// The last shows that what the model knew is still there.
-const PROMPTS: [&str; 4] = [
-    "a yellow smiley on a blue background",
-    "a yellow smiley on a green background",
-    "a yellow smiley on a red background",
-    "a red square on a blue background",
-];
 const SIDE: usize = 64;
 
 /// Teach a tiny built-in model to generate a smiley; needs no download and no GPU
@@ -56,11 +37,6 @@ pub fn model() -> Result<Checkpoint> {
     Checkpoint::check(of_file(&file)?.open(file.into(), &ModelPlan::default(), &Silent)?)
 }
 
-fn write_model(folder: &Path) -> Result<PathBuf> {
-    let path = folder.join("demo-base.safetensors");
-    write_atomically(&path, MODEL).map(|()| path)
-}
-
 pub fn run(matches: &ArgMatches, console: &Console) -> Result<()> {
     let Arguments { folder } = flags::arguments(matches)?;
     let choice = flags::options("", matches)?.device()?;
@@ -71,24 +47,14 @@ pub fn run(matches: &ArgMatches, console: &Console) -> Result<()> {
         }
         opened => opened?,
     };
-    let images = folder.join("demo-pictures");
-    let model = write_model(&folder).map_err(|error| Error::input(format!("{error} Choose another --output_dir.")))?;
-    for (stem, image, caption) in IMAGES {
-        write_atomically(&images.join(format!("{stem}.png")), image)?;
-        write_atomically(&images.join(format!("{stem}.txt")), caption)?;
-    }
+    let options = demo::unpack(&folder.join(demo::MODEL_FILE), &folder.join("demo-pictures"))
+        .map_err(|error| Error::input(format!("{error} Choose another --output_dir.")))?;
 
     let mut given = Given::default();
-    given.has_demo_images = true;
-    given.add_toml(CONFIG, "the demo's config")?;
+    given.add_toml(demo::CONFIG, "the demo's config")?;
     flags::add_to(&mut given, matches);
-    for (name, path) in
-        [("pretrained_model_name_or_path", &model), ("train_data_dir", &images), ("output_dir", &folder)]
-    {
-        given.add_flag(name, path.to_string_lossy().as_ref().into());
-    }
-    let lines = (0..).zip(PROMPTS).map(|(seed, prompt)| format!("{prompt} --d {seed} --s 20 --l 3"));
-    given.add_flag("sample_prompts", lines.collect::<Vec<_>>().into());
+    options.into_iter().for_each(|(name, value)| given.add_flag(name, value));
+    given.add_flag("output_dir", folder.to_string_lossy().as_ref().into());
     given.add_flag("backend", device.description().backend.to_string().into());
     let Some(outcome) = train::train(&given, console)? else { return Ok(()) };
 

@@ -73,7 +73,7 @@ fn expand(adapter: &AdapterArgument) -> Result<Vec<AdapterArgument>> {
             "--adapter {} is no file, and no run with a checkpoint. Give an adapter, or a run's output_dir.",
             path.display()
         ))),
-        found => Ok(found.into_iter().map(|path| AdapterArgument { path, ..adapter.clone() }).collect()),
+        found => Ok(found.into_iter().map(|save| AdapterArgument { path: save.path, ..adapter.clone() }).collect()),
     }
 }
 

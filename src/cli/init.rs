@@ -9,7 +9,7 @@ use clap::{ArgMatches, Args, Command};
 use serde_json::json;
 
 use super::{Console, flags, train};
-use crate::config::Given;
+use crate::config::{Given, Purpose};
 use crate::data::{CaptionFiles, FolderImage};
 use crate::error::{Error, Problems, Result};
 use crate::progress::as_argument;
@@ -24,6 +24,9 @@ struct Arguments {
     /// A .safetensors or .gguf file, a diffusers folder or a Hub id
     #[arg(long)]
     model: PathBuf,
+    /// What the adapter is to learn. An edit needs its pairs, as in --conditioning_data_dir
+    #[arg(long, value_enum, default_value_t)]
+    purpose: Purpose,
     /// The config to write. The adapter gets its name [default: the folder's name, with .toml]
     #[arg(long, value_name = "FILE")]
     out: Option<PathBuf>,
@@ -32,22 +35,25 @@ struct Arguments {
     overwrite: bool,
 }
 
-/// Each is a path or a Hub id.
-fn model_flags() -> Vec<&'static str> {
-    [flags::PARTS, &["assistant_lora"]].concat()
+/// Each is a path, or for a model a Hub id.
+fn path_flags() -> Vec<&'static str> {
+    [flags::PARTS, &["assistant_lora", "conditioning_data_dir"]].concat()
 }
 
 /// The options beside the model's parts that go into the config as they were typed.
 fn kept_flags() -> Vec<&'static str> {
-    [&["trigger_word", "instance_prompt", "distilled"][..], &flags::DEVICE].concat()
+    let of_folder = ["include_subfolders", "masked_loss", "masks_beside_images", "controls_beside_images"];
+    [&["trigger_word", "instance_prompt", "validation_prompt", "distilled"][..], &of_folder, &flags::DEVICE].concat()
 }
 
 pub fn command() -> Command {
-    flags::command::<Arguments>("init", &[model_flags(), kept_flags()].concat())
+    flags::command::<Arguments>("init", &[path_flags(), kept_flags()].concat()).mut_arg("validation_prompt", |flag| {
+        flag.num_args(1).help("What the samples show [default: the captions' shared tags]")
+    })
 }
 
 pub fn run(matches: &ArgMatches, console: &Console) -> Result<()> {
-    let Arguments { folder, model, out, overwrite } = flags::arguments(matches)?;
+    let Arguments { folder, model, purpose, out, overwrite } = flags::arguments(matches)?;
     // A wrong value is refused under its flag's name.
     flags::options("", matches)?;
     let real = folder.canonicalize().ok().filter(|real| real.is_dir()).ok_or_else(|| {
@@ -62,9 +68,17 @@ pub fn run(matches: &ArgMatches, console: &Console) -> Result<()> {
         return Err(not_written(&out, &io::ErrorKind::AlreadyExists.into()));
     }
 
+    if purpose == Purpose::Edit
+        && !["conditioning_data_dir", "controls_beside_images"].iter().any(|id| matches.contains_id(id))
+    {
+        return Err(Error::input(
+            "An edit is learnt from pairs. Put each image's control, under its name, in a folder, and give that as --conditioning_data_dir.",
+        ));
+    }
+
     let typed = |name: &'static str| Some((name, matches.get_one::<String>(name)?.clone()));
     let mut given = vec![("pretrained_model_name_or_path", path_or_hub_id(&model)?)];
-    for (name, text) in model_flags().into_iter().filter_map(typed) {
+    for (name, text) in path_flags().into_iter().filter_map(typed) {
         given.push((name, path_or_hub_id(text.as_ref())?));
     }
     given.extend([
@@ -79,7 +93,7 @@ pub fn run(matches: &ArgMatches, console: &Console) -> Result<()> {
     } else {
         captioning(&folder, matches.contains_id("trigger_word"))
     };
-    let draft = suggest(given, console)?;
+    let draft = suggest(given, purpose, console)?;
     let config = draft.to_string();
     let mut given = Given::default();
     given.add_toml(&config, &out.display().to_string())?;

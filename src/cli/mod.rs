@@ -13,6 +13,7 @@ mod dataset;
 mod demo;
 mod devices;
 mod doctor;
+mod download;
 mod extract;
 mod flags;
 mod full_report;
@@ -23,6 +24,7 @@ mod inspect;
 mod manual;
 mod merge;
 mod out;
+mod queue;
 mod sample;
 mod sampling;
 mod signal;
@@ -30,27 +32,31 @@ mod stall;
 mod stops;
 mod tags;
 mod train;
+mod ui;
 mod watchdog;
 
 use std::ffi::OsString;
+use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::{Arg, ArgAction, ArgMatches, Command};
+use clap::{Arg, ArgAction, ArgMatches, Command, value_parser};
 use console::Console;
 
 use crate::error::{Error, Result};
 
 type Action = fn(&ArgMatches, &Console) -> Result<()>;
 
-fn commands() -> [(Command, Action); 20] {
+fn commands() -> [(Command, Action); 23] {
     [
         (demo::command(), demo::run),
+        (ui::command(), ui::run),
         (caption::command(), caption::run),
         (tags::command(), tags::run),
         (init::command(), init::run),
         (import::command(), import::run),
         (train::command(), train::run),
         (signal::command(), signal::run),
+        (queue::command(), queue::run),
         (dataset::command(), dataset::run),
         (sample::command(), sample::run),
         (grid::command(), grid::run),
@@ -58,6 +64,7 @@ fn commands() -> [(Command, Action); 20] {
         (extract::command(), extract::run),
         (convert::command(), convert::run),
         (inspect::command(), inspect::run),
+        (download::command(), download::run),
         (cache::command(), cache::run),
         (devices::command(), devices::run),
         (doctor::command(), doctor::run),
@@ -73,12 +80,14 @@ fn program() -> Command {
         .global(true)
         .action(ArgAction::SetTrue)
         .help("Print the result as one JSON object");
+    // Only the queue passes it.
+    let job = Arg::new("job").long("job").hide(true).value_parser(value_parser!(PathBuf));
     Command::new("lorakiln")
         .version(env!("CARGO_PKG_VERSION"))
         .about(env!("CARGO_PKG_DESCRIPTION"))
-        .after_help("To begin, run `lorakiln demo`. For your own images, run `lorakiln init FOLDER --model MODEL`.")
+        .after_help("To begin, run `lorakiln ui` or `lorakiln demo`. For your own images, run `lorakiln init FOLDER --model MODEL`.")
         .subcommands(commands().map(|(command, _)| flags::with_our_manners(command)))
-        .arg(json)
+        .args([json, job])
         .subcommand_required(true)
         .arg_required_else_help(true)
 }
@@ -96,19 +105,17 @@ pub fn run(arguments: impl IntoIterator<Item = impl Into<OsString>>) -> ExitCode
     };
 
     stops::survive_size_limit();
-    let console = Console::new(matches.get_flag("json"));
+    let mut console = Console::new(matches.get_flag("json"));
     let chosen = commands()
         .into_iter()
         .find_map(|(command, action)| Some((matches.subcommand_matches(command.get_name())?, action)));
-    match chosen.map_or(Ok(()), |(matches, action)| action(matches, &console)) {
+    let reporting = matches.get_one::<PathBuf>("job").map_or(Ok(()), |folder| console.report_to(folder));
+    let result = reporting.and_then(|()| chosen.map_or(Ok(()), |(matches, action)| action(matches, &console)));
+    console.end(&result);
+    match result {
         Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            console.fail(&error);
-            ExitCode::from(match error {
-                Error::Run(_) => 1,
-                Error::Input(_) => 2,
-                Error::Interrupted(_) => 130,
-            })
-        }
+        Err(Error::Run(_)) => ExitCode::from(1),
+        Err(Error::Input(_)) => ExitCode::from(2),
+        Err(Error::Interrupted(_)) => ExitCode::from(130),
     }
 }

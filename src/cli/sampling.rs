@@ -11,7 +11,7 @@ use super::adapter_tools::{is_control_network, share};
 use super::out::Out;
 use super::{Console, flags};
 use crate::adapters::{AdapterFile, Control, Tokens};
-use crate::config::{ModelPlan, Options, SamplePrompt, adapter_tag, read_prompts};
+use crate::config::{ModelPlan, Options, SAMPLING_OPTIONS, SamplePrompt, adapter_tag, read_prompts};
 use crate::data::ControlImage;
 use crate::device::{self, Device, Fit};
 use crate::error::{Error, Problems, Result};
@@ -72,9 +72,7 @@ pub struct Img2Img {
 }
 
 pub fn command<A: Args>(name: &'static str) -> Command {
-    let model = ["mixed_precision", "v_parameterization", "zero_terminal_snr", "clip_skip", "distilled"];
-    let text = ["t5xxl_max_token_length", "apply_t5_attn_mask"];
-    flags::command::<A>(name, &[&flags::DEVICE[..], &flags::QUANTIZE, &model, flags::PARTS, &text].concat())
+    flags::command::<A>(name, &[&flags::DEVICE[..], &flags::QUANTIZE, &SAMPLING_OPTIONS, flags::PARTS].concat())
         .args(flags::renamed("sample_sampler", "sampler").chain(flags::renamed("sample_schedule", "schedule")))
 }
 

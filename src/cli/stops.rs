@@ -4,13 +4,28 @@ use std::io::{self, Write};
 use std::sync::atomic::{AtomicBool, Ordering};
 
 static SHOULD_STOP: AtomicBool = AtomicBool::new(false);
+static IS_CATCHING: AtomicBool = AtomicBool::new(false);
 
 pub fn should_stop() -> bool {
     SHOULD_STOP.load(Ordering::Relaxed)
 }
 
+/// Does what a first Ctrl-C would.
+pub fn stop() {
+    SHOULD_STOP.store(true, Ordering::Relaxed);
+    if !IS_CATCHING.load(Ordering::Relaxed) {
+        stop_at_once();
+    }
+}
+
+pub fn stop_at_once() {
+    // SAFETY: it has no conditions. `exit` would run the driver's handlers, which may wait for a kernel.
+    unsafe { libc::_exit(130) }
+}
+
 /// Until this is called, each of them ends the program at once. `notice` says what happens first instead.
 pub fn catch_stops(notice: &'static str) {
+    IS_CATCHING.store(true, Ordering::Relaxed);
     // It fails for each replica after the first, when the handler is there already.
     let _ = ctrlc::set_handler(move || {
         if SHOULD_STOP.swap(true, Ordering::Relaxed) {

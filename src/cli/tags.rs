@@ -7,7 +7,7 @@ use serde_json::json;
 
 use super::{Console, caption, flags};
 use crate::caption::tags::{self, Change};
-use crate::caption::{Edit, undo};
+use crate::caption::undo;
 use crate::data::CaptionFiles;
 use crate::error::{Error, Problems, Result};
 use crate::progress::{Progress, as_argument};
@@ -72,16 +72,7 @@ pub fn run(matches: &ArgMatches, console: &Console) -> Result<()> {
             console.warn(&format!("No caption has the tag {tag:?}. Only a whole tag matches, in its own case."));
         }
     }
-    let edit = Edit::begin(folder, format!("{change:?}"))?;
-    let mut changed = 0;
-    for (image, old) in images.iter().zip(&captions).filter(|(image, _)| !edit.has_written(&image.caption)) {
-        // A new file takes the place of its folder's name, so it starts with that.
-        if let Some(new) = change.apply(image.stand_in.as_ref().filter(|_| !change.added.is_empty()).unwrap_or(old)) {
-            edit.write(&image.caption, &new)?;
-            changed += 1;
-        }
-    }
-    edit.finish()?;
+    let changed = change.write(folder, images.iter().zip(&captions))?;
     let way_back = format!(" To take that back, run: lorakiln tags {} --undo", as_argument(folder));
     let text = format!("Changed {changed} captions.{}", if changed > 0 { &way_back } else { "" });
     console.result(&json!({"images": images.len(), "changed": changed}), &text);

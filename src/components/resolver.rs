@@ -8,8 +8,8 @@ use super::source::Source;
 use super::usual_files::{Name, UsualFile};
 use crate::config::{ModelPlan, PartOption};
 use crate::error::{Error, Problems, Result};
-use crate::progress::Progress;
-use crate::weights::{Location, Weights};
+use crate::progress::{Progress, Silent};
+use crate::weights::Location;
 
 /// All of one model's components.
 pub struct Components {
@@ -21,6 +21,13 @@ pub struct Components {
 }
 
 impl Components {
+    /// Those that `source`, the model at `path`, neither holds nor has beside it. It asks nothing of the Hub.
+    pub fn missing(wanted: &[Component], source: &Source, path: &Path) -> Vec<(Component, Option<UsualFile>)> {
+        let lacking = wanted.iter().filter(|&&component| !matches!(source.own(component, &Silent), Ok(Some(_))));
+        let with_usual = lacking.map(|&component| (component, source.usual_file(component)));
+        with_usual.filter(|(_, usual)| usual.is_none_or(|usual| usual.beside(path).is_empty())).collect()
+    }
+
     /// It reports every component that is missing or misplaced.
     pub fn resolve(
         family: &str,
@@ -89,7 +96,7 @@ impl Resolver<'_> {
     }
 
     fn beside(&mut self, component: Component) -> Result<(Found, Option<Location>)> {
-        let usual = (component.usual_file)(self.source.file().unwrap_or(&Weights::default()));
+        let usual = self.source.usual_file(component);
         let Some(&option) = component.options.first() else { return Err(self.missing(component, None)) };
         for file in usual.iter().flat_map(|usual| usual.beside(&self.plan.path)) {
             match self.given(component, option, &file) {

@@ -8,6 +8,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::component::{Component, Found};
+use super::usual_files::UsualFile;
 use crate::error::{Error, Result};
 use crate::progress::Progress;
 use crate::weights::{CONFIG, INDEX, Location, Weights, unpack};
@@ -68,6 +69,10 @@ impl Source {
         let refusal = |what: String| Error::input(format!("{} is {what}. Download it again.", folder.join(name)));
         let file = files.get(name).ok_or_else(|| refusal("missing".into()))?;
         T::deserialize(file).map(Some).map_err(|cause| refusal(format!("damaged: {cause}")))
+    }
+
+    pub(super) fn usual_file(&self, component: Component) -> Option<UsualFile> {
+        (component.usual_file)(self.file().unwrap_or(&Weights::default()))
     }
 
     pub(super) fn subfolder(&self, name: &str) -> Option<Location> {

@@ -51,6 +51,10 @@ fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
 }
 
 impl UsualFile {
+    pub fn is(self, file: &Path) -> bool {
+        is_model_file(&file.to_string_lossy()) && Name::of(file).is_one_of(self.names)
+    }
+
     /// Its copies beside `model` and in the folders around it. The nearest come first, and of those the most precise.
     pub fn beside(self, model: &Path) -> Vec<PathBuf> {
         let Some(model) = path::absolute(model).ok().filter(|model| model.exists()) else { return Vec::new() };
@@ -62,7 +66,7 @@ impl UsualFile {
             let in_folders = entries(above).filter(is_for_parts).flat_map(|folder| entries(&folder));
             let in_folders = in_folders.flat_map(|entry| entries(&entry).chain([entry]));
             let mut files = Vec::from_iter(in_folders.chain(entries(above).filter(|_| height == 0)));
-            files.retain(|file| is_model_file(&file.to_string_lossy()) && Name::of(file).is_one_of(self.names));
+            files.retain(|file| self.is(file));
             files.sort_by_cached_key(|file| {
                 (std::cmp::Reverse(file.metadata().map_or(0, |own| own.len())), file.clone())
             });

@@ -2,21 +2,37 @@
 
 use std::fmt::{self, Display};
 
+use clap::ValueEnum;
 use toml::Value;
 
-use super::{Need, Precision, Quantize};
+use super::{Kind, Need, Precision, Quantize, definitions};
 
 /// With fewer images, none can be spared for validation.
 const FEWEST_TO_VALIDATE: usize = 20;
 const SAVES: usize = 10;
 
+/// What the adapter is to learn.
+#[derive(Clone, Copy, Default, PartialEq, Eq, ValueEnum)]
+pub enum Purpose {
+    /// A person, a character or a thing
+    #[default]
+    Subject,
+    /// A look that all the images share
+    Style,
+    /// The change from each control image to its image
+    Edit,
+}
+
 #[derive(Clone)]
 pub struct Draft {
+    pub purpose: Purpose,
     /// What the user said, by the names of the options: the model, the images, the output and the device.
     pub given: Vec<(&'static str, String)>,
     pub images: usize,
     /// What the samples generate, unless it is empty. Samples are shared, so it is no sentence of a caption.
     pub prompt: String,
+    /// The image that the samples edit.
+    pub control: Option<String>,
     pub side: usize,
     pub precision: Precision,
     pub quantize: Quantize,
@@ -33,25 +49,26 @@ impl Draft {
 
     /// A hundred for each image of a small set, and two for each of a large one.
     fn steps(&self) -> usize {
-        (100 * self.images).clamp(500, 3000).max(2 * self.images).next_multiple_of(100)
+        let least = if self.purpose == Purpose::Subject { 500 } else { 1500 };
+        (100 * self.images).clamp(least, 3000).max(2 * self.images).next_multiple_of(100)
     }
 
-    /// In a prompt, a bare bracket is a weight.
-    fn escaped_prompt(&self) -> String {
-        ["(", ")"].iter().fold(self.prompt.clone(), |text, bracket| {
-            let escaped = format!("\\{bracket}");
-            text.replace(&escaped, bracket).replace(bracket, &escaped)
-        })
+    /// A style or an edit touches every kind of image, so it has more to learn than one subject.
+    fn rank(&self) -> usize {
+        if self.purpose == Purpose::Subject { 16 } else { 32 }
     }
 }
 
 impl Display for Draft {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { images, side, precision, quantize, .. } = self;
+        let rank = self.rank();
         let every = self.steps() / SAVES;
         writeln!(out, "# A LoRA, from `lorakiln init`. `lorakiln train --help` lists every option.")?;
         for (name, text) in &self.given {
-            writeln!(out, "{name} = {}", Value::from(text.as_str()))?;
+            let is_switch = definitions().any(|option| option.name == *name && matches!(option.kind, Kind::Switch));
+            let value = text.parse().ok().filter(|_| is_switch).map_or(Value::from(text.as_str()), Value::Boolean);
+            writeln!(out, "{name} = {value}")?;
         }
         self.is_distilled.iter().try_for_each(|is_distilled| writeln!(out, "distilled = {is_distilled}"))?;
         writeln!(
@@ -62,8 +79,8 @@ resolution = {side}
 
 # A higher network_dim learns more detail, in a larger file. The text encoders stay as they are.
 network_module = \"networks.lora\"
-network_dim = 16
-network_alpha = 16
+network_dim = {rank}
+network_alpha = {rank}
 network_train_unet_only = true
 
 # A rule of thumb for {images} images. Raise the steps if the samples still improve at the end.
@@ -88,8 +105,11 @@ save_precision = \"fp16\""
             writeln!(
                 out,
                 "validation_prompt = [{}]\nsample_every_n_steps = {every}",
-                Value::from(self.escaped_prompt())
+                Value::from(self.prompt.as_str())
             )?;
+            if let Some(control) = &self.control {
+                writeln!(out, "validation_image = [{}]", Value::from(control.as_str()))?;
+            }
         }
         if *images >= FEWEST_TO_VALIDATE {
             writeln!(

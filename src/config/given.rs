@@ -28,8 +28,6 @@ pub struct Given {
     pub(super) refusals: Vec<Problem>,
     pub(super) config_path: Option<PathBuf>,
     pub own_kind: Option<OwnKind>,
-    /// The images are the demo's, which are alike by design.
-    pub has_demo_images: bool,
 }
 
 impl Given {

@@ -23,24 +23,26 @@ mod setting;
 mod stored;
 #[cfg(test)]
 mod tests;
+mod text;
 mod tracked;
 
 use std::path::PathBuf;
 
 pub use diffusers::ALIASES;
-pub use draft::Draft;
+pub use draft::{Draft, Purpose};
 pub use foreign::FOREIGN;
 pub use given::{FORMAT_KEY, Given};
 pub use options::{
     AdapterLayout, Backend, Definition, IMAGE_COLUMN, Interpolation, LossType, OptimizerKind, Options, PartOption,
-    Precision, PredictionType, Quantize, Recompute, Sampler, Schedule, Scheduler, TimestepBias, TimestepSampling,
-    Weighting, definitions,
+    Precision, PredictionType, Quantize, Recompute, SAMPLING_OPTIONS, Sampler, Schedule, Scheduler, TimestepBias,
+    TimestepSampling, Weighting, definitions,
 };
 pub use own_kind::OwnKind;
 pub use plan::*;
 pub use prompts::{SamplePrompt, adapter_tag, read_prompts};
-pub use setting::Arity;
+pub use setting::{Arity, Kind};
 pub use stored::StoredOptions;
+pub use text::{ConfigText, Typed};
 pub use tracked::Need;
 
 /// Where caches go: `LORAKILN_CACHE_DIR`, or the user's cache folder.

@@ -15,6 +15,7 @@ use super::listing::Listing;
 use super::{Dataset, DatasetImage, Review, caption, conditioning, record, scan, validation_set};
 use crate::cache::Cache;
 use crate::config::{DataPlan, Handling, Need, PriorPlan};
+use crate::demo;
 use crate::error::{Error, Problems, Result};
 use crate::progress::Progress;
 
@@ -91,7 +92,8 @@ impl Dataset {
             problems.add(format!("With their repeats there are over {MOST_PER_EPOCH} images. Lower the number that starts a folder's name, num_repeats or dataset_repeats."));
         }
         problems.finish()?;
-        if plan.is_reviewed {
+        // The demo's images are alike by design.
+        if !dataset.images.iter().all(|image| demo::has_image(&image.hash)) {
             dataset.review = Review::of(&dataset, &inspected);
         }
         let warnings = dataset.review.warnings(&dataset.validation_files());

@@ -147,6 +147,22 @@ pub fn open<T: Send>(
     })
 }
 
+/// Upright and in sRGB, and at most `side` pixels long.
+pub fn open_small(path: &Path, side: u32) -> Result<RgbaImage> {
+    // A server makes these beside a run, so it takes only a part of the budget.
+    const SHARES: u64 = 4;
+    decode_budget::with(SHARES * memory_to_decode(path, 0)?, || {
+        let bytes = fs::read(path).map_err(|cause| Error::unreadable(path, cause))?;
+        guarded(path, || {
+            let Started { decoder, orientation, profile, .. } = formats::start(&bytes, true)?;
+            let whole = DynamicImage::from_decoder(decoder)?;
+            let mut small = if whole.width().max(whole.height()) > side { whole.thumbnail(side, side) } else { whole };
+            small.apply_orientation(orientation);
+            Ok(profile::to_srgb(small, profile.as_ref()))
+        })
+    })
+}
+
 pub fn damaged(path: &Path, cause: impl std::fmt::Display) -> Error {
     Error::input(format!(
         "{} cannot be decoded: {}. Replace it, or remove it.",

@@ -3,8 +3,10 @@
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
+use super::folder_name::FolderName;
 use super::listing::{Listing, has_ending};
 use crate::error::Problems;
+use crate::paths::name_of;
 
 pub const IMAGE_ENDINGS: [&str; 18] = [
     "png", "jpg", "jpeg", "webp", "bmp", "jpe", "jfif", "jif", "pjpeg", "mpo", "gif", "tif", "tiff", "heic", "heif",
@@ -15,6 +17,8 @@ pub const CAPTION_ENDINGS: [&str; 7] = ["caption", "txt", "cap", "captions", "ta
 /// Inside a dataset, folders of these names hold no images to train on.
 pub const OTHER_FOLDERS: [&str; 7] =
     ["mask", "masks", "control", "controls", "_controls", "conditioning", "conditioning_images"];
+/// The first of those hold masks, and the rest controls.
+pub const MASK_FOLDERS: usize = 2;
 /// Still images that lorakiln cannot read.
 const OTHER_IMAGE_ENDINGS: &str = "3fr arw cr2 cr3 crw dng erf iiq nef nrw orf pef raf raw rw2 rwl sr2 srw x3f \
     psd psb xcf kra clip exr hdr jp2 j2k jpx jxr wdp tga dds ico pcx ppm pgm pbm pnm qoi svg";
@@ -29,10 +33,37 @@ fn has_one_of(file: &Path, endings: &str) -> bool {
     has_ending(file, &Vec::from_iter(endings.split_whitespace()))
 }
 
+pub fn is_image(file: &Path) -> bool {
+    has_ending(file, &IMAGE_ENDINGS)
+}
+
+pub fn is_caption(file: &Path) -> bool {
+    has_ending(file, &CAPTION_ENDINGS)
+}
+
+pub fn is_conditioning_folder(folder: &Path) -> bool {
+    OTHER_FOLDERS.contains(&name_of(folder).to_lowercase().as_str())
+}
+
+/// Whether training reads something from the name of `folder`: its repeats, or that it holds masks or controls.
+pub fn is_part_of_layout(folder: &Path) -> bool {
+    is_conditioning_folder(folder) || FolderName::of(folder, false).is_some_and(|name| name.repeats.is_some())
+}
+
+/// The stem of the image that a caption, a mask or a control belongs to, and what follows it in the file's name.
+pub fn owners_stem(name: &str) -> (&str, &str) {
+    let mut stem = name.rsplit_once('.').map_or(name, |(stem, _)| stem);
+    if is_image(stem.as_ref()) {
+        stem = stem.rsplit_once('.').map_or(stem, |(stem, _)| stem);
+    }
+    let owner = LABEL_ENDINGS.iter().chain(&MASK_ENDINGS).find_map(|ending| stem.strip_suffix(ending));
+    name.split_at(owner.unwrap_or(stem).len())
+}
+
 impl Listing {
     /// Those that may train.
     pub fn images(&self) -> impl Iterator<Item = &PathBuf> {
-        self.files.iter().filter(|file| has_ending(file, &IMAGE_ENDINGS) && !self.is_mask(file))
+        self.files.iter().filter(|file| is_image(file) && !self.is_mask(file))
     }
 
     /// OneTrainer's mask and control for `image`.
@@ -53,12 +84,12 @@ impl Listing {
         let mut masks = Vec::new();
         let mut captions = Vec::new();
         let mut unreadable = Vec::new();
-        let mut others = Vec::from_iter(self.hidden.iter().filter(|file| has_ending(file, &IMAGE_ENDINGS)));
+        let mut others = Vec::from_iter(self.hidden.iter().filter(|file| is_image(file)));
         for file in self.files.iter().filter(|file| !used.contains(file.as_path())) {
             let has_readable_copy = || self.with_stem(file.file_stem().unwrap_or_default(), &IMAGE_ENDINGS).is_some();
             match file {
-                _ if has_ending(file, &IMAGE_ENDINGS) => masks.extend(self.is_mask(file).then_some(file)),
-                _ if has_ending(file, &CAPTION_ENDINGS) => captions.push(file),
+                _ if is_image(file) => masks.extend(self.is_mask(file).then_some(file)),
+                _ if is_caption(file) => captions.push(file),
                 _ if has_one_of(file, OTHER_IMAGE_ENDINGS) && !has_readable_copy() => unreadable.push(file),
                 _ if has_one_of(file, IDLE_ENDINGS) => {}
                 _ => others.push(file),

@@ -8,7 +8,7 @@ use image::buffer::ConvertBuffer;
 
 use super::caption::MOST_MEGABYTES;
 use super::decode::{self, Reading};
-use super::file_kinds::{CAPTION_ENDINGS, OTHER_FOLDERS};
+use super::file_kinds::{CAPTION_ENDINGS, IMAGE_ENDINGS, MASK_FOLDERS, OTHER_FOLDERS, is_conditioning_folder};
 use super::folder_name::FolderName;
 use super::listing::Listing;
 use super::manifest;
@@ -25,6 +25,9 @@ pub struct FolderImage {
     pub has_caption: bool,
     /// The name in its `REPEATS_name` folder, if that trains for lack of a file.
     pub stand_in: Option<String>,
+    /// These two lie beside it, or under its stem in a folder whose name says what they are.
+    pub mask: Option<PathBuf>,
+    pub control: Option<PathBuf>,
 }
 
 /// Which files are captions.
@@ -48,12 +51,41 @@ impl<'a> CaptionFiles<'a> {
     }
 }
 
+/// The folders of masks and of controls inside one folder.
+struct Conditioning {
+    masks: Vec<Listing>,
+    controls: Vec<Listing>,
+}
+
+impl Conditioning {
+    fn inside(listing: &Listing) -> Self {
+        let named = |names: &[&str]| {
+            let folders =
+                listing.folders.iter().filter(|inner| names.contains(&name_of(inner).to_lowercase().as_str()));
+            folders.filter_map(|inner| Listing::read(inner, "its path").ok()).collect()
+        };
+        let (masks, controls) = OTHER_FOLDERS.split_at(MASK_FOLDERS);
+        Self { masks: named(masks), controls: named(controls) }
+    }
+}
+
 impl FolderImage {
     /// What is left out gets a warning in `problems`.
     pub fn all_under(root: &Path, files: CaptionFiles, problems: &mut Problems) -> Result<Vec<Self>> {
+        Self::all_under_but(root, &HashSet::new(), files, problems)
+    }
+
+    /// It enters none of the `skipped` folders.
+    pub fn all_under_but(
+        root: &Path,
+        skipped: &HashSet<PathBuf>,
+        files: CaptionFiles,
+        problems: &mut Problems,
+    ) -> Result<Vec<Self>> {
         let mut images = Vec::new();
         let mut visited = HashSet::new();
         let mut folders = vec![root.to_owned()];
+        let mut of_root = None;
         while let Some(folder) = folders.pop() {
             let listing = Listing::read(&folder, "its path")?;
             // Links may lead back to one.
@@ -68,9 +100,20 @@ impl FolderImage {
                 ));
                 continue;
             }
-            images.extend(Self::all_in(&folder, &listing, files, problems));
-            for inner in listing.folders.iter().rev() {
-                match OTHER_FOLDERS.contains(&name_of(inner).to_lowercase().as_str()) {
+            let own = Conditioning::inside(&listing);
+            let of_root = of_root.get_or_insert_with(|| Conditioning::inside(&listing));
+            for image in Self::all_in(&folder, &listing, files, problems) {
+                let [mask, control] = listing.labels_of(&image.path).map(Option::<&PathBuf>::cloned);
+                let find = |kind: fn(&Conditioning) -> &Vec<Listing>| {
+                    let mut listings = kind(&own).iter().chain(kind(of_root));
+                    listings.find_map(|listing| listing.with_stem(image.path.file_stem()?, &IMAGE_ENDINGS)).cloned()
+                };
+                let mask = mask.or_else(|| find(|folders| &folders.masks));
+                let control = control.or_else(|| find(|folders| &folders.controls));
+                images.push(Self { mask, control, ..image });
+            }
+            for inner in listing.folders.iter().rev().filter(|&inner| !skipped.contains(inner)) {
+                match is_conditioning_folder(inner) {
                     true => problems
                         .note(format!("{} is left out: by its name it holds masks or controls.", inner.display())),
                     false => folders.push(inner.clone()),
@@ -92,7 +135,8 @@ impl FolderImage {
             let caption = own.cloned().unwrap_or_else(|| path.with_extension(new_ending));
             if taken.insert(caption.clone()) {
                 let stand_in = class.clone().filter(|class| own.is_none() && !class.is_empty());
-                let image = Self { path: path.clone(), caption, has_caption: false, stand_in };
+                let image =
+                    Self { path: path.clone(), caption, has_caption: false, stand_in, mask: None, control: None };
                 images.push(Self { has_caption: image.is_captioned_now(), ..image });
             } else {
                 problems.warn(format!(
@@ -114,6 +158,11 @@ impl FolderImage {
             unreadable.into_iter().for_each(|problem| problems.warn(problem.message));
         }
         images
+    }
+
+    /// Itself, its caption, its mask and its control. The caption may not exist.
+    pub fn files(&self) -> impl Iterator<Item = &PathBuf> {
+        [&self.path, &self.caption].into_iter().chain(&self.mask).chain(&self.control)
     }
 
     /// Upright, in sRGB and on white, as training sees it.

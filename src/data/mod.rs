@@ -44,16 +44,20 @@ use std::sync::Arc;
 
 pub use batches::{Order, StepBatches};
 use buckets::Fit;
+pub use caption::MOST_MEGABYTES as MOST_CAPTION_MEGABYTES;
 pub use control::ControlImage;
 use decode::Checked;
+pub use decode::open_small;
 pub use feed::Latents;
+pub use file_kinds::{is_caption, is_conditioning_folder, is_image, is_part_of_layout, owners_stem};
 pub use folder::{CaptionFiles, FolderImage};
 pub use latents::Encoding;
-pub use preview::Preview;
+pub use preview::{Preview, Shown};
 pub use review::{Flaw, Review};
 use serde_json::json;
 use sha2::{Digest, Sha256};
 pub use tags::word_places;
+pub use view::lay_on_white;
 
 use crate::config::{Handling, Need};
 use crate::error::Remarks;
@@ -178,6 +182,10 @@ impl Dataset {
     /// The images in the validation set.
     pub fn validation_set(&self) -> impl Iterator<Item = usize> {
         (0..self.images.len()).filter(|&index| self.images[index].repeats == 0)
+    }
+
+    pub fn first_control(&self) -> Option<&Path> {
+        self.images.iter().find_map(|image| Some(image.control.as_ref()?.path.as_path()))
     }
 
     pub fn validation_files(&self) -> Vec<&Path> {

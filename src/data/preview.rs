@@ -11,8 +11,10 @@ use serde::Serialize;
 
 use super::batches::Moment;
 use super::preview_folder::{MASKS, PreviewFolder};
+use super::view::View;
 use super::{Dataset, DatasetImage, Flaw, Order, tags};
 use crate::error::{Error, Result};
+use crate::families::Framing;
 use crate::paths::in_link;
 use crate::progress::Progress;
 
@@ -27,31 +29,31 @@ const MOST_ON_SHEET: usize = 900;
 /// Images that are written between two reports of progress.
 const AT_ONCE: usize = 64;
 
+/// An image as it first appears in a run.
 #[derive(Serialize)]
-pub struct Shown {
+pub struct Shown<'a> {
     pub source: String,
     /// Of its files in the preview.
     pub stem: String,
     pub width: usize,
     pub height: usize,
+    /// The left, top, width and height of what trains, as shares of the whole image.
+    pub crop: [f32; 4],
     pub repeats: serde_json::Value,
     pub loss_weight: f32,
     pub caption: String,
     /// The file that its control comes from.
     pub control: Option<String>,
     pub warnings: Vec<&'static str>,
+    #[serde(skip)]
+    image: &'a DatasetImage,
+    #[serde(skip)]
+    view: View,
 }
 
-pub struct Preview {
-    pub images: Vec<Shown>,
-    pub page: PathBuf,
-    pub sheet: PathBuf,
-}
-
-impl Preview {
-    pub fn write(dataset: &Dataset, order: &Order, path: &Path, progress: &dyn Progress) -> Result<Self> {
-        check_apart(dataset, path)?;
-        let folder = PreviewFolder::open(path)?;
+impl<'a> Shown<'a> {
+    /// Each image that trains.
+    pub fn all(dataset: &'a Dataset, order: &Order) -> Vec<Self> {
         let trained = dataset.images.len() - dataset.validation_set().count();
         let mut moments = BTreeMap::new();
         for step in order.first(order.steps_per_cycle) {
@@ -63,27 +65,56 @@ impl Preview {
             }
         }
         let mut taken = HashSet::new();
-        let jobs: Vec<_> = (moments.into_iter().map(|(index, moment)| (&dataset.images[index], moment)))
-            .map(|(image, moment)| (image, moment, free_stem(&image.path, &mut taken)))
-            .collect();
+        let shown = |(index, moment): (usize, Moment)| {
+            let image = &dataset.images[index];
+            let view = image.view(moment.key);
+            let Framing { crop: (left, top), target, .. } = image.fit.framing;
+            let whole = image.fit.resized;
+            let parts =
+                [(left, whole.width), (top, whole.height), (target.width, whole.width), (target.height, whole.height)];
+            Self {
+                source: image.path.display().to_string(),
+                stem: free_stem(&image.path, &mut taken),
+                width: target.width,
+                height: target.height,
+                crop: parts.map(|(part, whole)| part as f32 / whole as f32),
+                repeats: dataset.repeats_of(image),
+                loss_weight: image.handling.loss_weight,
+                caption: tags::vary(&image.caption, &image.handling.captions, moment),
+                control: image.control.as_ref().map(|control| control.path.display().to_string()),
+                warnings: dataset.review.flaws_of(&image.path).map(Flaw::label).collect(),
+                image,
+                view,
+            }
+        };
+        moments.into_iter().map(shown).collect()
+    }
+}
 
-        let mut images = Vec::new();
+pub struct Preview {
+    pub page: PathBuf,
+    pub sheet: PathBuf,
+}
+
+impl Preview {
+    pub fn write(dataset: &Dataset, images: &[Shown], path: &Path, progress: &dyn Progress) -> Result<Self> {
+        check_apart(dataset, path)?;
+        let folder = PreviewFolder::open(path)?;
         let mut thumbnails = Vec::new();
-        let stride = jobs.len().div_ceil(MOST_ON_SHEET);
-        progress.begin("Writing images", Some(jobs.len()));
-        for some in jobs.chunks(AT_ONCE) {
-            let written = some.par_iter().map(|(image, moment, stem)| show(dataset, image, *moment, stem, &folder));
-            for (shown, own) in written.collect::<Result<Vec<_>>>()? {
-                thumbnails.extend(images.len().is_multiple_of(stride).then_some(own));
-                images.push(shown);
+        let stride = images.len().div_ceil(MOST_ON_SHEET);
+        progress.begin("Writing images", Some(images.len()));
+        for (first, some) in (0_usize..).step_by(AT_ONCE).zip(images.chunks(AT_ONCE)) {
+            let written = some.par_iter().map(|shown| write(shown, &folder)).collect::<Result<Vec<_>>>()?;
+            for (index, own) in (first..).zip(written) {
+                thumbnails.extend(index.is_multiple_of(stride).then_some(own));
                 progress.advance("");
             }
         }
         let html =
-            render(&images, &dataset.remarks.warnings).map_err(|cause| Error::unwritable(&path.join(PAGE), cause))?;
+            render(images, &dataset.remarks.warnings).map_err(|cause| Error::unwritable(&path.join(PAGE), cause))?;
         let page = folder.write(PAGE, html.as_bytes())?;
         let sheet = folder.save(SHEET, contact_sheet(&thumbnails))?;
-        folder.finish().map(|()| Self { images, page, sheet })
+        folder.finish().map(|()| Self { page, sheet })
     }
 }
 
@@ -122,15 +153,8 @@ fn free_stem(image: &Path, taken: &mut HashSet<String>) -> String {
     stem
 }
 
-fn show(
-    dataset: &Dataset,
-    image: &DatasetImage,
-    moment: Moment,
-    stem: &str,
-    folder: &PreviewFolder,
-) -> Result<(Shown, Vec<RgbImage>)> {
-    let view = image.view(moment.key);
-    let caption = tags::vary(&image.caption, &image.handling.captions, moment);
+/// Returns the thumbnails of the image and of its control.
+fn write(&Shown { image, view, ref stem, ref caption, .. }: &Shown, folder: &PreviewFolder) -> Result<Vec<RgbImage>> {
     let pixels: RgbImage = image.pixels(view)?.convert();
     folder.save(&format!("{stem}.png"), pixels.clone())?;
     folder.write(&format!("{stem}.txt"), caption.as_bytes())?;
@@ -143,19 +167,8 @@ fn show(
     }
 
     let shrink = |side: u32| (side * (CELL - 2 * MARGIN) / pixels.width().max(pixels.height())).clamp(1, side);
-    let shown = Shown {
-        source: image.path.display().to_string(),
-        stem: stem.to_owned(),
-        width: image.fit.framing.target.width,
-        height: image.fit.framing.target.height,
-        repeats: dataset.repeats_of(image),
-        loss_weight: image.handling.loss_weight,
-        caption,
-        control: image.control.as_ref().map(|control| control.path.display().to_string()),
-        warnings: dataset.review.flaws_of(&image.path).map(Flaw::label).collect(),
-    };
     let thumbnail = |whole: &RgbImage| imageops::thumbnail(whole, shrink(whole.width()), shrink(whole.height()));
-    Ok((shown, [&pixels].into_iter().chain(&control).map(thumbnail).collect()))
+    Ok([&pixels].into_iter().chain(&control).map(thumbnail).collect())
 }
 
 /// An image and its control stand side by side.

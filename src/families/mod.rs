@@ -33,7 +33,7 @@ pub use flux::random_with_blocks as random_flux;
 pub use guidance::Guidance;
 pub use published::published_targets;
 pub use sigma_schedule::{SigmaSchedule, SigmaStep, Timestep};
-pub use table::{FAMILIES, of_file, parts_in};
+pub use table::{FAMILIES, of_file, of_source, parts_in};
 pub use text::Prompt;
 use text::{TextEncoder, TextSource};
 pub use text_cache::KnownPrompts;

@@ -1,5 +1,7 @@
 //! The one list of the families, and how a checkpoint is told to be one of them.
 
+use std::path::Path;
+
 use serde::Deserialize;
 
 use super::family::{Family, Registration};
@@ -33,13 +35,15 @@ pub fn resolve(
     plan: &ModelPlan,
     progress: &dyn Progress,
 ) -> Result<(&'static Registration, Components)> {
-    let family = match source.file() {
-        Some(file) => of_file(file)?,
-        None => of_folder(&source, plan)?,
-    };
+    let family = of_source(&source, &plan.path)?;
     let components = Components::resolve(family.name, family.components, source, plan, progress)?;
     components.found.iter().try_for_each(|found| refused::check(&found.weights))?;
     Ok((family, components))
+}
+
+/// The family of `source`, which is the model at `path`.
+pub fn of_source(source: &Source, path: &Path) -> Result<&'static Registration> {
+    source.file().map_or_else(|| of_folder(source, path), of_file)
 }
 
 /// What messages call each component that `file` holds, of whichever family.
@@ -64,16 +68,13 @@ fn give_a_known_model() -> String {
     format!("Give a model of a family that lorakiln knows: {}", names.join(", "))
 }
 
-fn of_folder(source: &Source, plan: &ModelPlan) -> Result<&'static Registration> {
+fn of_folder(source: &Source, path: &Path) -> Result<&'static Registration> {
     let pipeline = source.json(INDEX)?.map(|Class { name }| name).unwrap_or_default();
     if source.json(SCHEDULER).is_ok_and(|class| class.is_some_and(|Class { name }| name.starts_with("EDM"))) {
-        return Err(refused::refusal(
-            &plan.path.display().to_string(),
-            "an EDM model, such as Playground 2.5 or CosXL",
-        ));
+        return Err(refused::refusal(&path.display().to_string(), "an EDM model, such as Playground 2.5 or CosXL"));
     }
     let family = FAMILIES.iter().find(|family| family.pipelines.contains(&pipeline.as_str()));
-    family.ok_or_else(|| Error::input(format!("{} holds a {pipeline}. {}.", plan.path.display(), give_a_known_model())))
+    family.ok_or_else(|| Error::input(format!("{} holds a {pipeline}. {}.", path.display(), give_a_known_model())))
 }
 
 /// The file's family, or what the file is instead.

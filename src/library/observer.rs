@@ -101,7 +101,7 @@ impl Progress for Relay<'_> {
                 self.observer.note(&format!("Saved {}", path.display()));
                 self.observer.saved(step, path);
             }
-            Event::Detail(_) | Event::Started | Event::State(_) | Event::Best(_) | Event::Ended(_) => {}
+            Event::Detail(_) | Event::Started { .. } | Event::State(_) | Event::Best(_) | Event::Ended(_) => {}
         }
     }
 

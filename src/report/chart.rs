@@ -17,7 +17,7 @@ pub enum Scale {
 }
 
 pub struct Line {
-    /// Its look, in page.css.
+    /// Its look, in shared.css.
     pub class: String,
     /// For the legend, which leaves out a line without one.
     pub label: String,

@@ -1,7 +1,9 @@
-//! The page's charts: what each shows of the steps, in a bounded number of points.
+//! The charts of the page and of the web UI: what each shows of the steps, in a bounded number of points.
 
 use std::collections::BTreeSet;
 
+use minijinja::value::Serde;
+use minijinja::{Environment, context};
 use serde::Serialize;
 
 use super::chart::{Line, Mark, Plot, Point, Scale};
@@ -13,21 +15,63 @@ use crate::events::{Best, Metrics};
 const STRETCHES: usize = 300;
 const MOST_MARKS: usize = 40;
 const MOST_RANKS: usize = 16;
-/// As many as page.css has.
-const RANK_COLOURS: usize = 6;
+/// As many as shared.css has.
+const COLOURS: usize = 6;
 
 #[derive(Serialize)]
-pub struct Chart {
+struct Chart {
     title: &'static str,
     latest: String,
     is_large: bool,
     plot: Plot,
 }
 
-pub fn charts(history: &[Metrics], best: Option<&Best>) -> Vec<Chart> {
-    let all =
-        [loss(history), validation(history, best), learning_rate(history), gradient_norm(history), loss_scale(history)];
-    all.into_iter().flatten().collect()
+/// The template escapes all that it is given.
+fn render(charts: impl IntoIterator<Item = Option<Chart>>) -> Result<String, minijinja::Error> {
+    let charts = Serde(Vec::from_iter(charts.into_iter().flatten()));
+    Environment::new().render_named_str("charts.html", include_str!("charts.html"), context! { charts })
+}
+
+/// All of a run's charts, as HTML.
+pub fn of_run(history: &[Metrics], best: Option<&Best>) -> Result<String, minijinja::Error> {
+    render([
+        loss(history),
+        validation(history, best),
+        learning_rate(history),
+        gradient_norm(history),
+        loss_scale(history),
+    ])
+}
+
+/// What a comparison shows of one run: its loss, validation loss and learning rate.
+pub struct Curves {
+    name: String,
+    lines: [Vec<Point>; 3],
+}
+
+impl Curves {
+    pub fn new(name: String, history: &[Metrics]) -> Self {
+        let loss = smoothed(&series(history, |metrics| Some(metrics.loss)), weighted_mean);
+        let lr = extremes(&series(history, |metrics| Some(metrics.lr)));
+        Self { name, lines: [loss, extremes(&validation_losses(history)), lr] }
+    }
+}
+
+/// Charts with a line for each run, as HTML.
+pub fn compared(runs: &[Curves]) -> Result<String, minijinja::Error> {
+    let kinds = [("Loss", Scale::Close), ("Validation loss", Scale::Close), ("Learning rate", Scale::FromZero)];
+    render(kinds.into_iter().enumerate().map(|(kind, (title, scale))| {
+        let of_run = |(index, run): (usize, &Curves)| line(&one_of_many(index), &run.name, run.lines[kind].clone());
+        let lines = Vec::from_iter(runs.iter().enumerate().map(of_run));
+        let last_step = lines.iter().filter_map(|line| Some(line.points.last()?.0)).max()?;
+        let plot = Plot::new(last_step, scale, lines, Vec::new())?;
+        Some(Chart { title, latest: String::new(), is_large: matches!(scale, Scale::Close), plot })
+    }))
+}
+
+/// The class of the line at that place among several.
+fn one_of_many(index: usize) -> String {
+    format!("rank colour{} round{}", index % COLOURS, index / COLOURS)
 }
 
 fn line(class: &str, label: &str, points: Vec<Point>) -> Line {
@@ -60,10 +104,8 @@ fn validation(history: &[Metrics], best: Option<&Best>) -> Option<Chart> {
     // The rank whose loss is the run's own gets the main line.
     let (main, cuts): (Vec<_>, Vec<_>) =
         evenly(&Vec::from_iter(ranks), MOST_RANKS).into_iter().partition(|&rank| at_rank(rank) == losses);
-    let cut = |(index, &rank): (usize, &usize)| {
-        let class = format!("rank colour{} round{}", index % RANK_COLOURS, index / RANK_COLOURS);
-        line(&class, &format!("rank {rank}"), extremes(&at_rank(rank)))
-    };
+    let cut =
+        |(index, &rank): (usize, &usize)| line(&one_of_many(index), &format!("rank {rank}"), extremes(&at_rank(rank)));
     let mut lines: Vec<_> = cuts.iter().enumerate().map(cut).collect();
     let label = match main.last() {
         Some(rank) => format!("rank {rank}"),

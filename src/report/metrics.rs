@@ -1,11 +1,12 @@
 //! `NAME.metrics.jsonl`: a line for each step.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, Seek, SeekFrom, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use crate::error::{Error, Result};
 use crate::events::Metrics;
+use crate::text_file;
 
 /// Steps with their values, where there is a finite one.
 pub fn series(history: &[Metrics], value: impl Fn(&Metrics) -> Option<f64>) -> Vec<(usize, f64)> {
@@ -19,6 +20,27 @@ pub fn validation_losses(history: &[Metrics]) -> Vec<(usize, f64)> {
     series(history, |metrics| Some(metrics.validation.as_ref()?.loss))
 }
 
+/// All the steps in the file at `path`, which may be growing or missing.
+pub fn read(path: &Path) -> Vec<Metrics> {
+    read_up_to(path, usize::MAX).0
+}
+
+/// With the length of their lines.
+fn read_up_to(path: &Path, last_step: usize) -> (Vec<Metrics>, u64) {
+    let mut history = Vec::<Metrics>::new();
+    let mut length = 0;
+    for line in text_file::whole_lines(path, 0) {
+        match serde_json::from_slice::<Metrics>(&line) {
+            Ok(metrics) if metrics.step > last_step => break,
+            Ok(metrics) if history.last().is_none_or(|last| last.step < metrics.step) => history.push(metrics),
+            // A damaged line costs only itself.
+            _ => {}
+        }
+        length += line.len() as u64;
+    }
+    (history, length)
+}
+
 pub struct MetricsFile {
     path: PathBuf,
     /// Of its whole lines.
@@ -30,18 +52,7 @@ pub struct MetricsFile {
 impl MetricsFile {
     /// Keeps and returns the lines up to `steps_done`, from an earlier run that this one resumes.
     pub fn open(path: PathBuf, steps_done: usize) -> (Self, Vec<Metrics>) {
-        let earlier = fs::read(&path).unwrap_or_default();
-        let mut history = Vec::<Metrics>::new();
-        let mut length = 0;
-        for line in earlier.split_inclusive(|&byte| byte == b'\n').filter(|line| line.ends_with(b"\n")) {
-            match serde_json::from_slice::<Metrics>(line) {
-                Ok(metrics) if metrics.step > steps_done => break,
-                Ok(metrics) if history.last().is_none_or(|last| last.step < metrics.step) => history.push(metrics),
-                // A damaged line costs only itself.
-                _ => {}
-            }
-            length += line.len() as u64;
-        }
+        let (history, length) = read_up_to(&path, steps_done);
         let length = if history.is_empty() { 0 } else { length };
         let file = Self { path, length, waiting: String::new() };
         // The first line fails too, and says so.

@@ -17,11 +17,15 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+pub use advice::of as advice;
 pub use card::{Card, is_unedited_card};
+pub use curves::{Curves, compared as charts_of_runs, of_run as charts_of_run};
 use image::RgbImage;
 use metrics::MetricsFile;
+pub use metrics::read as read_metrics;
+pub use page::STYLE;
 use samples::Samples;
-pub use samples::{FOLDER as SAMPLES, find_samples};
+pub use samples::{FOLDER as SAMPLES, SampleFile, find_samples};
 use tensorboard::{Events, now};
 
 use crate::error::{Error, Result};

@@ -12,6 +12,9 @@ use super::{Report, advice, curves, privacy};
 use crate::events::Ending;
 use crate::paths::in_link;
 
+/// The web UI uses it too.
+pub const STYLE: &str = include_str!("shared.css");
+
 const MOST_WARNINGS: usize = 30;
 /// The speed is the mean of this many steps.
 const TIMED_STEPS: usize = 50;
@@ -36,7 +39,7 @@ pub fn render(report: &Report, grid: &Grid) -> Result<String, minijinja::Error> 
     let warnings = about.warnings.iter().filter(|warning| privacy::is_shareable(warning, &about.bare_paths));
     let warnings = Vec::from_iter(warnings.take(MOST_WARNINGS));
     let values = context! {
-        style => Value::from_safe_string(include_str!("page.css").into()),
+        style => Value::from_safe_string([STYLE, include_str!("page.css")].concat()),
         version => env!("CARGO_PKG_VERSION"),
         time,
         name => about.name.as_str(),
@@ -49,7 +52,8 @@ pub fn render(report: &Report, grid: &Grid) -> Result<String, minijinja::Error> 
         advice => Serde(advice::of(history, about.steps)),
         warnings => Serde(&warnings),
         more_warnings => about.warnings.len() - warnings.len(),
-        charts => Serde(curves::charts(history, best.as_ref())),
+        charts => Value::from_safe_string(curves::of_run(history, best.as_ref())?),
+        has_steps => !history.is_empty(),
         prompts => Serde(prompts.collect::<Vec<_>>()),
         grid => Serde(grid),
         overview => Serde(&about.overview),

@@ -163,8 +163,9 @@ fn odd_values_are_plotted_inside_the_chart() {
             ..validated(step, value, &[])
         });
         for length in 0..=2 {
-            let charts = serde_json::to_string(&curves::charts(&history[..length], None)).unwrap();
-            assert!(charts.len() < 3000 && !charts.contains("NaN") && !charts.contains("inf"), "{charts}");
+            let charts = curves::of_run(&history[..length], None).unwrap();
+            assert!(charts.matches("<text").count() < 50, "{charts}");
+            assert!(!charts.contains("NaN") && !charts.contains("inf"), "{charts}");
         }
     }
 }

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use super::metadata::step_of;
 use crate::adapters::{Control, Summary};
 use crate::config::{FORMAT_KEY, OutputPlan, Plan};
 use crate::paths::{is_same, short_name};
@@ -85,8 +86,14 @@ fn run_of(path: &Path) -> (String, bool) {
     }
 }
 
+/// A checkpoint of a run.
+pub struct Save {
+    pub path: PathBuf,
+    pub step: Option<usize>,
+}
+
 /// The adapters in the folder `run`, or those of the run that `FOLDER/NAME` names. Each run's are in the order of its steps.
-pub fn checkpoints_of(run: &Path) -> Vec<PathBuf> {
+pub fn checkpoints_of(run: &Path) -> Vec<Save> {
     let is_one_run = !run.is_dir();
     let folder = if is_one_run { run.with_file_name(".") } else { run.to_owned() };
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
@@ -101,11 +108,11 @@ pub fn checkpoints_of(run: &Path) -> Vec<PathBuf> {
         // One that is damaged is named when it is opened.
         let weights = Weights::open(&file).ok();
         let is_adapter = |own: &Weights| Control::is_controlnet(own) || !matches!(Summary::of(own), Ok(None));
-        let step = weights.as_ref().and_then(|own| own.metadata.get("ss_steps")?.parse::<u64>().ok());
+        let step = weights.as_ref().and_then(|own| step_of(&own.metadata));
         // A ControlNet's last save may be the run's folder itself.
         let is_folders_own = path.ends_with(NETWORK_FILE);
         let path = if is_folders_own { run.to_owned() } else { path };
         weights.as_ref().is_none_or(is_adapter).then_some((is_folders_own, name, is_last, step, path))
     };
-    BTreeSet::from_iter(paths.filter_map(ordered)).into_iter().map(|(.., path)| path).collect()
+    BTreeSet::from_iter(paths.filter_map(ordered)).into_iter().map(|(.., step, path)| Save { path, step }).collect()
 }

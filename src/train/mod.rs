@@ -37,7 +37,7 @@ mod validation;
 mod watcher;
 
 pub use bench::{Bench, Timing, compare_step};
-pub use files::checkpoints_of;
+pub use files::{Save, checkpoints_of, step_ending};
 use lock::Lock;
 pub use outcome::Outcome;
 pub use process_group::open_device;
@@ -131,7 +131,8 @@ impl Run {
         progress: &dyn Progress,
     ) -> Result<()> {
         let replicas = &self.process_group.replicas;
-        progress.send(Event::Started);
+        let prompts = Vec::from_iter(self.previews.iter().map(|request| request.prompt.as_str()));
+        progress.send(Event::Started { steps_done: self.steps_done(), steps: self.order.steps, prompts: &prompts });
         if let Some(watcher) = watcher {
             watcher.before_training(trainer)?;
         }

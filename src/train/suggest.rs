@@ -4,7 +4,7 @@ use super::checks::caches_captions;
 use super::memory::Workload;
 use super::tag_frequency::shareable_prompt;
 use crate::cache::Cache;
-use crate::config::{Backend, Draft, Given, Need, PartOption, Plan, Precision, Quantize};
+use crate::config::{Backend, Draft, Given, Need, PartOption, Plan, Precision, Purpose, Quantize};
 use crate::data::{Dataset, word_places};
 use crate::device::{self, DType, Device};
 use crate::error::Result;
@@ -31,13 +31,16 @@ fn plan_of(draft: &Draft) -> Result<Plan> {
 }
 
 /// The best config that fits what is `given`. If none does it is the smallest, and its dry run says what is short.
-pub fn suggest(given: Vec<(&'static str, String)>, progress: &dyn Progress) -> Result<Draft> {
+pub fn suggest(mut given: Vec<(&'static str, String)>, purpose: Purpose, progress: &dyn Progress) -> Result<Draft> {
+    let typed_prompt = given.extract_if(.., |(name, _)| *name == "validation_prompt").last();
     let precision = Precision::Fp16;
     let quantize = Quantize::None;
     let mut draft = Draft {
+        purpose,
         given,
         images: 0,
         prompt: String::new(),
+        control: None,
         side: STEP,
         precision,
         quantize,
@@ -72,10 +75,13 @@ pub fn suggest(given: Vec<(&'static str, String)>, progress: &dyn Progress) -> R
     {
         draft.prompt = format!("{} {}", word.trim(), draft.prompt).trim().to_owned();
     }
+    draft.prompt = typed_prompt.map_or_else(|| with_plain_brackets(&draft.prompt), |(_, prompt)| prompt);
+    draft.control = dataset.first_control().map(|control| control.to_string_lossy().into_owned());
     if draft.prompt.is_empty() {
-        progress.warn(
-            "No image has a caption. Run `lorakiln caption`, put each one's in a .txt file of its name, or set instance_prompt to one for all.",
-        );
+        progress.warn(match dataset.images.iter().all(|image| image.caption.is_empty()) {
+            true => "No image has a caption. Run `lorakiln caption`, put each one's in a .txt file of its name, or set instance_prompt to one for all.",
+            false => "The run makes no samples, since the captions share no tag. Give --validation_prompt or --trigger_word.",
+        });
     }
     draft.images = dataset.images.len();
     if gpu.as_ref().is_some_and(|device| device.has_matrix_cores(DType::BF16)) {
@@ -106,6 +112,14 @@ pub fn suggest(given: Vec<(&'static str, String)>, progress: &dyn Progress) -> R
         }
     }
     Ok(draft)
+}
+
+/// In a prompt, a bare bracket is a weight.
+fn with_plain_brackets(text: &str) -> String {
+    ["(", ")"].iter().fold(text.to_owned(), |text, bracket| {
+        let escaped = format!("\\{bracket}");
+        text.replace(&escaped, bracket).replace(bracket, &escaped)
+    })
 }
 
 /// No bucket has a larger area than the square that this tries.

@@ -32,7 +32,7 @@ pub use folder::{CONFIG, INDEX, NETWORK_FILE, is_model_file, read_json};
 pub use fp8::E4M3;
 pub use gguf::ARCHITECTURE;
 use hub::HubFile;
-pub use hub::{HubDataset, UploadFile, Uploader, as_id as as_hub_id};
+pub use hub::{HubDataset, UploadFile, Uploader, as_id as as_hub_id, cached_models};
 pub use key_map::KeyMap;
 pub use lineage::family_of_layers;
 pub use location::Location;

@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 use crate::support::repository;
 
 /// Each uses only those after it. The last seven are files.
-const ORDER: &str = "cli library caption train sample report data families components networks adapters optim nn ops cache \
-    precision weights device replicas config paths stamp text_file progress events random error";
+const ORDER: &str = "cli ui queue library caption train sample report data families components networks adapters optim nn ops cache \
+    precision demo weights device replicas config paths stamp text_file progress events random error";
 
 fn sources(path: &Path) -> Vec<(String, String)> {
     match fs::read_dir(path) {

@@ -296,6 +296,18 @@ impl Tensors {
     }
 }
 
+/// What `look` finds at last, of something that another process does. The limit only keeps a fault from hanging the tests.
+pub fn within_patience<T>(mut look: impl FnMut() -> Option<T>) -> Option<T> {
+    let start = std::time::Instant::now();
+    while start.elapsed().as_secs() < 150 {
+        if let Some(found) = look() {
+            return Some(found);
+        }
+        std::thread::sleep(std::time::Duration::from_millis(50));
+    }
+    None
+}
+
 pub fn relative_error(actual: &[f32], expected: &[f32]) -> f32 {
     assert_eq!(actual.len(), expected.len());
     let miss: f32 = actual.iter().zip(expected).map(|(a, b)| (a - b).powi(2)).sum();

@@ -34,7 +34,7 @@ pub use definition::Definition;
 pub use flow_matching::{PredictionType, TimestepSampling, Weighting};
 pub use hardware::{Backend, Recompute};
 pub use loss::{HuberSchedule, LossType, TimestepBias};
-pub use model::{PartOption, Precision, Quantize};
+pub use model::{PartOption, Precision, Quantize, SAMPLING_OPTIONS};
 pub use optimizer::{OptimizerKind, OptimizerName};
 pub use output::{AdapterLayout, SavePrecision, USUAL_NAME};
 pub use schedule::{Scheduler, SchedulerClass, Stretch};

@@ -9,6 +9,17 @@ choices!(Precision { Fp32 = "no" | "float" | "fp32", Fp16 = "fp16", Bf16 = "bf16
 choices!(Quantize { None = "none", Fp8 = "fp8", Int8 = "int8", Nf4 = "nf4", });
 choices!(PartOption { Vae = "vae", Ae = "ae", ClipL = "clip_l", ClipG = "clip_g", T5xxl = "t5xxl", TextEncoder = "text_encoder", Tokenizer = "tokenizer", });
 
+/// With its parts and `quantize`, these make a model sample as it does in training.
+pub const SAMPLING_OPTIONS: [&str; 7] = [
+    "mixed_precision",
+    "v_parameterization",
+    "zero_terminal_snr",
+    "clip_skip",
+    "distilled",
+    "t5xxl_max_token_length",
+    "apply_t5_attn_mask",
+];
+
 options! {
     ModelOptions;
     "Model" {

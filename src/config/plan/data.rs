@@ -29,8 +29,6 @@ pub struct DataPlan {
     /// The run's, which draws them.
     pub seed: u64,
     pub prior: Option<PriorPlan>,
-    /// Duplicates, small images and their like get warnings.
-    pub is_reviewed: bool,
 }
 
 /// DreamBooth's class images. They are the regularisation subset of the only dataset.
@@ -134,7 +132,6 @@ impl Options {
         }
         let prior = datasets.first().and_then(|dataset| self.prior(dataset.resolution, problems));
         DataPlan {
-            is_reviewed: true,
             needs_transparency,
             seed: self.length.seed.unwrap_or(0),
             datasets,

@@ -136,7 +136,7 @@ impl Plan {
     pub fn new(given: &Given, progress: &dyn Progress) -> Result<Self> {
         let mut problems = Problems::default();
         let mut options = given.options(&mut problems);
-        let data = DataPlan { is_reviewed: !given.has_demo_images, ..options.data(&mut problems) };
+        let data = options.data(&mut problems);
         options.check_pairs(&data, &mut problems);
 
         let mut required = |name: &str, path: &Tracked<Option<PathBuf>>| {
@@ -284,6 +284,10 @@ impl Options {
 
     pub fn devices(&self) -> Devices {
         Devices { backend: self.hardware.backend.read(), listed: self.hardware.device.read().0 }
+    }
+
+    pub fn has_hub_token(&self) -> bool {
+        self.hub_token.is_some()
     }
 
     /// For a command that works on one.

@@ -21,7 +21,7 @@ pub struct Embedding {
 impl Embedding {
     pub fn new(builder: &Builder, time_channels: usize, pooled_width: Option<usize>) -> Result<Self> {
         let time = Perceptron::new(&builder.at("time_embedding"), time_channels, None)?;
-        let added = pooled_width.map(|pooled_width| {
+        let added = pooled_width.map(|pooled_width| -> Result<_> {
             let added = builder.at("add_embedding");
             let inputs = added.at("linear_1").tensor("weight", &[None, None])?.shape[1];
             let size_channels = inputs.saturating_sub(pooled_width) / 12 * 2;

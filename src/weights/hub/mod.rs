@@ -7,7 +7,7 @@ mod upload;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-pub use repository::{Kind, Repository};
+pub use repository::{Kind, Repository, cached_models};
 pub use upload::{UploadFile, Uploader};
 
 use crate::error::{Error, Result};

@@ -68,11 +68,28 @@ fn files_under(folder: &Path) -> Vec<String> {
     inside.collect()
 }
 
+fn hub_cache() -> Result<PathBuf> {
+    variable("HF_HUB_CACHE").map_or_else(|| Ok(home()?.join("hub")), |folder| Ok(folder.into()))
+}
+
+fn cached_commit(folder: &Path) -> String {
+    as_file_name(fs::read_to_string(folder.join("refs/main")).unwrap_or_default().trim())
+}
+
+/// The id of each model in the cache, with the folder of its files.
+pub fn cached_models() -> Vec<(String, PathBuf)> {
+    let entries = hub_cache().ok().and_then(|folder| fs::read_dir(folder).ok()).into_iter().flatten().flatten();
+    let model = |entry: fs::DirEntry| {
+        let id = entry.file_name().to_str()?.strip_prefix("models--")?.replacen("--", "/", 1);
+        Some((id, entry.path().join("snapshots").join(cached_commit(&entry.path()))))
+    };
+    entries.filter_map(model).collect()
+}
+
 impl Repository {
     /// A repository that the cache holds stays at that commit.
     pub fn open(kind: Kind, id: &str, progress: &dyn Progress) -> Result<Self> {
         let home = home()?;
-        let cache = variable("HF_HUB_CACHE").map_or_else(|| home.join("hub"), PathBuf::from);
         let mut own = Self {
             id: id.to_owned(),
             kind,
@@ -82,8 +99,8 @@ impl Repository {
             files: BTreeSet::new(),
         };
         let name = format!("{}s--{}", own.what(), id.replace('/', "--"));
-        own.folder = cache.join(&name);
-        own.commit = as_file_name(fs::read_to_string(own.folder.join("refs/main")).unwrap_or_default().trim());
+        own.folder = hub_cache()?.join(&name);
+        own.commit = cached_commit(&own.folder);
         own.files = files_under(&own.snapshot()).into_iter().collect();
 
         // Without the Hub, only this file tells the whole repository from the part of it that was downloaded.
