@@ -18,6 +18,7 @@ pub enum Activation {
     /// `1 / sqrt(x)`, for a sum of squares.
     InverseRoot,
     Tanh,
+    Sigmoid,
 }
 
 /// Which half of each row is activated, and then multiplies the other half.
@@ -39,7 +40,7 @@ pub const QUICK_GELU_SLOPE: f32 = 1.702;
 /// Keeps `InverseRoot` and its derivative finite.
 pub const LEAST_SQUARE: f32 = 1e-14;
 
-/// Each activation but `Tanh` is `x * gate(x)`. Returns the gate and its derivative.
+/// Each activation but `Tanh` and `Sigmoid` is `x * gate(x)`. Returns the gate and its derivative.
 #[cube]
 fn gate(x: Quad<f32>, #[comptime] kind: Activation) -> (Quad<f32>, Quad<f32>) {
     let one = splat(1.0f32);
@@ -67,7 +68,7 @@ fn gate(x: Quad<f32>, #[comptime] kind: Activation) -> (Quad<f32>, Quad<f32>) {
     } else if comptime![kind == Activation::Relu] {
         value = select_many(x.greater_than(&splat(0.0f32)), one, splat(0.0f32));
     } else if comptime![kind != Activation::Identity] {
-        let steepness = splat(comptime![if kind == Activation::Silu { 1.0 } else { QUICK_GELU_SLOPE }]);
+        let steepness = splat(comptime![if kind == Activation::QuickGelu { QUICK_GELU_SLOPE } else { 1.0 }]);
         value = one / (one + min(-x * steepness, splat(80.0f32)).exp());
         gate_derivative = value * (one - value) * steepness;
     }
@@ -85,7 +86,7 @@ pub(crate) fn activate(x: Quad<f32>, #[comptime] kind: Activation) -> Quad<f32> 
         hyperbolic_tangent(x)
     } else {
         let (value, _) = gate(x, kind);
-        x * value
+        if comptime![kind == Activation::Sigmoid] { value } else { x * value }
     }
 }
 
@@ -96,7 +97,7 @@ pub(crate) fn derivative(x: Quad<f32>, #[comptime] kind: Activation) -> Quad<f32
         splat(1.0f32) - value * value
     } else {
         let (value, gate_derivative) = gate(x, kind);
-        fma(x, gate_derivative, value)
+        if comptime![kind == Activation::Sigmoid] { gate_derivative } else { fma(x, gate_derivative, value) }
     }
 }
 

@@ -24,6 +24,32 @@ fn rotation(value: Quad<f32>, rope: &Matrix<f32>, row: usize, quad: usize, sign:
     rotated
 }
 
+/// The quad that lies half a group from `quad`, where `rope` is two groups wide.
+#[cube]
+fn opposite(rope: &Matrix<f32>, quad: usize) -> usize {
+    (quad + rope.width / 4) % (rope.width / 2)
+}
+
+/// The gradient before the rotation.
+#[cube]
+fn unrotated<E: Float>(
+    gradient: &Matrix<E>,
+    rope: &Matrix<f32>,
+    row: usize,
+    first: usize,
+    quad: usize,
+    #[comptime] by_halves: bool,
+) -> Quad<f32> {
+    let mut value = gradient.get(row, first + quad);
+    if by_halves {
+        let other = opposite(rope, quad);
+        value = value * rope.get(row, quad) + gradient.get(row, first + other) * rope.get(row, rope.width / 2 + other);
+    } else {
+        value = rotation(value, rope, row, quad, -1.0f32);
+    }
+    value
+}
+
 /// A row of `x` is `query_width` quads of queries, and then keys and values of one width. A group is as wide as
 /// `gains`, whose rows are for queries and for keys, and is divided only if it `normalises`. Values are copied.
 /// With `backward`, `out` is the gradient of `x`.
@@ -38,6 +64,7 @@ pub fn head_norm<E: Float>(
     epsilon: f32,
     #[comptime] normalises: bool,
     #[comptime] backward: bool,
+    #[comptime] by_halves: bool,
     #[define(E)] _type: ElemType,
 ) {
     let groups = x.width / gains.width;
@@ -58,7 +85,7 @@ pub fn head_norm<E: Float>(
         let value = x.get(row, first + quad);
         squares = fma(value, value, squares);
         if backward {
-            let incoming = rotation(out_gradient.get(row, first + quad), rope, row, quad, -1.0f32);
+            let incoming = unrotated::<E>(out_gradient, rope, row, first, quad, by_halves);
             weighted = fma(incoming * gains.get(gain, quad), value, weighted);
         }
     }
@@ -72,14 +99,20 @@ pub fn head_norm<E: Float>(
             derivative = splat(cube_sum(lane_sum(weighted), UNITS) / count) * inverse * inverse;
         }
         for quad in range_stepped(UNIT_POS as usize, gains.width, UNITS) {
-            let incoming = rotation(out_gradient.get(row, first + quad), rope, row, quad, -1.0f32);
+            let incoming = unrotated::<E>(out_gradient, rope, row, first, quad, by_halves);
             let along = x.get(row, first + quad) * derivative;
             out.set(row, first + quad, (incoming * gains.get(gain, quad) - along) * inverse);
         }
     } else {
         for quad in range_stepped(UNIT_POS as usize, gains.width, UNITS) {
             let normal = x.get(row, first + quad) * inverse * gains.get(gain, quad);
-            out.set(row, first + quad, rotation(normal, rope, row, quad, 1.0f32));
+            if by_halves {
+                let other = opposite(rope, quad);
+                let partner = x.get(row, first + other) * inverse * gains.get(gain, other);
+                out.set(row, first + quad, normal * rope.get(row, quad) + partner * rope.get(row, gains.width + quad));
+            } else {
+                out.set(row, first + quad, rotation(normal, rope, row, quad, 1.0f32));
+            }
         }
     }
 }

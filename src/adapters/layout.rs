@@ -125,7 +125,8 @@ pub fn arrange(tensors: Vec<Saved>, layout: AdapterLayout, targets: &[Target]) -
     let rename = |Saved { name, shape, values }: Saved| {
         let (module, ending) = name.split_once('.').unwrap_or_default();
         let target = targets.get(module).ok_or_else(|| cannot_hold(&name))?;
-        let path = &target.site.path;
+        let original = target.original.as_ref().filter(|_| target.naming == Naming::Original && !has_magnitudes);
+        let path = &original.map_or(target.site.path.clone(), |path| format!("diffusion_model.{path}"));
         if ending == MAGNITUDES {
             return Ok(Saved { name: format!("{path}{PEFT_MAGNITUDES}.weight"), shape: vec![values.len()], values });
         }

@@ -79,6 +79,8 @@ pub enum Naming {
     Usual,
     /// In diffusers' layout, the names from before PEFT, which diffusers still reads.
     BeforePeft,
+    /// In diffusers' layout, its `original` path, which diffusers translates.
+    Original,
     /// This name in kohya's layout, and none in diffusers'.
     OnlyKohyas(String),
     /// A joined layer that other trainers adapt. What is made here goes under the names of its parts.

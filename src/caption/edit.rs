@@ -130,14 +130,14 @@ pub struct Undone {
     pub kept: PathBuf,
 }
 
-/// Takes the last edit of `root` back.
-pub fn undo(root: &Path) -> Result<Undone> {
-    let nothing = || {
-        Error::input(format!("No edit of {} can be undone. Give the folder that the edit was given.", root.display()))
-    };
-    last_number(root).ok_or_else(nothing)?;
+/// Takes the last edit of `root` back, if it has one.
+pub fn undo(root: &Path) -> Result<Option<Undone>> {
+    // Taking the lock would make the history's folder.
+    if last_number(root).is_none() {
+        return Ok(None);
+    }
     let _lock = lock(root)?;
-    let edit = folder_of(root, last_number(root).ok_or_else(nothing)?);
+    let Some(edit) = last_number(root).map(|number| folder_of(root, number)) else { return Ok(None) };
     Record::read(&edit)?;
     let mut restored = 0;
     let mut changed_since = Vec::new();
@@ -171,7 +171,7 @@ pub fn undo(root: &Path) -> Result<Undone> {
     let kept = names.find(|name| !name.exists()).unwrap_or_default();
     let cleared = if changed_since.is_empty() { fs::remove_dir_all(&edit) } else { fs::rename(&edit, &kept) };
     cleared.map_err(|cause| Error::unwritable(&edit, cause))?;
-    Ok(Undone { restored, changed_since, kept })
+    Ok(Some(Undone { restored, changed_since, kept }))
 }
 
 /// The files in `inside` of `folder`, at any depth.

@@ -7,9 +7,9 @@ use serde::Deserialize;
 
 use super::captioner::Settings;
 use super::files::ModelFiles;
-use super::resize::{Filter, resize};
 use super::vision::{Piece, Vision, tower_config};
 use crate::error::Result;
+use crate::networks::resize::{Filter, resize};
 use crate::networks::vit::{self, Norm, Vit, in_squares};
 use crate::nn::{Linear, Loader, Step};
 use crate::ops::reshape;

@@ -5,9 +5,10 @@ use image::RgbImage;
 
 use super::captioner::Settings;
 use super::files::ModelFiles;
-use super::resize::{Filter, resize};
-use super::vision::{Piece, Projector, Vision, tower_config};
+use super::vision::{Piece, Vision, tower_config};
 use crate::error::Result;
+use crate::networks::resize::{Filter, resize};
+use crate::networks::vit::Projector;
 use crate::networks::vit::{self, Vit, in_squares};
 use crate::nn::{Loader, Step};
 use crate::precision::Role;

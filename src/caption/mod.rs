@@ -7,7 +7,6 @@ mod idefics;
 mod job;
 mod llava;
 mod qwen;
-mod resize;
 mod table;
 mod tagger;
 pub mod tags;

@@ -1,168 +1,46 @@
 //! Qwen2.5-VL (Bai et al., arXiv 2502.13923) and Qwen3-VL (arXiv 2511.21631), as transformers'
 //! `Qwen2_5_VLForConditionalGeneration` and `Qwen3VLForConditionalGeneration`.
 
-use std::collections::BTreeMap;
-use std::num::NonZeroU8;
-
 use image::RgbImage;
-use serde::Deserialize;
 
 use super::captioner::Settings;
 use super::files::ModelFiles;
-use super::resize::{Filter, resize};
-use super::vision::{Piece, Projector, Vision, tower_config};
+use super::vision::{Piece, Vision, tower_config};
 use crate::error::Result;
-use crate::networks::llm::ImageTokens;
-use crate::networks::vit::{self, Norm, Patch, Vit, in_squares};
-use crate::nn::{Builder, Loader, Step};
-use crate::ops::{Var, reshape, scatter_rows};
-use crate::precision::Role;
+use crate::networks::vit::QwenTower;
+use crate::nn::{Loader, Step};
 
 /// Qwen2.5-VL's chat template adds it, and Qwen3-VL's adds none.
 const SYSTEM_TURN: &str = "<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n";
-/// An image whose sides differ by more is squashed to this, since transformers refuses it.
-const MOST_ASPECT: f64 = 200.0;
-
-#[derive(Deserialize)]
-struct Config {
-    spatial_merge_size: NonZeroU8,
-    /// In pixels. Only Qwen2.5-VL has windows.
-    window_size: Option<usize>,
-    #[serde(default)]
-    fullatt_block_indexes: Vec<usize>,
-    #[serde(default)]
-    deepstack_visual_indexes: Vec<usize>,
-}
-
-/// Makes one token of each square of patches.
-struct Merger {
-    norm: Norm,
-    /// Of a patch, or of a whole square.
-    norm_width: usize,
-    projector: Projector,
-}
-
-impl Merger {
-    fn new(builder: &Builder, norm_width: usize, inputs: usize, outputs: usize) -> Result<Self> {
-        let (norm, layers) = match builder.optional("ln_q") {
-            Some(norm) => (norm, ["mlp.0", "mlp.2"]),
-            None => (builder.at("norm"), ["linear_fc1", "linear_fc2"]),
-        };
-        let projector = Projector::new(builder, layers, inputs, outputs)?;
-        Ok(Self { norm: Norm::new(&norm, norm_width, 1e-6)?, norm_width, projector })
-    }
-
-    fn forward(&self, step: &Step, x: &Var) -> Var {
-        let normal = self.norm.forward(step, &reshape(step.tape, x, self.norm_width));
-        self.projector.forward(step, &reshape(step.tape, &normal, self.projector.inputs()))
-    }
-}
 
 struct Qwen {
-    tower: Vit,
-    config: Config,
-    patch_side: usize,
-    merger: Merger,
-    /// For each of `deepstack_visual_indexes`.
-    inner_mergers: Vec<Merger>,
+    tower: QwenTower,
     /// The least and the most pixels.
     areas: [f64; 2],
     system_turn: &'static str,
 }
 
 pub fn load(files: &ModelFiles, loader: &Loader, width: usize, settings: &Settings) -> Result<Box<dyn Vision>> {
-    let of_tower = tower_config(files)?;
-    let config: Config = files.settings(&files.config["vision_config"])?;
-    let weights = vit::with_paired_heads(vit::ours(files.part_with("patch_embed.proj.weight")?), of_tower.heads);
-    let builder = loader.builder(&weights, "", Role::Ordinary);
-    let tower = Vit::new(&builder, of_tower)?;
-    let square = tower.width() * usize::from(config.spatial_merge_size.get()).pow(2);
-    let inner_merger = |index| Merger::new(&builder.at("deepstack_merger_list").at(index), square, square, width);
+    let config = files.settings(&files.config["vision_config"])?;
+    let weights = files.part_with("patch_embed.proj.weight")?;
     let area = |old: &str, new: &str| {
         files.settings::<f64>(
             files.processor.get(old).filter(|own| own.is_number()).unwrap_or(&files.processor["size"][new]),
         )
     };
     let most = area("max_pixels", "longest_edge")?.min(settings.resolution.pow(2) as f64);
-    let qwen = Qwen {
-        merger: Merger::new(&builder.at("merger"), tower.width(), square, width)?,
-        inner_mergers: (0..config.deepstack_visual_indexes.len()).map(inner_merger).collect::<Result<_>>()?,
+    Ok(Box::new(Qwen {
+        tower: QwenTower::new(weights, loader, tower_config(files)?, config, width)?,
         areas: [area("min_pixels", "shortest_edge")?.min(most), most],
         system_turn: if files.config["model_type"] == "qwen2_5_vl" { SYSTEM_TURN } else { "" },
-        patch_side: of_tower.patch_side,
-        tower,
-        config,
-    };
-    builder.check_all_used()?;
-    Ok(Box::new(qwen))
-}
-
-impl Qwen {
-    fn merged(&self) -> usize {
-        self.config.spatial_merge_size.get().into()
-    }
-
-    /// The height and the width in tokens, with the image's shape and an area within the range.
-    fn grid(&self, image: &RgbImage) -> [usize; 2] {
-        let token_side = (self.patch_side * self.merged()) as f64;
-        let longest = MOST_ASPECT * f64::from(image.height().min(image.width()));
-        let sides = [image.height(), image.width()].map(|side| f64::from(side).min(longest));
-        let scaled_to = |area: f64| sides.map(|side| side / (sides[0] * sides[1] / area).sqrt() / token_side);
-        let nearest = sides.map(|side| (side / token_side).round_ties_even());
-        let [least, most] = self.areas;
-        let tokens = match nearest[0] * nearest[1] * token_side * token_side {
-            area if area > most => scaled_to(most).map(f64::floor),
-            area if area < least => scaled_to(least).map(f64::ceil),
-            _ => nearest,
-        };
-        tokens.map(|side| (side as usize).max(1))
-    }
-
-    /// The patches of each window, with windows of one size together.
-    fn windows(&self, grid: [usize; 2]) -> Vec<Vec<Patch>> {
-        let merged = self.merged();
-        let side = self.config.window_size.map_or(usize::MAX, |pixels| (pixels / merged / self.patch_side).max(1));
-        let mut windows = BTreeMap::<_, Vec<_>>::new();
-        for patch in in_squares(grid.map(|side| side * merged), merged) {
-            windows.entry(patch.map(|place| place / merged / side)).or_default().push(patch);
-        }
-        let mut windows = Vec::from_iter(windows.into_values());
-        windows.sort_by_key(Vec::len);
-        windows
-    }
-
-    fn tokens(&self, step: &Step, image: &RgbImage) -> Result<ImageTokens> {
-        let merged = self.merged();
-        let grid @ [rows, columns] = self.grid(image);
-        let image =
-            resize(image, columns * merged * self.patch_side, rows * merged * self.patch_side, Filter::BICUBIC)?;
-        let windows = self.windows(grid);
-        let lengths = Vec::from_iter(windows.iter().map(Vec::len));
-        let patches = windows.concat();
-        let corners = patches.iter().step_by(merged * merged);
-        let places = Vec::from_iter(corners.map(|[row, column]| row / merged * columns + column / merged));
-        let merge = |merger: &Merger, x: &Var| scatter_rows(step.tape, &merger.forward(step, x), &places, places.len());
-
-        let rotary = self.tower.rotary(&patches, 1.0);
-        let whole = [patches.len()];
-        let mut x = self.tower.embed(step, &image, &patches);
-        let mut additions = Vec::new();
-        for block in 0..self.tower.depth() {
-            let seen = if self.config.fullatt_block_indexes.contains(&block) { &whole[..] } else { &lengths };
-            x = self.tower.block(step, block, &x, Some(&rotary), seen);
-            if let Some(index) = self.config.deepstack_visual_indexes.iter().position(|&own| own == block) {
-                additions.push(merge(&self.inner_mergers[index], &x));
-            }
-        }
-        Ok(ImageTokens { embeddings: merge(&self.merger, &x), additions, columns: Some(columns) })
-    }
+    }))
 }
 
 impl Vision for Qwen {
     fn opening(&self, step: &Step, image: &RgbImage) -> Result<Vec<Piece>> {
         Ok(vec![
             Piece::Text(format!("{}<|im_start|>user\n<|vision_start|>", self.system_turn)),
-            Piece::Image(self.tokens(step, image)?),
+            Piece::Image(self.tower.tokens(step, image, self.areas)?),
             Piece::Text("<|vision_end|>".into()),
         ])
     }

@@ -8,9 +8,9 @@ use serde::Deserialize;
 
 use super::captioner::{Caption, Captioner, Rating, Settings};
 use super::files::ModelFiles;
-use super::resize::{Filter, resize};
 use super::vision::activation;
 use crate::error::{Error, Result};
+use crate::networks::resize::{Filter, resize};
 use crate::networks::vit::{self, Classifier};
 use crate::nn::{Adapters, Loader, Step};
 use crate::ops::Tape;

@@ -143,7 +143,7 @@ fn the_real_vit_matches() {
     let config = vit::Config { heads: 12, patch_side: 16, epsilon: 1e-12, activation: Activation::Gelu, normalisation };
     let loader = Loader::new(&Device::cpu(), Policy::FULL);
     let classifier = Classifier::new(&loader.builder(&weights, "", Role::Ordinary), config, false, None).unwrap();
-    let squashed = resize::resize(&image("cat"), 224, 224, 2.into()).unwrap();
+    let squashed = crate::networks::resize::resize(&image("cat"), 224, 224, 2.into()).unwrap();
     let adapters = Adapters::default();
     let logits = classifier.logits(&Step::plain(&Tape::off(), &adapters), &squashed).unwrap();
     assert_close("logits", &logits, &fixture("captioners/expected.safetensors").get("vit.cat").unwrap().to_vec(), 1e-3);

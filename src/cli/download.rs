@@ -9,7 +9,7 @@ use super::{Console, flags};
 use crate::config::ModelPlan;
 use crate::error::{Error, Result};
 use crate::families::Checkpoint;
-use crate::weights::{INDEX, Location};
+use crate::weights::Location;
 
 /// Download a model, or one part of one, into the Hub's cache. A run does that by itself too
 #[derive(Args)]
@@ -28,7 +28,7 @@ pub fn run(matches: &ArgMatches, console: &Console) -> Result<()> {
         return Err(Error::input(format!("{} is on this disk already. Give a Hub id.", model.display())));
     }
     let location = Location::find(&model, console)?;
-    if location.join(INDEX).is_file() {
+    if location.index().is_some() {
         // A repository often holds its weights in several forms, and this takes one.
         Checkpoint::open(&ModelPlan { path: model.clone(), ..ModelPlan::default() }, console)?;
     } else {

@@ -84,7 +84,8 @@ pub fn run(matches: &ArgMatches, console: &Console) -> Result<()> {
         format!("It starts under `lorakiln ui` or `lorakiln queue run --workspace {}`.", as_argument(&queue.workspace));
     match action {
         Action::Add { config } => {
-            let candidate = queue.check(Queue::read_config(&config)?)?;
+            let (config, warnings) = Queue::read_config(&config)?;
+            let candidate = queue.check(config, &warnings)?;
             console.remark(&serde_json::from_value::<Remarks>(candidate.plan.clone()).unwrap_or_default());
             let runs = queue.add_runs(vec![candidate])?;
             runs.iter().try_for_each(|run| report(run.id, &format!("Queued run {}. {how_to_start}", run.id)))

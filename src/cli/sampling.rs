@@ -38,9 +38,9 @@ pub struct Sampling {
     /// New tokens from pivotal tuning, a NAME_emb.safetensors. The prompt calls them by their word, or as <s0><s1> [default: the file beside an adapter]
     #[arg(long, value_name = "FILE")]
     embeddings: Option<PathBuf>,
-    /// The image that a ControlNet or an LLLite follows, or that Kontext or Flux.2 edits. It sets the size, unless --width or --height does
+    /// The image that a ControlNet or an LLLite follows, or that the model edits. Repeat it for each reference of an edit. The first sets the size, unless --width or --height does
     #[arg(long = "control_image", alias = "control-image", visible_alias = "image")]
-    control_image: Option<PathBuf>,
+    control_image: Vec<PathBuf>,
     /// The negative prompt: what to avoid
     #[arg(long, allow_hyphen_values = true)]
     negative: Option<String>,
@@ -134,7 +134,7 @@ impl Sampling {
         console: &Console,
     ) -> Result<Prepared> {
         let options = flags::options("", matches)?;
-        let images = [&self.control_image, &img2img.init_image, &self.prompts].into_iter().flatten();
+        let images = self.control_image.iter().chain(&img2img.init_image).chain(&self.prompts);
         problems.keep(Out::Png.check(out, images.map(PathBuf::as_path), true));
         refuse_tags(self.prompt.iter().chain(&self.negative), &mut problems);
         let mut model = options.model(self.model.clone(), &mut problems);
@@ -151,10 +151,10 @@ impl Sampling {
         let has_control = opened.iter().any(AdapterSet::has_control);
         let requests = self.requests(usual, img2img, has_control, out, spec, &mut problems);
         let all_opened = opened.iter().zip(sets).all(|(own, set)| own.opened.len() == set.len());
-        if has_control && requests.iter().any(|request| request.control.is_none()) {
+        if has_control && requests.iter().any(|request| request.controls.is_empty()) {
             problems.add("A ControlNet or an LLLite needs an image to follow. Pass --control_image.");
         }
-        if !has_control && !spec.reads_references && all_opened && requests.iter().any(|own| own.control.is_some()) {
+        if !has_control && !spec.reads_references && all_opened && requests.iter().any(|own| !own.controls.is_empty()) {
             problems.add(
                 "--control_image needs a ControlNet or an LLLite to read it. Pass one as --adapter, or add --strength for img2img.",
             );
@@ -216,16 +216,20 @@ impl Sampling {
     ) -> Vec<Request> {
         // With a strength, the only image is the start, and a control network follows it too.
         let is_start = img2img.strength.is_some() && img2img.init_image.is_none();
-        let start = img2img.init_image.as_deref().or(self.control_image.as_deref().filter(|_| is_start));
-        let control = self.control_image.as_deref().filter(|_| !is_start || has_control);
+        let start = img2img.init_image.as_ref().or(self.control_image.first().filter(|_| is_start));
+        let controls = self.control_image.iter().filter(|_| !is_start || has_control);
+        if is_start && self.control_image.len() > 1 {
+            problems.add("img2img starts from one image. Give that as --init_image, and the references as --image.");
+        }
         if is_start && start.is_none() {
             problems.add(
                 "--strength is for img2img, and needs --image. An adapter's strength goes in --adapter FILE:STRENGTH.",
             );
         }
-        let [start, control] = [start, control].map(|path| problems.keep(ControlImage::open(path?)));
+        let start = start.and_then(|path| problems.keep(ControlImage::open(path)));
+        let controls = Vec::from_iter(controls.filter_map(|path| problems.keep(ControlImage::open(path))));
         let side = |given: Option<u16>| given.map_or(spec.native_side, usize::from);
-        let size = match (start.as_ref().or(control.as_ref()), self.width, self.height) {
+        let size = match (start.as_ref().or(controls.first()), self.width, self.height) {
             (Some(image), None, None) => size_like(image.size(), spec),
             (_, width, height) => (side(width), side(height)),
         };
@@ -236,15 +240,17 @@ impl Sampling {
         let mut requests = Vec::from_iter(self.prompt.iter().map(of_flag));
         requests.retain(|request| problems.keep(request.check(spec, "--width or --height")).is_some());
         for prompt in self.prompts.iter().flat_map(|file| read_prompts(file, &usual, problems)).collect::<Vec<_>>() {
-            problems.keep(Out::Png.check(out, prompt.control.as_deref(), true));
+            problems.keep(Out::Png.check(out, prompt.controls.iter().map(PathBuf::as_path), true));
             refuse_tags([&prompt.text].into_iter().chain(&prompt.negative), problems);
             requests.push(Request::of_line(&prompt, self.seed, spec, problems));
         }
         for request in &mut requests {
-            let size = request.size;
-            let mut at_size = |image: &Option<ControlImage>| problems.keep(image.as_ref()?.at(size)).map(Rc::new);
-            request.control = request.control.take().or_else(|| at_size(&control));
-            request.start = at_size(&start).zip(img2img.strength).map(|(image, strength)| Start { image, strength });
+            if request.controls.is_empty() {
+                problems.keep(request.add_controls(&controls, spec));
+            }
+            let image = start.as_ref().and_then(|image| problems.keep(image.at(request.size)));
+            request.start =
+                image.zip(img2img.strength).map(|(image, strength)| Start { image: Rc::new(image), strength });
             if request.steps_taken(spec) == 0 {
                 problems.add(format!("--strength leaves none of the {} steps. Raise it, or --steps.", request.steps));
             }

@@ -100,7 +100,9 @@ fn change(arguments: &Arguments) -> Result<Change> {
 }
 
 fn take_back(folder: &Path, console: &Console) -> Result<()> {
-    let undone = undo(folder)?;
+    let undone = undo(folder)?.ok_or_else(|| {
+        Error::input(format!("No edit of {} can be undone. Give the folder that the edit was given.", folder.display()))
+    })?;
     let changed_since = Vec::from_iter(undone.changed_since.iter().map(|file| file.display().to_string()));
     if !changed_since.is_empty() {
         console.warn(&format!(

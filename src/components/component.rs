@@ -22,6 +22,8 @@ pub struct Component {
     pub prefixes: &'static [&'static str],
     /// After a prefix, one of its names starts with one of these.
     pub marks: &'static [&'static str],
+    /// The folder of its tokenizer, unless that has its own folder's number.
+    pub tokenizer: Option<&'static str>,
     /// A replacement brings only its weights.
     pub keeps_config: bool,
     /// The file that goes with a model's, if that lacks it.
@@ -80,6 +82,10 @@ impl Component {
         prefixes: &[
             "text_encoders.qwen3_4b.transformer.",
             "text_encoders.qwen3_8b.transformer.",
+            "text_encoders.qwen3_06b.transformer.",
+            "text_encoders.qwen3vl_4b.transformer.",
+            "text_encoders.qwen3vl_8b.transformer.",
+            "text_encoders.ministral3_3b.transformer.",
             "text_encoders.qwen25_7b.transformer.",
             "text_encoders.mistral3_24b.transformer.",
             "text_encoders.llama.transformer.",
@@ -91,7 +97,16 @@ impl Component {
 
     /// One that only the model's own folder holds.
     pub const fn named(folder: &'static str, what: &'static str) -> Self {
-        Self { folder, what, options: &[], prefixes: &[], marks: &[""], keeps_config: false, usual_file: |_| None }
+        Self {
+            folder,
+            what,
+            options: &[],
+            prefixes: &[],
+            marks: &[""],
+            tokenizer: None,
+            keeps_config: false,
+            usual_file: |_| None,
+        }
     }
 
     pub fn is_llm(&self) -> bool {

@@ -4,6 +4,7 @@ mod component;
 mod open;
 mod resolver;
 mod source;
+mod tower;
 mod usual_files;
 
 pub use component::{Component, Found};

@@ -34,8 +34,10 @@ struct ClipFile {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum LlmKind {
     Qwen3,
+    Qwen3Vl,
     Qwen25,
     Mistral,
+    Ministral,
     Llama,
 }
 
@@ -43,8 +45,10 @@ impl LlmKind {
     fn name(self) -> &'static str {
         match self {
             Self::Qwen3 => "Qwen3",
+            Self::Qwen3Vl => "Qwen3-VL",
             Self::Qwen25 => "Qwen2.5-VL",
             Self::Mistral => "Mistral Small 3",
+            Self::Ministral => "Ministral 3",
             Self::Llama => "Llama 3.1",
         }
     }
@@ -53,8 +57,13 @@ impl LlmKind {
     fn config(self) -> Value {
         let mut config = match self {
             Self::Qwen3 | Self::Qwen25 => json!({"rope_theta": 1e6, "rms_norm_eps": 1e-6}),
+            Self::Qwen3Vl => json!({"rope_theta": 5e6, "rms_norm_eps": 1e-6, "num_hidden_layers": 36}),
             // Its file for Flux.2 may end at the last layer that is read.
             Self::Mistral => json!({"rope_theta": 1e9, "rms_norm_eps": 1e-5, "num_hidden_layers": 40}),
+            Self::Ministral => json!({"rope_theta": 1e6, "rms_norm_eps": 1e-5, "rope_scaling": {
+                "rope_type": "yarn", "factor": 16, "mscale": 1, "mscale_all_dim": 1,
+                "original_max_position_embeddings": 16_384,
+            }}),
             Self::Llama => json!({"rope_theta": 5e5, "rms_norm_eps": 1e-5, "rope_scaling": {
                 "rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4,
                 "original_max_position_embeddings": 8192,
@@ -67,7 +76,7 @@ impl LlmKind {
 
     fn fits(self, weights: &Weights) -> bool {
         let has = |tensor: &str| weights.has(&format!("layers.0.self_attn.{tensor}"));
-        [has("q_norm."), has("k_proj.bias")] == [self == Self::Qwen3, self == Self::Qwen25]
+        [has("q_norm."), has("k_proj.bias")] == [matches!(self, Self::Qwen3 | Self::Qwen3Vl), self == Self::Qwen25]
     }
 }
 
@@ -124,7 +133,11 @@ impl Found {
 
     pub fn t5(&self) -> Result<(Weights, t5::Tokenizer)> {
         let weights = self.placed(t5::ours(self.weights.clone()));
-        Ok((weights, t5::Tokenizer::open(self.tokenizer_folder())?))
+        Ok((weights, self.t5_tokenizer()?))
+    }
+
+    pub fn t5_tokenizer(&self) -> Result<t5::Tokenizer> {
+        t5::Tokenizer::open(self.tokenizer_folder())
     }
 
     /// It reads `length` tokens of plain text, to its last layer.
@@ -140,7 +153,16 @@ impl Found {
         let llm = Llm::new(weights, self.config.as_ref().unwrap_or(&kind.config()))?;
         let tokenizer = self.llm_tokenizer(kind)?;
         let depths = vec![llm.layers()];
-        Ok(llm::Reading { llm, tokenizer, chat: None, dropped: 0, length, padding: llm::Padding::None, depths })
+        Ok(llm::Reading {
+            llm,
+            tokenizer,
+            chat: None,
+            dropped: 0,
+            length,
+            closing: 0,
+            padding: llm::Padding::None,
+            depths,
+        })
     }
 
     fn llm_tokenizer(&self, kind: LlmKind) -> Result<llm::Tokenizer> {
@@ -148,12 +170,18 @@ impl Found {
             return llm::Tokenizer::open(folder);
         }
         let own = &self.weights;
+        let is_mistrals = matches!(kind, LlmKind::Mistral | LlmKind::Ministral);
         let (name, id) = match (kind, own.tensors.get(TEKKEN)) {
             _ if self.is_random => return Ok(llm::Tokenizer::stand_in()),
-            _ if llm::Tokenizer::is_in_gguf(own) => return llm::Tokenizer::of_gguf(own, kind == LlmKind::Mistral),
-            (LlmKind::Qwen3 | LlmKind::Qwen25, _) => return llm::Tokenizer::qwens(kind == LlmKind::Qwen3),
-            (LlmKind::Mistral, Some(tekken)) => return llm::Tokenizer::of_tekken(tekken.bytes(), &own.origin),
+            _ if llm::Tokenizer::is_in_gguf(own) => return llm::Tokenizer::of_gguf(own, is_mistrals),
+            (LlmKind::Qwen3 | LlmKind::Qwen3Vl | LlmKind::Qwen25, _) => {
+                return llm::Tokenizer::qwens(kind != LlmKind::Qwen25);
+            }
+            (LlmKind::Mistral | LlmKind::Ministral, Some(tekken)) => {
+                return llm::Tokenizer::of_tekken(tekken.bytes(), &own.origin);
+            }
             (LlmKind::Mistral, None) => (kind.name(), "mistralai/Mistral-Small-3.1-24B-Instruct-2503"),
+            (LlmKind::Ministral, None) => (kind.name(), "baidu/ERNIE-Image"),
             (LlmKind::Llama, _) => (kind.name(), "unsloth/Meta-Llama-3.1-8B-Instruct"),
         };
         Err(Error::input(format!(

@@ -89,7 +89,7 @@ impl Resolver<'_> {
         if component.keeps_config && found.is_given {
             self.source.settings(component, &mut found, self.progress)?;
         }
-        if component.folder.starts_with("text_encoder") {
+        if component.folder.starts_with("text_encoder") || component.tokenizer.is_some() {
             found.tokenizer = self.tokenizer(component, folder)?;
         }
         Ok(found)
@@ -143,7 +143,8 @@ impl Resolver<'_> {
 
     /// A language model's `own_folder` may hold its tokenizer too, and so may the one beside that.
     fn tokenizer(&self, component: Component, own_folder: Option<Location>) -> Result<Option<(PathBuf, Vec<PathBuf>)>> {
-        let name = component.folder.replace("text_encoder", "tokenizer");
+        let name =
+            component.tokenizer.map_or_else(|| component.folder.replace("text_encoder", "tokenizer"), String::from);
         let files_of = |folder: Location| Ok((folder.on_disk(), folder.tokenizer_files(self.progress)?));
         if let Some(given) = self.plan.parts.get(&PartOption::Tokenizer).filter(|_| component.is_llm()) {
             return files_of(within(Location::find(given, self.progress)?, &name).folder()).map(Some);

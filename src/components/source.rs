@@ -40,11 +40,12 @@ impl Source {
     /// A path or a Hub id.
     pub fn open(model: &Path, progress: &dyn Progress) -> Result<Self> {
         let location = Location::find(model, progress)?;
-        if !location.join(INDEX).is_file() {
+        let Some(index) = location.index() else {
             return Ok(Self::File(location.network(progress)?, location.config(progress)?));
-        }
-        let names = [INDEX, SCHEDULER].into_iter().filter(|name| location.join(name).is_file());
-        let files = names.map(|name| Ok((name, location.join(name).json(progress)?))).collect::<Result<_>>()?;
+        };
+        let files =
+            [(INDEX, index), (SCHEDULER, location.join(SCHEDULER))].into_iter().filter(|(_, file)| file.is_file());
+        let files = files.map(|(name, file)| Ok((name, file.json(progress)?))).collect::<Result<_>>()?;
         Ok(Self::Folder(location, files))
     }
 

@@ -18,7 +18,7 @@ const OF_A_SUBSET: &str = "train_data_dir in_json dataset_repeats conditioning_d
     image_column conditioning_image_column token_warmup_step caption_variants validation_split validation_seed \
     first_caption_line ignore_color_profile include_subfolders images_per_epoch loss_weight random_caption_line \
     caption_from_filename shared_caption_file skip_uncaptioned trigger_word masks_beside_images \
-    controls_beside_images min_mask_weight normalize_mask masked_loss undropped_tags random_rotation";
+    controls_beside_images min_mask_weight normalize_mask masked_loss undropped_tags random_rotation reference_data_dirs";
 /// Of `custom_attributes`.
 const PRESERVATION: &str = "diff_output_preservation";
 

@@ -44,8 +44,8 @@ pub struct SamplePrompt {
     pub distilled_guidance: Option<f32>,
     pub sampler: Sampler,
     pub schedule: Option<Schedule>,
-    /// Its control image.
-    pub control: Option<PathBuf>,
+    /// Its control image, or the references of an edit.
+    pub controls: Vec<PathBuf>,
     /// Such as "line 2 of prompts.txt".
     pub place: String,
 }
@@ -137,7 +137,9 @@ fn set(prompt: &mut SamplePrompt, key: &str, value: &Value, written: &str, reade
     let is_read = match key {
         "prompt" => String::read(value).map(|text| prompt.text = text),
         "negative_prompt" => String::read(value).map(|text| prompt.negative = Some(text)),
-        "controlnet_image" => return prompt.control = reader.required(value, &place),
+        "controlnet_image" => {
+            return prompt.controls.extend(reader.required::<Vec<_>>(value, &place).into_iter().flatten());
+        }
         "width" | "height" => whole.filter(|&side| side > 0).map(|side| {
             let side = reader.required::<Side>(&Value::from(side.min(1 << 32) as i64), &place);
             let own = if key == "width" { &mut prompt.size.0 } else { &mut prompt.size.1 };

@@ -48,9 +48,16 @@ impl ConfigText {
         values
     }
 
-    /// Whether one of them is `folder`, or a path inside it.
+    /// Whether any of its values, at any depth, is `folder` or a path inside it.
     pub fn names_path(&self, folder: &Path) -> bool {
-        self.values().values().any(|value| matches!(value, Typed::One(text) if Path::new(text).starts_with(folder)))
+        fn names(value: &toml::Value, folder: &Path) -> bool {
+            match value {
+                toml::Value::Array(items) => items.iter().any(|item| names(item, folder)),
+                toml::Value::Table(table) => table.values().any(|item| names(item, folder)),
+                _ => value.as_str().is_some_and(|text| Path::new(text).starts_with(folder)),
+            }
+        }
+        self.to_string().parse::<toml::Table>().is_ok_and(|table| names(&table.into(), folder))
     }
 
     /// The value takes the place of the option's other names, and of its rivals.
@@ -68,6 +75,15 @@ impl ConfigText {
     /// Changes the value, and leaves its rivals as they are.
     pub fn replace(&mut self, name: &str, typed: &Typed) -> Result<()> {
         value_of_typed(name, typed).map(|value| self.put_beside_rivals(name, value))
+    }
+
+    /// The same for a table, which stays a section of its own.
+    pub fn replace_table(&mut self, name: &str, table: toml::Value) {
+        self.remove(name);
+        let section = toml::Table::from_iter([(name.to_owned(), table)]);
+        if let Ok(whole) = format!("{self}\n{section}").parse() {
+            self.0 = whole;
+        }
     }
 
     pub fn remove(&mut self, name: &str) {

@@ -12,7 +12,7 @@ use super::decode::{Inspected, Opacity};
 use super::file_kinds::list;
 use super::found::{self, Found, Subset};
 use super::listing::Listing;
-use super::{Dataset, DatasetImage, Review, caption, conditioning, record, scan, validation_set};
+use super::{ControlFile, Dataset, DatasetImage, Review, caption, conditioning, record, scan, validation_set};
 use crate::cache::Cache;
 use crate::config::{DataPlan, Handling, Need, PriorPlan};
 use crate::demo;
@@ -57,12 +57,12 @@ impl Dataset {
 
         let files = candidates
             .iter()
-            .flat_map(|Candidate { file, .. }| [Some(&*file.path), file.mask.as_deref(), file.control.as_deref()]);
-        let inspected = record::inspect_all(files.flatten(), &mut problems, progress);
+            .flat_map(|Candidate { file, .. }| [&file.path].into_iter().chain(&file.mask).chain(&file.controls));
+        let inspected = record::inspect_all(files.map(PathBuf::as_path), &mut problems, progress);
         met.extend(check_masks(&candidates, &inspected, plan, &mut problems));
         let (bucketers, is_bucketed) = bucketers(&candidates, &inspected, plan, &mut problems);
         let checked: Vec<_> =
-            candidates.par_iter().map(|found| found.check(&bucketers[found.dataset], &inspected)).collect();
+            candidates.par_iter().map(|found| found.check(&bucketers[found.dataset], &inspected, plan)).collect();
         let checked = Vec::from_iter(checked.into_iter().filter_map(|image| problems.keep(image)?));
         met.extend(checked.iter().flat_map(|(_, caption)| caption.met.iter().copied()));
         let has_mask = |(image, _): &(DatasetImage, _)| image.mask.is_some() || image.handling.alpha_mask;
@@ -76,6 +76,11 @@ impl Dataset {
                 joined.len(),
                 example.display()
             ));
+        }
+        let controls = checked.iter().flat_map(|(image, _)| &image.controls);
+        let unaligned = Vec::from_iter(controls.filter(|own| own.own_size.is_some()).map(|own| &own.file.path));
+        if let Some(files) = list(&unaligned) {
+            problems.note(format!("These controls have another shape than their images, and keep it: {files}."));
         }
         let mut dataset = Self {
             review: Review::default(),
@@ -265,10 +270,13 @@ fn balance(images: &mut Vec<Candidate>, wanted: usize) {
 fn name_uncaptioned(candidates: &[Candidate], problems: &mut Problems) {
     let mut bare = candidates.iter().filter(|candidate| matches!(candidate.file.caption, caption::Source::Missing(_)));
     if let Some(example) = bare.next() {
+        let example = example.file.path.display();
+        let which = match bare.count() {
+            0 => format!("{example} has no caption"),
+            others => format!("{} images have no caption, such as {example}", others + 1),
+        };
         problems.warn(format!(
-            "{} images have no caption, such as {}. Their caption is the name in their REPEATS_name folder, if any. `lorakiln caption` writes captions.",
-            1 + bare.count(),
-            example.file.path.display()
+            "{which}. The name in a REPEATS_name folder, if any, stands in. `lorakiln caption` writes captions."
         ));
     }
 }
@@ -276,7 +284,12 @@ fn name_uncaptioned(candidates: &[Candidate], problems: &mut Problems) {
 impl Candidate {
     /// `None` if it does not decode. That has been said already, of its mask and control too.
     /// It also says whether the lines of its caption were joined.
-    fn check(&self, bucketer: &Bucketer, inspected: &Inspections) -> Result<Option<(DatasetImage, Caption)>> {
+    fn check(
+        &self,
+        bucketer: &Bucketer,
+        inspected: &Inspections,
+        plan: &DataPlan,
+    ) -> Result<Option<(DatasetImage, Caption)>> {
         let Self { file, repeats, dataset, handling } = self;
         let caption = caption::read(&file.caption, &handling.captions)?;
         let Some(own) = inspected.get(&*file.path) else { return Ok(None) };
@@ -285,12 +298,28 @@ impl Candidate {
         let fit = bucketer.fit(size).ok_or_else(|| {
             Error::input(format!("{path} is {size}, too small for any bucket. Remove it, or lower bucket_reso_steps."))
         })?;
-        let check = |role: &str, path: &Option<PathBuf>| {
-            let found = path.as_deref().and_then(|path| Some((path, inspected.get(path)?)));
-            found.map(|found| conditioning::check(role, found, (&file.path, own))).transpose()
+        let decoded = |path| Some((path, inspected.get(path)?));
+        let mask = file.mask.as_deref().and_then(decoded);
+        let mask = mask.map(|found| conditioning::check("mask", found, (&file.path, own))).transpose()?;
+        if plan.has_control_network && file.controls.len() > 1 {
+            return Err(Error::input(format!(
+                "{path} has several controls, and a control network reads one. Keep one."
+            )));
+        }
+        let control = |found @ (path, control): (&Path, &Inspected)| match conditioning::check(
+            "control",
+            found,
+            (&file.path, own),
+        ) {
+            Ok(file) => Ok(ControlFile { file, own_size: None }),
+            Err(error) if plan.has_control_network => Err(error),
+            Err(_) => {
+                let size = control.size().at_area_of(fit.framing.target, plan.datasets[*dataset].patch);
+                Ok(ControlFile { file: control.at(path), own_size: Some(size) })
+            }
         };
-        let mask = check("mask", &file.mask)?;
-        let control = check("control", &file.control)?;
+        let controls =
+            file.controls.iter().map(PathBuf::as_path).filter_map(decoded).map(control).collect::<Result<_>>()?;
         let image = DatasetImage {
             path: file.path.clone(),
             folder: file.folder.clone(),
@@ -302,7 +331,7 @@ impl Candidate {
             fit,
             hash: own.hash,
             mask,
-            control,
+            controls,
         };
         Ok(Some((image, caption)))
     }

@@ -1,37 +1,38 @@
 //! An image's mask or control: found by its name, and held to its shape.
 
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
 use super::decode::{Checked, Inspected};
-use super::file_kinds::IMAGE_ENDINGS;
 use super::found::Found;
 use super::listing::Listing;
 use crate::error::{Error, Problems, Result};
 use crate::networks::Size;
 use crate::paths::name_of;
 
-const OPTION: &str = "conditioning_data_dir";
-
-/// For each of `found`, the image of its stem in `root`, which is its `role`.
+/// For each of `found`, the images of its stem in `root`, which have that `role`. `option` names the folder.
 /// A subfolder with the name of an image's folder is searched instead of `root`, since stems may repeat.
-pub fn find(found: &[Found], root: &Path, role: &str, problems: &mut Problems) -> Vec<Option<PathBuf>> {
-    let (Some(shared), mut conditionings) = (problems.keep(Listing::read(root, OPTION)), Vec::new()) else {
+pub fn find(found: &[Found], root: &Path, [role, option]: [&str; 2], problems: &mut Problems) -> Vec<Vec<PathBuf>> {
+    let stems = HashSet::<_>::from_iter(found.iter().map(|image| (&image.folder, image.path.file_stem())));
+    let (Some(shared), mut conditionings) = (problems.keep(Listing::read(root, option)), Vec::new()) else {
         return Vec::new();
     };
     for images in found.chunk_by(|a, b| a.folder == b.folder) {
         let folder = shared.folders.iter().find(|folder| name_of(folder) == images[0].folder);
-        let own = folder.and_then(|folder| problems.keep(Listing::read(folder, OPTION)));
-        for Found { path, .. } in images {
-            let conditioning =
-                own.as_ref().unwrap_or(&shared).with_stem(path.file_stem().unwrap_or_default(), &IMAGE_ENDINGS);
-            if conditioning.is_none() {
+        let own = folder.and_then(|folder| problems.keep(Listing::read(folder, option)));
+        for Found { path, folder: name, .. } in images {
+            let mut conditioning = own.as_ref().unwrap_or(&shared).images_of(path.file_stem().unwrap_or_default());
+            let is_anothers =
+                |file: &PathBuf| file.file_stem() != path.file_stem() && stems.contains(&(name, file.file_stem()));
+            conditioning.retain(|file| !is_anothers(file));
+            if conditioning.is_empty() {
                 problems.add(format!(
-                    "{} has no {role}. Put an image of the same name in {} ({OPTION}).",
+                    "{} has no {role}. Put an image of the same name in {} ({option}).",
                     path.display(),
                     folder.map_or(root, |folder| folder).display()
                 ));
             }
-            conditionings.push(conditioning.cloned());
+            conditionings.push(conditioning.into_iter().cloned().collect());
         }
     }
     conditionings

@@ -26,8 +26,7 @@ impl<'a> ControlImage<'a> {
     pub fn at(&self, size: Size) -> Result<Image> {
         self.inspected.at(self.path).open(|mut whole| {
             lay_on_white(&mut whole);
-            let middle = |options: fast_image_resize::ResizeOptions| options.fit_into_destination(None);
-            view::resized(&whole, size, Interpolation::Lanczos, middle, self.path).map(|cut| levels(&cut))
+            view::covering(&whole, size, Interpolation::Lanczos, self.path).map(|cut| levels(&cut))
         })
     }
 }

@@ -11,7 +11,7 @@ use super::latents::{self, CachedLatents, Encoding, Side};
 use super::{Dataset, StepBatches, tags, view};
 use crate::error::{Error, Result};
 use crate::families::{Batch, Example, Framing};
-use crate::networks::{Image, vae};
+use crate::networks::{Image, Reference, vae};
 use crate::progress::Progress;
 use crate::random::Key;
 use crate::replicas::Place;
@@ -35,7 +35,8 @@ struct Loaded {
     framing: Framing,
     key: Key,
     loss_mask: Option<Vec<f32>>,
-    control: Option<Content>,
+    controls: Vec<Content>,
+    references: Vec<Reference>,
 }
 
 /// A step whose files are being read.
@@ -82,7 +83,8 @@ impl Latents {
         })
     }
 
-    fn example(&self, Loaded { index, content, caption, framing, key, loss_mask, control }: Loaded) -> Result<Example> {
+    fn example(&self, loaded: Loaded) -> Result<Example> {
+        let Loaded { index, content, caption, framing, key, loss_mask, controls, references } = loaded;
         let image = &self.cache.images[index];
         let finish = |content| match content {
             Content::Ready(latents) => Ok(latents),
@@ -92,7 +94,8 @@ impl Latents {
             }
         };
         Ok(Example {
-            control: control.map(finish).transpose()?,
+            controls: controls.into_iter().map(finish).collect::<Result<_>>()?,
+            references,
             distribution: finish(content)?,
             caption,
             framing,
@@ -110,9 +113,9 @@ fn load(cache: &CachedLatents, index: usize, moment: Moment) -> Result<Loaded> {
         Some(latents) => Ok(Content::Ready(latents)),
         None => latents::pixels(image, view, side).map(Content::Pixels),
     };
-    let control = match image.control.is_some() && cache.spec.reads_references {
-        true => Some(for_encoder(Side::Control)?),
-        false => image.control(view)?.as_ref().map(view::levels).map(Content::Ready),
+    let control = |number| match cache.spec.reads_references {
+        true => for_encoder(Side::Control(number)),
+        false => Ok(Content::Ready(view::levels(&image.control(number, view)?))),
     };
     Ok(Loaded {
         index,
@@ -120,7 +123,8 @@ fn load(cache: &CachedLatents, index: usize, moment: Moment) -> Result<Loaded> {
         caption: tags::vary(&image.caption, &image.handling.captions, moment),
         framing: image.framing(view),
         key: moment.key,
-        control,
+        controls: (0..image.controls.len()).map(control).collect::<Result<_>>()?,
+        references: image.references(cache.spec, view.mirrored),
         loss_mask: image.mask(view)?.map(|mask| view::loss_weights(&mask, cache.spec.latent_side, &image.handling)),
     })
 }

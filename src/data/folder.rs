@@ -8,7 +8,7 @@ use image::buffer::ConvertBuffer;
 
 use super::caption::MOST_MEGABYTES;
 use super::decode::{self, Reading};
-use super::file_kinds::{CAPTION_ENDINGS, IMAGE_ENDINGS, MASK_FOLDERS, OTHER_FOLDERS, is_conditioning_folder};
+use super::file_kinds::{CAPTION_ENDINGS, MASK_FOLDERS, OTHER_FOLDERS, is_conditioning_folder};
 use super::folder_name::FolderName;
 use super::listing::Listing;
 use super::manifest;
@@ -27,7 +27,7 @@ pub struct FolderImage {
     pub stand_in: Option<String>,
     /// These two lie beside it, or under its stem in a folder whose name says what they are.
     pub mask: Option<PathBuf>,
-    pub control: Option<PathBuf>,
+    pub controls: Vec<PathBuf>,
 }
 
 /// Which files are captions.
@@ -51,31 +51,38 @@ impl<'a> CaptionFiles<'a> {
     }
 }
 
-/// The folders of masks and of controls inside one folder.
-struct Conditioning {
-    masks: Vec<Listing>,
-    controls: Vec<Listing>,
-}
-
-impl Conditioning {
-    fn inside(listing: &Listing) -> Self {
-        let named = |names: &[&str]| {
-            let folders =
-                listing.folders.iter().filter(|inner| names.contains(&name_of(inner).to_lowercase().as_str()));
-            folders.filter_map(|inner| Listing::read(inner, "its path").ok()).collect()
-        };
-        let (masks, controls) = OTHER_FOLDERS.split_at(MASK_FOLDERS);
-        Self { masks: named(masks), controls: named(controls) }
-    }
+/// Where the masks, and the controls, of the images in `folder` may be: in folders inside it or inside the root. As in
+/// training, a subfolder with `folder`'s name takes the place of such a folder.
+fn conditioning_of(folder: &Path, candidates: &[&PathBuf]) -> [Vec<Listing>; 2] {
+    let listing = |path: &Path| {
+        let shared = Listing::read(path, "its path").ok()?;
+        match shared.folders.iter().find(|inner| name_of(inner) == name_of(folder)) {
+            Some(own) => Listing::read(own, "its path").ok(),
+            None => Some(shared),
+        }
+    };
+    <[_; 2]>::from(OTHER_FOLDERS.split_at(MASK_FOLDERS)).map(|names| {
+        let named = candidates.iter().filter(|path| names.contains(&name_of(path).to_lowercase().as_str()));
+        named.filter_map(|path| listing(path)).collect()
+    })
 }
 
 impl FolderImage {
-    /// What is left out gets a warning in `problems`.
+    /// One for each caption's file. What is left out gets a warning in `problems`.
     pub fn all_under(root: &Path, files: CaptionFiles, problems: &mut Problems) -> Result<Vec<Self>> {
-        Self::all_under_but(root, &HashSet::new(), files, problems)
+        let mut images = Self::all_under_but(root, &HashSet::new(), files, problems)?;
+        let mut taken = HashSet::new();
+        for Self { path, caption, .. } in images.extract_if(.., |image| !taken.insert(image.caption.clone())) {
+            problems.warn(format!(
+                "{} shares {} with another image. Rename it to give it its own.",
+                path.display(),
+                caption.display()
+            ));
+        }
+        Ok(images)
     }
 
-    /// It enters none of the `skipped` folders.
+    /// Also those that share a caption's file. It enters none of the `skipped` folders.
     pub fn all_under_but(
         root: &Path,
         skipped: &HashSet<PathBuf>,
@@ -100,17 +107,18 @@ impl FolderImage {
                 ));
                 continue;
             }
-            let own = Conditioning::inside(&listing);
-            let of_root = of_root.get_or_insert_with(|| Conditioning::inside(&listing));
+            let in_root: &Vec<_> = of_root.get_or_insert_with(|| listing.folders.clone());
+            let [masks, controls] = conditioning_of(&folder, &Vec::from_iter(listing.folders.iter().chain(in_root)));
             for image in Self::all_in(&folder, &listing, files, problems) {
-                let [mask, control] = listing.labels_of(&image.path).map(Option::<&PathBuf>::cloned);
-                let find = |kind: fn(&Conditioning) -> &Vec<Listing>| {
-                    let mut listings = kind(&own).iter().chain(kind(of_root));
-                    listings.find_map(|listing| listing.with_stem(image.path.file_stem()?, &IMAGE_ENDINGS)).cloned()
+                let [mask, control] = listing.labels_of(&image.path);
+                let stem = image.path.file_stem().unwrap_or_default();
+                let find = |listings: &'_ [Listing]| {
+                    let found = listings.iter().map(|own| own.images_of(stem)).find(|files| !files.is_empty());
+                    Vec::from_iter(found.into_iter().flatten().cloned())
                 };
-                let mask = mask.or_else(|| find(|folders| &folders.masks));
-                let control = control.or_else(|| find(|folders| &folders.controls));
-                images.push(Self { mask, control, ..image });
+                let mask = mask.cloned().or_else(|| find(&masks).pop());
+                let controls = control.map_or_else(|| find(&controls), |control| vec![control.clone()]);
+                images.push(Self { mask, controls, ..image });
             }
             for inner in listing.folders.iter().rev().filter(|&inner| !skipped.contains(inner)) {
                 match is_conditioning_folder(inner) {
@@ -128,23 +136,14 @@ impl FolderImage {
         let new_ending = if let CaptionFiles::Only(ending) = files { ending } else { "txt" };
         let class = FolderName::of(folder, false).filter(|name| name.repeats.is_some()).map(|name| name.class);
         let mut images = Vec::new();
-        let mut taken = HashSet::new();
         for path in listing.images() {
             let of_name = |name| listing.with_stem(name, &endings);
             let own = path.file_stem().and_then(of_name).or_else(|| path.file_name().and_then(of_name));
             let caption = own.cloned().unwrap_or_else(|| path.with_extension(new_ending));
-            if taken.insert(caption.clone()) {
-                let stand_in = class.clone().filter(|class| own.is_none() && !class.is_empty());
-                let image =
-                    Self { path: path.clone(), caption, has_caption: false, stand_in, mask: None, control: None };
-                images.push(Self { has_caption: image.is_captioned_now(), ..image });
-            } else {
-                problems.warn(format!(
-                    "{} shares {} with another image. Rename it to give it its own.",
-                    path.display(),
-                    caption.display()
-                ));
-            }
+            let stand_in = class.clone().filter(|class| own.is_none() && !class.is_empty());
+            let image =
+                Self { path: path.clone(), caption, has_caption: false, stand_in, mask: None, controls: Vec::new() };
+            images.push(Self { has_caption: image.is_captioned_now(), ..image });
         }
         let mut of_others = Problems::default();
         let used = images.iter().map(|image| image.caption.as_path()).collect();
@@ -162,7 +161,7 @@ impl FolderImage {
 
     /// Itself, its caption, its mask and its control. The caption may not exist.
     pub fn files(&self) -> impl Iterator<Item = &PathBuf> {
-        [&self.path, &self.caption].into_iter().chain(&self.mask).chain(&self.control)
+        [&self.path, &self.caption].into_iter().chain(&self.mask).chain(&self.controls)
     }
 
     /// Upright, in sRGB and on white, as training sees it.

@@ -15,7 +15,7 @@ pub struct Found {
     /// In an epoch.
     pub repeats: f64,
     pub mask: Option<PathBuf>,
-    pub control: Option<PathBuf>,
+    pub controls: Vec<PathBuf>,
 }
 
 pub struct Subset<'a> {

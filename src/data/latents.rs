@@ -13,7 +13,7 @@ use super::{Dataset, DatasetImage};
 use crate::cache::{Cache, Kind};
 use crate::error::{Error, Result};
 use crate::families::{Family, FamilySpec};
-use crate::networks::{Image, vae};
+use crate::networks::{Image, Size, vae};
 use crate::nn::Loader;
 use crate::precision::Role;
 use crate::progress::Progress;
@@ -28,7 +28,8 @@ const TENSOR: &str = "distribution";
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Side {
     DatasetImage,
-    Control,
+    /// By its number.
+    Control(usize),
 }
 
 /// What is encoded of one image, and where it is kept.
@@ -66,7 +67,7 @@ impl CachedLatents {
         let spec = family.spec();
         let images = &dataset.images;
         let entries = entries(images, encoding)?;
-        let is_stored = |entry: &Entry| read(&entry.path, &images[entry.index], spec).is_ok();
+        let is_stored = |entry: &Entry| read(&entry.path, &images[entry.index], entry.side, spec).is_ok();
         let stored = replicas.gather_bytes(&Vec::from_iter(entries.iter().map(|entry| u8::from(is_stored(entry)))))?;
         let missing = entries.iter().enumerate().filter(|&(number, _)| stored.iter().any(|by_one| by_one[number] == 0));
         let missing = Vec::from_iter(missing.map(|(_, entry)| entry));
@@ -89,7 +90,10 @@ impl CachedLatents {
             for (entry, bytes) in round.iter().zip(replicas.gather_bytes(bytemuck::cast_slice(&own))?) {
                 // Another machine has another cache.
                 if !is_stored(entry) {
-                    write(&entry.path, shaped(bytemuck::pod_collect_to_vec(&bytes), &images[entry.index], spec))?;
+                    write(
+                        &entry.path,
+                        shaped(bytemuck::pod_collect_to_vec(&bytes), &images[entry.index], entry.side, spec),
+                    )?;
                 }
                 progress.advance("");
             }
@@ -104,7 +108,7 @@ impl CachedLatents {
         let Some(Entry { path, .. }) = own.find(|entry| entry.view == view && entry.side == side) else {
             return Ok(None);
         };
-        read(path, &self.images[index], self.spec).map(Some).map_err(|_| {
+        read(path, &self.images[index], side, self.spec).map(Some).map_err(|_| {
             Error::Run(format!("The cached latents {} changed or vanished during the run.", path.display()))
         })
     }
@@ -118,14 +122,13 @@ fn entries(images: &[DatasetImage], &Encoding { family, loader, cache, .. }: &En
     ));
     let mut entries = Vec::new();
     for (index, image) in images.iter().enumerate() {
-        let DatasetImage { hash, control, fit, handling, .. } = image;
-        let control = control.as_ref().filter(|_| family.spec().reads_references);
-        let sides =
-            [(Side::DatasetImage, [0; 32])].into_iter().chain(control.map(|control| (Side::Control, control.hash)));
-        for (side, control_hash) in sides {
+        let DatasetImage { hash, controls, fit, handling, .. } = image;
+        let controls = controls.iter().filter(|_| family.spec().reads_references).enumerate();
+        let controls = controls.map(|(number, control)| (Side::Control(number), control.file.hash));
+        for (side, control_hash) in [(Side::DatasetImage, [0; 32])].into_iter().chain(controls) {
             for view in image.usual_views() {
                 let key = (of_vae.clone().chain_update(hash).chain_update(control_hash))
-                    .chain_update(format!("{} {} {}", fit.resized, fit.framing.target, handling.interpolation))
+                    .chain_update(format!("{} {} {}", fit.resized, size_of(image, side), handling.interpolation))
                     .chain_update([view.mirrored, handling.alpha_mask, handling.ignores_profile].map(u8::from));
                 entries.push(Entry { index, view, side, path: cache.hold_tensors(Kind::Latents, key)? });
             }
@@ -135,8 +138,15 @@ fn entries(images: &[DatasetImage], &Encoding { family, loader, cache, .. }: &En
 }
 
 pub fn pixels(image: &DatasetImage, view: View, side: Side) -> Result<RgbaImage> {
-    let control = if side == Side::Control { image.control(view)? } else { None };
-    control.map_or_else(|| image.pixels(view), Ok)
+    match side {
+        Side::DatasetImage => image.pixels(view),
+        Side::Control(number) => image.control(number, view),
+    }
+}
+
+fn size_of(image: &DatasetImage, side: Side) -> Size {
+    let own = if let Side::Control(number) = side { image.controls[number].own_size } else { None };
+    own.unwrap_or(image.fit.framing.target)
 }
 
 pub fn encode(encoder: &vae::Encoder, pixels: &RgbaImage, image: &DatasetImage) -> Result<Image> {
@@ -155,14 +165,14 @@ fn write(path: &Path, Image { size, channels, values }: Image) -> Result<()> {
     Cache::write_tensors(path, vec![saved])
 }
 
-fn shaped(values: Vec<f32>, image: &DatasetImage, spec: FamilySpec) -> Image {
-    Image { size: image.fit.framing.target.shrunk(spec.latent_side), channels: 2 * spec.latent_channels, values }
+fn shaped(values: Vec<f32>, image: &DatasetImage, side: Side, spec: FamilySpec) -> Image {
+    Image { size: size_of(image, side).shrunk(spec.latent_side), channels: 2 * spec.latent_channels, values }
 }
 
-fn read(path: &Path, image: &DatasetImage, spec: FamilySpec) -> Result<Image> {
+fn read(path: &Path, image: &DatasetImage, side: Side, spec: FamilySpec) -> Result<Image> {
     let file = Weights::open(path)?;
     let stored = file.get(TENSOR)?;
-    let latents = shaped(stored.to_vec(), image, spec);
+    let latents = shaped(stored.to_vec(), image, side, spec);
     if stored.shape != [latents.size.height, latents.size.width, latents.channels] {
         return Err(file.problem("holds latents of another size"));
     }

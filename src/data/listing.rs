@@ -5,6 +5,7 @@ use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
+use super::file_kinds::IMAGE_ENDINGS;
 use crate::error::{Error, Result};
 
 /// A folder with this file is what `lorakiln dataset` wrote, and no part of the dataset around it.
@@ -54,6 +55,18 @@ impl Listing {
     pub fn named(&self, name: &OsStr) -> Option<&PathBuf> {
         let mut alike = self.names.get(&name.to_ascii_lowercase())?.iter().map(|&index| &self.files[index]);
         alike.clone().find(|file| file.file_name() == Some(name)).or_else(|| alike.next())
+    }
+
+    /// The image of that `stem`, or else those that musubi-tuner numbers from 0 or 1, as in `STEM_0.png` and `STEM_0001.png`.
+    pub fn images_of(&self, stem: &OsStr) -> Vec<&PathBuf> {
+        let numbered = |number: usize| {
+            let with = |digits: usize| [stem, format!("{number:0digits$}").as_ref()].join("_".as_ref());
+            (1..=4).find_map(|digits| self.with_stem(&with(digits), &IMAGE_ENDINGS))
+        };
+        match self.with_stem(stem, &IMAGE_ENDINGS) {
+            Some(only) => vec![only],
+            None => numbered(0).into_iter().chain((1..).map_while(numbered)).collect(),
+        }
     }
 
     /// The file of that `stem` with the earliest of `endings`.

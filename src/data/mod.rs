@@ -61,6 +61,7 @@ pub use view::lay_on_white;
 
 use crate::config::{Handling, Need};
 use crate::error::Remarks;
+use crate::families::{FamilySpec, Prompt};
 use crate::networks::Size;
 
 /// The SHA-256 of a file's bytes.
@@ -82,7 +83,14 @@ pub struct DatasetImage {
     fit: Fit,
     hash: Hash,
     mask: Option<Checked>,
-    control: Option<Checked>,
+    controls: Vec<ControlFile>,
+}
+
+#[derive(Clone)]
+struct ControlFile {
+    file: Checked,
+    /// The size at which it trains, unless it has its image's shape, and is cut as that is.
+    own_size: Option<Size>,
 }
 
 /// The images of all of a run's datasets.
@@ -185,7 +193,11 @@ impl Dataset {
     }
 
     pub fn first_control(&self) -> Option<&Path> {
-        self.images.iter().find_map(|image| Some(image.control.as_ref()?.path.as_path()))
+        self.images.iter().find_map(|image| Some(image.controls.first()?.file.path.as_path()))
+    }
+
+    pub fn most_controls(&self) -> usize {
+        self.images.iter().map(|image| image.controls.len()).max().unwrap_or(0)
     }
 
     pub fn validation_files(&self) -> Vec<&Path> {
@@ -220,6 +232,18 @@ impl Dataset {
         Some(forms.collect::<Option<Vec<_>>>()?.into_iter().flatten().collect())
     }
 
+    /// The same, as the text encoders of a family get them.
+    pub fn all_prompts(&self, spec: FamilySpec) -> Option<BTreeSet<Prompt>> {
+        let mut prompts = BTreeSet::new();
+        for image in self.images.iter() {
+            let captions = Vec::from_iter(tags::all_forms(&image.caption, &image.handling.captions)?);
+            for references in [false, image.handling.flip].map(|is_mirrored| image.references(spec, is_mirrored)) {
+                prompts.extend(captions.iter().map(|caption| Prompt::Caption(caption.clone()).about(&references)));
+            }
+        }
+        Some(prompts)
+    }
+
     /// A hash of all that the steps will see, and of no path.
     pub fn fingerprint(&self) -> String {
         self.fingerprint_after(Sha256::new())
@@ -231,12 +255,10 @@ impl Dataset {
         }
         for alike in self.images.chunk_by(|a, b| Arc::ptr_eq(&a.handling, &b.handling)) {
             hasher.update(json!([alike[0].dataset, *alike[0].handling]).to_string());
-            for DatasetImage { caption, repeats, fit, hash, mask, control, .. } in alike {
+            for DatasetImage { caption, repeats, fit, hash, mask, controls, .. } in alike {
                 hasher.update(hash);
                 hasher.update(mask.as_ref().map_or([0; 32], |mask| mask.hash));
-                if let Some(control) = &control {
-                    hasher.update(control.hash);
-                }
+                controls.iter().for_each(|control| hasher.update(control.file.hash));
                 hasher.update(format!("{repeats} {} {} {} {caption}", fit.resized, fit.framing.target, caption.len()));
             }
         }

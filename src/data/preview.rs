@@ -42,8 +42,9 @@ pub struct Shown<'a> {
     pub repeats: serde_json::Value,
     pub loss_weight: f32,
     pub caption: String,
-    /// The file that its control comes from.
+    /// The file that its first control comes from, and those of all.
     pub control: Option<String>,
+    pub controls: Vec<String>,
     pub warnings: Vec<&'static str>,
     #[serde(skip)]
     image: &'a DatasetImage,
@@ -72,6 +73,7 @@ impl<'a> Shown<'a> {
             let whole = image.fit.resized;
             let parts =
                 [(left, whole.width), (top, whole.height), (target.width, whole.width), (target.height, whole.height)];
+            let controls = Vec::from_iter(image.controls.iter().map(|own| own.file.path.display().to_string()));
             Self {
                 source: image.path.display().to_string(),
                 stem: free_stem(&image.path, &mut taken),
@@ -81,7 +83,8 @@ impl<'a> Shown<'a> {
                 repeats: dataset.repeats_of(image),
                 loss_weight: image.handling.loss_weight,
                 caption: tags::vary(&image.caption, &image.handling.captions, moment),
-                control: image.control.as_ref().map(|control| control.path.display().to_string()),
+                control: controls.first().cloned(),
+                controls,
                 warnings: dataset.review.flaws_of(&image.path).map(Flaw::label).collect(),
                 image,
                 view,
@@ -129,7 +132,12 @@ fn render(images: &[Shown], warnings: &[String]) -> Result<String, minijinja::Er
 /// Refuses a folder that the dataset is read from, even if that is an earlier preview.
 fn check_apart(dataset: &Dataset, folder: &Path) -> Result<()> {
     let files = dataset.images.iter().flat_map(|image| {
-        [&image.mask, &image.control].into_iter().flatten().map(|conditioning| &conditioning.path).chain([&image.path])
+        image
+            .mask
+            .iter()
+            .chain(image.controls.iter().map(|control| &control.file))
+            .map(|conditioning| &conditioning.path)
+            .chain([&image.path])
     });
     let sources: HashSet<_> = files.map(|file| file.with_file_name(".")).collect();
     let sources: HashSet<_> = sources.iter().filter_map(|source| source.canonicalize().ok()).collect();
@@ -161,14 +169,19 @@ fn write(&Shown { image, view, ref stem, ref caption, .. }: &Shown, folder: &Pre
     if let Some(mask) = image.mask(view)? {
         folder.save(&format!("{MASKS}/{stem}.png"), mask)?;
     }
-    let control: Option<RgbImage> = image.control(view)?.map(|control| control.convert());
-    if let Some(control) = &control {
-        folder.save(&format!("{stem}{CONTROL}.png"), control.clone())?;
+    let mut thumbnails = vec![thumbnail(&pixels)];
+    for index in 0..image.controls.len() {
+        let control: RgbImage = image.control(index, view)?.convert();
+        thumbnails.push(thumbnail(&control));
+        let number = if index > 0 { format!(".{}", index + 1) } else { String::new() };
+        folder.save(&format!("{stem}{number}{CONTROL}.png"), control)?;
     }
+    Ok(thumbnails)
+}
 
-    let shrink = |side: u32| (side * (CELL - 2 * MARGIN) / pixels.width().max(pixels.height())).clamp(1, side);
-    let thumbnail = |whole: &RgbImage| imageops::thumbnail(whole, shrink(whole.width()), shrink(whole.height()));
-    Ok([&pixels].into_iter().chain(&control).map(thumbnail).collect())
+fn thumbnail(whole: &RgbImage) -> RgbImage {
+    let shrink = |side: u32| (side * (CELL - 2 * MARGIN) / whole.width().max(whole.height())).clamp(1, side);
+    imageops::thumbnail(whole, shrink(whole.width()), shrink(whole.height()))
 }
 
 /// An image and its control stand side by side.

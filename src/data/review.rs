@@ -81,7 +81,7 @@ impl Review {
         for image in dataset.images.iter() {
             own_flaws(image).for_each(|flaw| mark(flaw, &image.path));
             // Regularisation images share a caption by design, and a control says what differs.
-            if image.origin == Origin::OwnFile && !image.handling.is_regularisation && image.control.is_none() {
+            if image.origin == Origin::OwnFile && !image.handling.is_regularisation && image.controls.is_empty() {
                 by_caption.entry(&image.caption).or_default().insert(&image.path);
             }
         }

@@ -13,7 +13,7 @@ use super::{caption, conditioning, split};
 use crate::cache::Cache;
 use crate::config::{Controls, DataPlan, IMAGE_COLUMN, Need, Source, SubsetPlan};
 use crate::error::Problems;
-use crate::paths::name_of;
+use crate::paths::{is_same, name_of};
 use crate::progress::Progress;
 
 struct Scan<'a> {
@@ -49,18 +49,23 @@ pub fn scan(
 /// Gives each of `found` the mask and the control that the folders of `plan` hold for it.
 pub fn pair(found: &mut [Found], plan: &SubsetPlan, problems: &mut Problems) {
     if let Some(folder) = &plan.mask_folder {
-        let masks = conditioning::find(found, folder, "mask", problems);
-        found.iter_mut().zip(masks).for_each(|(image, mask)| image.mask = mask);
+        let masks = conditioning::find(found, folder, ["mask", "conditioning_data_dir"], problems);
+        for (image, mut masks) in found.iter_mut().zip(masks) {
+            if masks.len() > 1 {
+                problems.add(format!("{} has several masks in {}. Keep one.", image.path.display(), folder.display()));
+            }
+            image.mask = masks.pop();
+        }
     }
     if matches!(plan.controls, Some(Controls::Beside)) {
-        for image in found.iter().filter(|image| image.control.is_none()) {
+        for image in found.iter().filter(|image| image.controls.is_empty()) {
             let why = "has no control. Put STEM-condlabel.png beside it, or remove controls_beside_images";
             problems.add(format!("{} {why}.", image.path.display()));
         }
     }
-    if let Some(Controls::Folder(folder)) = &plan.controls {
-        let controls = conditioning::find(found, folder, "control", problems);
-        found.iter_mut().zip(controls).for_each(|(image, control)| image.control = control);
+    for (folder, option) in plan.control_folders() {
+        let controls = conditioning::find(found, folder, ["control", option], problems);
+        found.iter_mut().zip(controls).for_each(|(image, controls)| image.controls.extend(controls));
     }
 }
 
@@ -69,8 +74,12 @@ impl Scan<'_> {
         self.problems.keep(Listing::read(folder, &self.plan.origin))
     }
 
+    /// It warns, unless the masks or the controls are read from there.
     fn leave_out(&mut self, path: &Path, why: &str) {
-        self.problems.warn(format!("{} is left out: {why}.", path.display()));
+        let controls = self.plan.control_folders().map(|(folder, _)| folder);
+        if !self.plan.mask_folder.iter().chain(controls).any(|read| is_same(path, read)) {
+            self.problems.warn(format!("{} is left out: {why}.", path.display()));
+        }
     }
 
     fn name_of(&self, folder: &Path) -> Option<FolderName> {
@@ -110,7 +119,7 @@ impl Scan<'_> {
         for Entry { image, control, caption } in entries {
             let found = self.add(image, caption, self.plan.repeats, "");
             found.folder = name.clone();
-            found.control = control;
+            found.controls.extend(control);
         }
         if self.found.is_empty() {
             self.problems.warn(format!("{} (dataset_name) gives no images.", dataset.display()));
@@ -275,7 +284,7 @@ impl Scan<'_> {
             used.extend(mask.iter().chain(&control).map(|file| file.as_path()));
             let found = self.add(image.clone(), caption, repeats, class);
             found.mask = mask.cloned();
-            found.control = control.cloned();
+            found.controls.extend(control.cloned());
         }
         if let Some(files) = list(&skipped) {
             self.met.push(Need::Uncaptioned);
@@ -371,7 +380,7 @@ impl Scan<'_> {
             let image = find(&image, self.problems);
             let control = control.and_then(|name| find(&name, self.problems));
             if let Some(image) = image {
-                self.add(image, caption, repeats, class).control = control;
+                self.add(image, caption, repeats, class).controls.extend(control);
             }
         }
 
@@ -400,6 +409,6 @@ impl Scan<'_> {
             None => caption::Source::Missing(class.into()),
         });
         let folder = name_of(path.parent().unwrap_or(&path));
-        self.found.push_mut(Found { path, folder, caption, repeats, mask: None, control: None })
+        self.found.push_mut(Found { path, folder, caption, repeats, mask: None, controls: Vec::new() })
     }
 }

@@ -156,11 +156,11 @@ fn a_control_reaches_its_example_as_the_encoder_would_take_it() {
     let [images, controls] = ["8_cat", "controls"].map(|name| folder.path().join(name));
     [&images, &controls].into_iter().for_each(|folder| write_image(&folder.join("a.png"), 20));
     let mut options = json!({"train_data_dir": images, "flip_aug": true, "random_crop": true, "max_train_steps": 8});
-    assert!(examples(&options, 6).iter().all(|example| example.control.is_none()));
+    assert!(examples(&options, 6).iter().all(|example| example.controls.is_empty()));
     options["conditioning_data_dir"] = json!(controls);
     let mut sides = BTreeSet::new();
-    for Example { control, framing, .. } in examples(&options, 0) {
-        let control = control.unwrap();
+    for Example { mut controls, framing, .. } in examples(&options, 0) {
+        let control = controls.remove(0);
         let is_mirrored = control.values[0] < 0.0;
         let is_white = |x: usize| if is_mirrored { x + framing.crop.0 >= 28 } else { x + framing.crop.0 < 20 };
         let row = (0..32).flat_map(|x| [if is_white(x) { 1.0 } else { -1.0 }, 99.0 / 127.5 - 1.0, -1.0, 0.0]);

@@ -4,15 +4,16 @@ use std::path::Path;
 
 use fast_image_resize::images::{Image as Buffer, ImageRef};
 use fast_image_resize::{FilterType, PixelType, ResizeAlg, ResizeOptions, Resizer};
+use image::buffer::ConvertBuffer;
 use image::{GrayImage, Luma, Rgba, RgbaImage, imageops};
 use rand::Rng;
 
 use super::colour::Tint;
-use super::{DatasetImage, decode};
+use super::{ControlFile, DatasetImage, decode};
 use crate::config::{Handling, Interpolation};
 use crate::error::Result;
-use crate::families::Framing;
-use crate::networks::{Image, Size};
+use crate::families::{FamilySpec, Framing};
+use crate::networks::{Image, Reference, Size};
 use crate::random::{Key, Purpose};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -91,13 +92,30 @@ impl DatasetImage {
         Ok(Some(GrayImage::from_fn(cut.width(), cut.height(), |x, y| Luma([cut[(x, y)][channel]]))))
     }
 
-    /// Its control at the training size. The colours of a control have a meaning, so it is never tinted.
-    pub(super) fn control(&self, view: View) -> Result<Option<RgbaImage>> {
-        let Some(control) = &self.control else { return Ok(None) };
-        control.open(|mut whole| {
+    /// One of its controls at the training size. The colours of a control have a meaning, so it is never tinted.
+    pub(super) fn control(&self, index: usize, view: View) -> Result<RgbaImage> {
+        let ControlFile { file, own_size } = &self.controls[index];
+        file.open(|mut whole| {
             lay_on_white(&mut whole);
-            self.cut(&whole, view, &control.path).map(Some)
+            let Some(size) = *own_size else { return self.cut(&whole, view, &file.path) };
+            let mut cut = covering(&whole, size, self.handling.interpolation, &file.path)?;
+            if view.mirrored {
+                imageops::flip_horizontal_in_place(&mut cut);
+            }
+            Ok(cut)
         })
+    }
+
+    /// Its controls as a text encoder sees them. They have their usual crop, so that their embeddings can be cached.
+    pub(super) fn references(&self, spec: FamilySpec, mirrored: bool) -> Vec<Reference> {
+        let view = View { crop: self.fit.framing.crop, rotation: None, tint: None, mirrored };
+        let reference = |(index, ControlFile { file, own_size }): (usize, &ControlFile)| {
+            let sizes = [self.fit.resized, own_size.unwrap_or(self.fit.framing.target)];
+            let key = format!("{:?} {sizes:?} {} {mirrored}", file.hash, self.handling.interpolation);
+            let image = self.clone();
+            Reference::new(key, move || Ok(image.control(index, view)?.convert()))
+        };
+        self.controls.iter().filter(|_| spec.sees_references).enumerate().map(reference).collect()
     }
 
     fn cut(&self, whole: &RgbaImage, view: View, path: &Path) -> Result<RgbaImage> {
@@ -139,8 +157,13 @@ fn rotated(image: &RgbaImage, degrees: f32) -> RgbaImage {
     })
 }
 
+/// Resized to cover `size`, and cut in the middle.
+pub fn covering(whole: &RgbaImage, size: Size, interpolation: Interpolation, path: &Path) -> Result<RgbaImage> {
+    resized(whole, size, interpolation, |options| options.fit_into_destination(None), path)
+}
+
 /// The part of `whole` that `choose` picks, at `size`.
-pub fn resized(
+fn resized(
     whole: &RgbaImage,
     size: Size,
     interpolation: Interpolation,

@@ -1,6 +1,7 @@
 //! What a model trains on.
 
-use crate::networks::{Image, Size};
+use super::Prompt;
+use crate::networks::{Image, Reference, Size};
 use crate::random::Key;
 
 /// One image of a batch.
@@ -15,12 +16,18 @@ pub struct Example {
     pub loss_weight: f32,
     /// A weight for each latent, row by row.
     pub loss_mask: Option<Vec<f32>>,
-    /// At the size in pixels of `framing.target`, as `vae::Encoder::encode` takes an image. For a family
-    /// that `reads_references`, as that gives it.
-    pub control: Option<Image>,
+    /// At the size in pixels of `framing.target`, as `vae::Encoder::encode` takes an image. For a family that
+    /// `reads_references`, as that gives it, and each at its own size.
+    pub controls: Vec<Image>,
+    /// The same, for a family that `sees_references`.
+    pub references: Vec<Reference>,
 }
 
 impl Example {
+    pub fn prompt(&self) -> Prompt {
+        Prompt::Caption(self.caption.clone()).about(&self.references)
+    }
+
     /// For each of its latents, `ops::Loss`'s weight and Huber delta.
     pub(super) fn loss_shapes(&self, [weight, huber_delta]: [f32; 2]) -> impl Iterator<Item = [f32; 2]> {
         let masked = |latent: usize| self.loss_mask.as_ref().map_or(1.0, |mask| mask[latent]);

@@ -11,7 +11,7 @@ use crate::components::{Component, Components, Source, UsualFile};
 use crate::config::{AdapterLayout, ControlPlan, LossPlan, Need, Sampler, Schedule, StepPlan};
 use crate::error::{Error, Problems, Result};
 use crate::networks::vae::Autoencoder;
-use crate::networks::{Image, Size};
+use crate::networks::{Image, Reference, Size};
 use crate::nn::{Adapters, Loader, Site, Step};
 use crate::ops::Loss;
 use crate::weights::Weights;
@@ -82,7 +82,7 @@ pub trait Family {
 fn no_control(family: &str) -> Error {
     Error::input(format!(
         "Control networks are for SDXL and SD 1.5, and this model is {family}. For the pairs of images \
-         of Kontext and Flux.2, set network_module = \"networks.lora\"."
+         of a model that edits, set network_module = \"networks.lora\"."
     ))
 }
 
@@ -109,8 +109,10 @@ pub struct FamilySpec {
     pub usual_layers: &'static str,
     pub usual_layout: AdapterLayout,
     pub guidance: Guidance,
-    /// It reads a control image itself, as the VAE gives it.
+    /// It reads control images itself, as the VAE gives them.
     pub reads_references: bool,
+    /// Its text encoder looks at them too.
+    pub sees_references: bool,
     /// Whether it was distilled to take few steps. `None` if nothing tells.
     pub is_distilled: Option<bool>,
     /// The adapter that undoes that in training, if one is published.
@@ -138,6 +140,7 @@ impl FamilySpec {
             usual_layout: AdapterLayout::Diffusers,
             guidance: Guidance::Usual,
             reads_references: false,
+            sees_references: false,
             is_distilled: Some(false),
             assistant: None,
         }
@@ -177,14 +180,15 @@ pub struct Conditions<'a> {
     /// Without one, the prediction is the one that guidance moves away from.
     pub prompt: Option<&'a str>,
     pub size: Size,
-    /// As `Example::control`.
-    pub control: Option<&'a Image>,
+    /// These two are as in an `Example`.
+    pub controls: &'a [Rc<Image>],
+    pub references: &'a [Reference],
     /// For a family that is told it.
     pub guidance: f32,
 }
 
-/// The derivative of noisy latents by their sigma, for one prompt.
-pub type Predictor<'m> = Box<dyn Fn(&Image, Timestep) -> Result<Vec<f32>> + 'm>;
+/// The derivative of noisy latents by their sigma, for one prompt. It is also told the sigma at which the step ends.
+pub type Predictor<'m> = Box<dyn Fn(&Image, Timestep, f32) -> Result<Vec<f32>> + 'm>;
 
 /// The text encoders and the denoiser. Nothing can change them: every method takes `&self`.
 pub trait Model {

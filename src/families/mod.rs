@@ -1,20 +1,26 @@
 //! The model families: for each, its components, its names and how it uses the networks.
 
+mod anima;
 mod batch;
 mod checkpoint;
+mod chroma;
 mod control;
+mod ernie;
 mod family;
 mod flow;
 mod flux;
 mod flux2;
+mod flux3;
 mod guidance;
 mod hidream;
+mod krea2;
 mod new_tokens;
 #[cfg(test)]
 mod parity;
 mod prompt;
 mod published;
 mod qwen_image;
+mod qwen_image21;
 mod refused;
 mod sd15;
 mod sdxl;

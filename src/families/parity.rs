@@ -1,7 +1,7 @@
 //! Compares each family's parts with what diffusers, transformers and PEFT compute on the same weights.
 
 use super::family::Registration;
-use super::flow::parity::compare_flow;
+use super::flow::parity::{FLOW, compare_flow};
 use super::stable_diffusion::model::Denoiser;
 use super::stable_diffusion::{StableDiffusion, Version};
 use super::*;
@@ -70,22 +70,17 @@ pub struct Trial<'a> {
 
 type Compare = fn(&str, &Trial);
 
-/// Each fixture's name, and what compares its step.
-const FAMILIES: [(&str, Compare); 10] = [
+/// Each older family's fixture, and what compares its step.
+const FAMILIES: [(&str, Compare); 5] = [
     ("sdxl", compare_stable_diffusion),
     ("sd15", compare_stable_diffusion),
     ("kohya", flux::parity::compare),
     ("masked", flux::parity::compare),
     ("kontext", flux::parity::compare),
-    ("klein", compare_flow),
-    ("flux2", compare_flow),
-    ("z-image", compare_flow),
-    ("qwen-image", compare_flow),
-    ("hidream", compare_flow),
 ];
 
 fn compare_every_family(trial: &Trial) {
-    for (name, compare) in FAMILIES {
+    for (name, compare) in FAMILIES.into_iter().chain(FLOW.map(|(name, ..)| (name, compare_flow as Compare))) {
         println!("{name}");
         compare(name, trial);
     }

@@ -4,15 +4,14 @@ use crate::error::{Error, Result};
 use crate::weights::{Stored, Weights};
 
 /// Each by how one of its tensors' names starts, after the denoiser's prefix.
-const MARKED: [(&str, &str); 8] = [
+const MARKED: [(&str, &str); 7] = [
     ("edm_mean", "Playground 2.5"),
     ("edm_std", "Playground 2.5"),
     ("edm_vpred.", "CosXL"),
     ("dec_net.", "the pixel variant of Z-Image"),
     ("siglip_embedder.", "Z-Image Omni"),
-    ("__index_timestep_zero__", "Qwen-Image-Edit"),
     ("time_text_embed.addition_t_embedding.", "Qwen-Image-Layered"),
-    ("distilled_guidance_layer.", "Chroma"),
+    ("nerf_blocks.", "Chroma Radiance"),
 ];
 /// Each by one axis of a tensor.
 const SIZED: [(&[&str], usize, usize, &str); 5] = [

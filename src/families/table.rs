@@ -5,7 +5,9 @@ use std::path::Path;
 use serde::Deserialize;
 
 use super::family::{Family, Registration};
-use super::{flux, flux2, hidream, qwen_image, refused, sd15, sdxl, z_image};
+use super::{
+    anima, chroma, ernie, flux, flux2, flux3, hidream, krea2, qwen_image, qwen_image21, refused, sd15, sdxl, z_image,
+};
 use crate::components::{Components, SCHEDULER, Source};
 use crate::config::ModelPlan;
 use crate::error::{Error, Result};
@@ -21,6 +23,12 @@ pub const FAMILIES: &[Registration] = &[
     z_image::FAMILY,
     qwen_image::FAMILY,
     hidream::FAMILY,
+    krea2::FAMILY,
+    qwen_image21::FAMILY,
+    anima::FAMILY,
+    flux3::KLEIN,
+    chroma::FAMILY,
+    ernie::FAMILY,
 ];
 
 #[derive(Deserialize)]

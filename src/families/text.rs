@@ -5,7 +5,8 @@ use std::rc::Rc;
 use crate::adapters::Vocabulary;
 use crate::components::Found;
 use crate::error::Result;
-use crate::networks::layerwise::{Embeddings, Layerwise, Tokens};
+use crate::networks::Reference;
+use crate::networks::layerwise::{Embeddings, Layerwise, Text, Tokens};
 use crate::nn::{Adapters, Loader, Step};
 use crate::ops::{Tape, Var, stack_rows};
 use crate::precision::Role;
@@ -18,12 +19,25 @@ pub enum Prompt {
     Caption(String),
     /// Of a sample. As in ComfyUI, it may hold `(word:1.2)` and have any length.
     Sample(String),
+    /// Of an edit, for an encoder that looks at its images.
+    Instruction(String, Vec<Reference>),
 }
 
 impl Prompt {
+    pub fn about(self, references: &[Reference]) -> Self {
+        if references.is_empty() { self } else { Self::Instruction(self.text().into(), references.into()) }
+    }
+
     pub(super) fn text(&self) -> &str {
-        let (Self::Caption(text) | Self::Sample(text)) = self;
+        let (Self::Caption(text) | Self::Sample(text) | Self::Instruction(text, _)) = self;
         text
+    }
+
+    fn with_references(&self) -> Text<'_> {
+        match self {
+            Self::Instruction(words, references) => Text { words, references },
+            _ => Text::plain(self.text()),
+        }
     }
 }
 
@@ -106,7 +120,7 @@ impl TextEncoder for Unloaded {
     }
 
     fn embeddings(&self, texts: &[&Prompt]) -> Result<Vec<Embeddings>> {
-        let texts = Vec::from_iter(texts.iter().map(|text| text.text()));
+        let texts = Vec::from_iter(texts.iter().map(|text| text.with_references()));
         if !self.is_random || self.loader.device.is_meta() {
             return self.encoder.encode(&self.loader.afresh(), &texts);
         }

@@ -4,7 +4,7 @@ use crate::error::Result;
 use crate::nn::{Builder, Linear, Step};
 use crate::ops::{Activation, Var, activate};
 
-pub struct Perceptron([Linear; 2]);
+pub struct Perceptron([Linear; 2], Activation);
 
 impl Perceptron {
     pub fn new(builder: &Builder, inputs: usize, outputs: Option<usize>) -> Result<Self> {
@@ -14,7 +14,12 @@ impl Perceptron {
     pub fn named(builder: &Builder, names: [&str; 2], inputs: usize, outputs: Option<usize>) -> Result<Self> {
         let first = Linear::new(&builder.at(names[0]), inputs, None)?;
         let second = Linear::new(&builder.at(names[1]), first.outputs(), outputs)?;
-        Ok(Self([first, second]))
+        Ok(Self([first, second], Activation::Silu))
+    }
+
+    /// In place of SiLU.
+    pub fn with(self, activation: Activation) -> Self {
+        Self(self.0, activation)
     }
 
     pub fn outputs(&self) -> usize {
@@ -22,7 +27,7 @@ impl Perceptron {
     }
 
     pub fn forward(&self, step: &Step, x: &Var, addend: Option<&Var>) -> Var {
-        let hidden = activate(step.tape, &self.0[0].forward(step, x), Activation::Silu);
+        let hidden = activate(step.tape, &self.0[0].forward(step, x), self.1);
         self.0[1].forward_onto(step, &hidden, addend)
     }
 }

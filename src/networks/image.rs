@@ -23,6 +23,17 @@ impl Size {
     pub fn shrunk(self, factor: usize) -> Self {
         Self { width: self.width / factor, height: self.height / factor }
     }
+
+    /// The same shape with at most the area of `other`, in whole patches. If that is nearly `other`, it is `other`.
+    pub fn at_area_of(self, other: Self, patch: usize) -> Self {
+        let scale = (other.area() as f64 / self.area() as f64).sqrt();
+        let [width, height] = [self.width, self.height].map(|side| (side as f64 * scale).round() as usize);
+        if width.abs_diff(other.width) < patch && height.abs_diff(other.height) < patch {
+            return other;
+        }
+        let [width, height] = [width, height].map(|side| (side.min(other.area() / patch) / patch).max(1) * patch);
+        Self { width, height }
+    }
 }
 
 impl fmt::Display for Size {

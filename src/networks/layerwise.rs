@@ -1,6 +1,9 @@
 //! Runs a text encoder that is too large for the device: one layer is loaded at a time, and does all the texts.
 //! Each text has its own products, so its result does not depend on the others.
 
+use std::ops::Range;
+
+use super::Reference;
 use crate::device::{DType, Device, Tensor};
 use crate::error::Result;
 use crate::nn::{Adapters, Loader, Step};
@@ -10,9 +13,22 @@ use crate::weights::Stored;
 /// What an encoder gives for one text.
 pub type Embeddings = Vec<Tokens>;
 
+#[derive(Clone, Copy)]
+pub struct Text<'a> {
+    pub words: &'a str,
+    /// Only for an encoder that looks at them.
+    pub references: &'a [Reference],
+}
+
+impl<'a> Text<'a> {
+    pub fn plain(words: &'a str) -> Self {
+        Self { words, references: &[] }
+    }
+}
+
 pub trait Layerwise {
     /// On the meta device, each text is as long as one can be.
-    fn encode(&self, loader: &Loader, texts: &[&str]) -> Result<Vec<Embeddings>>;
+    fn encode(&self, loader: &Loader, texts: &[Text]) -> Result<Vec<Embeddings>>;
     /// Whether `text` has more tokens than it reads.
     fn truncates(&self, text: &str) -> bool;
 }
@@ -44,9 +60,23 @@ impl Tokens {
         device.filled(self.rows, self.width, dtype, |bytes| dtype.encode(&self.values, bytes)).into()
     }
 
-    pub fn without_first(mut self, rows: usize) -> Self {
-        self.values.drain(..self.values.len().min(rows * self.width));
-        Self { rows: self.rows - rows, ..self }
+    pub fn rows(&self, range: Range<usize>) -> Self {
+        let values = self.values.get(range.start * self.width..range.end * self.width).unwrap_or_default();
+        Self { rows: range.len(), width: self.width, values: values.to_vec() }
+    }
+
+    /// With zeros after them, if there are fewer `rows`.
+    pub fn padded_to(mut self, rows: usize) -> Self {
+        self.rows = self.rows.max(rows);
+        if !self.values.is_empty() {
+            self.values.resize(self.rows * self.width, 0.0);
+        }
+        self
+    }
+
+    /// The values from row `first` on.
+    pub fn values_from(&mut self, first: usize) -> impl Iterator<Item = &mut f32> {
+        self.values.iter_mut().skip(first * self.width)
     }
 }
 

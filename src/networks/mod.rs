@@ -8,6 +8,8 @@ mod image;
 pub mod layerwise;
 pub mod llm;
 pub mod lookup;
+mod reference;
+pub mod resize;
 pub mod resnet;
 pub mod t5;
 pub mod unet;
@@ -15,6 +17,7 @@ pub mod vae;
 pub mod vit;
 
 pub use image::{Image, Size};
+pub use reference::Reference;
 
 use crate::error::{Error, Result};
 

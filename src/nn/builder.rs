@@ -7,10 +7,10 @@ use std::fmt::Display;
 use super::placer::{Request, WeightPlacer};
 use super::{Site, Trained};
 use crate::config::Quantize;
-use crate::device::{DType, Device};
+use crate::device::{DType, Device, Tensor};
 use crate::error::{Error, Result};
 use crate::ops::Weight;
-use crate::precision::{Policy, Role, WeightPlacement};
+use crate::precision::{Frozen, Policy, Role, WeightPlacement};
 use crate::weights::{Stored, Weights};
 
 pub(super) type Named<'a> = (String, &'a Stored);
@@ -157,6 +157,24 @@ impl<'a> Builder<'a> {
         }
         self.loader.used.borrow_mut().insert(path);
         Ok(stored)
+    }
+
+    /// A small frozen tensor's values as one row of fp32, padded with zeros to a multiple of four.
+    pub fn row(&self, name: &str, shape: &[Option<usize>]) -> Result<Tensor> {
+        let mut values = self.tensor(name, shape)?.to_vec();
+        values.resize(values.len().next_multiple_of(4), 0.0);
+        Ok(self.device().upload(&values, values.len(), DType::F32))
+    }
+
+    /// A row of `1 + weight` for each of the norms `at`, whose weights are gains counted from zero.
+    pub(super) fn gains_from_zero(at: &[Self], width: usize) -> Result<Weight> {
+        let mut gains = Vec::new();
+        for norm in at {
+            gains.extend(
+                norm.tensor("weight", &[Some(norm.check_width(width)?)])?.to_vec().iter().map(|weight| 1.0 + weight),
+            );
+        }
+        Ok(Weight::Frozen(Frozen::new(at[0].device().upload(&gains, width, DType::F32))))
     }
 
     pub fn problem(&self, what: &str) -> Error {

@@ -6,9 +6,22 @@ use crate::error::Result;
 use crate::ops::{Heads, Var, Weight, attention, place_heads, split_rows};
 use crate::precision::Frozen;
 
-/// For each pair of values in a head: the axis whose position rotates it, and by how much a step.
+/// Which two values of a head turn together.
+#[derive(Clone, Copy)]
+pub enum Pairing {
+    Neighbours,
+    /// A value and the one half a head away.
+    Halves,
+    /// The same, but neighbours share an angle, so the two of a pair have different ones.
+    HalvesAtNeighboursAngles,
+}
+
 #[derive(Clone)]
-pub struct RotaryAxes(Vec<(usize, f64)>);
+pub struct RotaryAxes {
+    /// For each angle: the axis whose position sets it, and by how much a step.
+    speeds: Vec<(usize, f64)>,
+    pairing: Pairing,
+}
 
 impl RotaryAxes {
     /// Each axis rotates its share of `widths`.
@@ -16,35 +29,55 @@ impl RotaryAxes {
         let speeds = widths.iter().enumerate().flat_map(|(axis, &width)| {
             (0..width).step_by(2).map(move |index| (axis, base.powf(-(index as f64) / width as f64)))
         });
-        Self(speeds.collect())
+        Self { speeds: speeds.collect(), pairing: Pairing::Neighbours }
     }
 
-    pub fn with_speeds(self, change: impl Fn(f64) -> f64) -> Self {
-        Self(self.0.into_iter().map(|(axis, speed)| (axis, change(speed))).collect())
+    /// `change` is given each angle's number and its speed.
+    pub fn with_speeds(mut self, change: impl Fn(usize, f64) -> f64) -> Self {
+        self.speeds.iter_mut().enumerate().for_each(|(pair, (_, speed))| *speed = change(pair, *speed));
+        self
     }
 
-    /// `axis_of` is given each pair's number.
-    pub fn with_axes(self, axis_of: impl Fn(usize) -> usize) -> Self {
-        Self(self.0.into_iter().enumerate().map(|(pair, (_, speed))| (axis_of(pair), speed)).collect())
+    /// `axis_of` is given each angle's number.
+    pub fn with_axes(mut self, axis_of: impl Fn(usize) -> usize) -> Self {
+        self.speeds.iter_mut().enumerate().for_each(|(pair, (axis, _))| *axis = axis_of(pair));
+        self
+    }
+
+    /// `None` unless half a head is a multiple of four values.
+    pub fn pairing(self, pairing: Pairing) -> Option<Self> {
+        self.head_width().is_multiple_of(8).then_some(Self { pairing, ..self })
     }
 
     pub fn head_width(&self) -> usize {
-        2 * self.0.len()
+        2 * self.speeds.len()
     }
 
-    /// For tokens at `positions`, whose `HeadNorms` are `norm_width` wide.
+    /// For tokens at `positions`, whose `HeadNorms` are `norm_width` wide. Halves need a norm for each head.
     pub fn at<const AXES: usize>(&self, device: &Device, positions: &[[isize; AXES]], norm_width: usize) -> Rotary {
-        let rope = device.filled(positions.len(), norm_width, DType::F32, |bytes| {
-            for (row, at) in bytemuck::cast_slice_mut::<_, [f32; 2]>(bytes).chunks_mut(norm_width / 2).zip(positions) {
-                let (first, others) = row.split_at_mut(self.0.len());
-                for (pair, &(axis, speed)) in first.iter_mut().zip(&self.0) {
-                    let angle = at[axis] as f64 * speed;
-                    *pair = [angle.cos() as f32, angle.sin() as f32];
+        let head_width = self.head_width();
+        let half = self.speeds.len();
+        let columns = if matches!(self.pairing, Pairing::Neighbours) { norm_width } else { 2 * head_width };
+        let rope = device.filled(positions.len(), columns, DType::F32, |bytes| {
+            for (row, at) in bytemuck::cast_slice_mut::<_, f32>(bytes).chunks_mut(columns).zip(positions) {
+                let angles = self.speeds.iter().map(|&(axis, speed)| at[axis] as f64 * speed);
+                let turns = Vec::from_iter(angles.map(|angle| [angle.cos() as f32, angle.sin() as f32]));
+                let angle_of: fn(usize, usize) -> usize = match self.pairing {
+                    Pairing::Neighbours => {
+                        row.chunks_mut(head_width).for_each(|head| head.copy_from_slice(turns.as_flattened()));
+                        continue;
+                    }
+                    Pairing::Halves => |value, half| value % half,
+                    Pairing::HalvesAtNeighboursAngles => |value, _| value / 2,
+                };
+                for value in 0..head_width {
+                    let [cosine, sine] = turns[angle_of(value, half)];
+                    row[value] = cosine;
+                    row[head_width + value] = if value < half { -sine } else { sine };
                 }
-                others.chunks_mut(first.len()).for_each(|head| head.copy_from_slice(first));
             }
         });
-        Rotary { rope, head_width: self.head_width() }
+        Rotary { rope, head_width }
     }
 }
 
@@ -56,6 +89,12 @@ pub struct Rotary {
 }
 
 impl Rotary {
+    /// For so many `tokens` that have no positions.
+    pub fn none(device: &Device, tokens: usize, head_width: usize) -> Self {
+        let unrotated = |bytes: &mut [u8]| bytemuck::cast_slice_mut(bytes).fill([1.0_f32, 0.0]);
+        Self { rope: device.filled(tokens, head_width, DType::F32, unrotated), head_width }
+    }
+
     /// For `tokens` alone.
     pub fn of(&self, tokens: std::ops::Range<usize>) -> Self {
         Self { rope: self.rope.slice_rows(tokens), ..*self }
@@ -69,6 +108,16 @@ impl Rotary {
         let streams: Vec<_> = streams.into_iter().map(|(stream, norms)| (stream, norms.gains.clone())).collect();
         let placed = place_heads(step.tape, &streams, query_width, &self.rope, epsilon);
         (placed, Heads { group, ..Heads::new(1, query_width / self.head_width, dtype) })
+    }
+
+    /// Each of `queries` sees all of a `context`, which holds k and v side by side and has positions of its own.
+    pub fn attend_to(&self, step: &Step, queries: Var, context: (Var, &Self), norms: &HeadNorms) -> Var {
+        let width = queries.value.columns();
+        let place = |x: Var, query_width: usize, rotary: &Self| {
+            place_heads(step.tape, &[(x, norms.gains.clone())], query_width, &rotary.rope, norms.epsilon)
+        };
+        let heads = Heads::new(1, width / self.head_width, norms.dtype);
+        attention(step.tape, &place(queries, width, self), Some(&place(context.0, 0, context.1)), heads)
     }
 
     /// Every token of those streams sees every other.
@@ -91,6 +140,12 @@ impl HeadNorms {
     pub fn new(builder: &Builder, names: [&str; 2], width: usize, epsilon: f32) -> Result<Self> {
         let [q, k] = names.map(|name| builder.at(name).named("weight", &[Some(width)]));
         Ok(Self { gains: builder.vectors(&[q?, k?]), epsilon: Some(epsilon), dtype: builder.dtype() })
+    }
+
+    /// They multiply by `1 + weight`.
+    pub fn from_zero(builder: &Builder, names: [&str; 2], width: usize, epsilon: f32) -> Result<Self> {
+        let gains = Builder::gains_from_zero(&names.map(|name| builder.at(name)), width)?;
+        Ok(Self { gains, epsilon: Some(epsilon), dtype: builder.dtype() })
     }
 
     /// For a model that has none.

@@ -19,6 +19,15 @@ impl Linear {
         Self::of_layers(&names.iter().map(|name| builder.at(name)).collect::<Vec<_>>(), inputs, Some(outputs))
     }
 
+    /// The same, for layers without biases that each have their own number of outputs.
+    pub fn side_by_side(builder: &Builder, layers: &[(&str, usize)], inputs: usize) -> Result<Self> {
+        let builders = Vec::from_iter(layers.iter().map(|(name, _)| builder.at(name)));
+        let weights = builders.iter().zip(layers).map(|(layer, &(_, outputs))| {
+            layer.named("weight", &[Some(layer.check_width(outputs)?), Some(layer.check_width(inputs)?)])
+        });
+        Ok(Self(Product::new(&builders, &weights.collect::<Result<Vec<_>>>()?, &[])))
+    }
+
     /// The layers `parts`, each with its outputs, as the one layer `name`. An adapter may change that, or any of them.
     pub fn joined(builder: &Builder, name: &str, parts: &[(&str, usize)], inputs: usize) -> Result<Self> {
         let mut weights = Vec::new();

@@ -21,7 +21,7 @@ pub use builder::{Builder, Loader};
 pub use controls::Controls;
 pub use conv::{Conv, Resize};
 pub use feature_maps::FeatureMaps;
-pub use joint::{HeadNorms, Rotary, RotaryAxes};
+pub use joint::{HeadNorms, Pairing, Rotary, RotaryAxes};
 pub use linear::Linear;
 pub use norm::{FeatureNorm, GroupNorm, LayerNorm, RmsNorm};
 pub use site::Site;

@@ -43,14 +43,27 @@ impl RmsNorm {
         Ok(Self { gain: builder.frozen_vectors(&[gain])?, epsilon })
     }
 
+    /// It multiplies by `1 + weight`.
+    pub fn from_zero(builder: &Builder, width: usize, epsilon: f32) -> Result<Self> {
+        Ok(Self { gain: Builder::gains_from_zero(std::slice::from_ref(builder), width)?, epsilon })
+    }
+
     pub fn forward(&self, step: &Step, x: &Var) -> Var {
         self.scaled(step, x, None)
     }
 
     /// The result times `1 + scale`.
     pub fn scaled(&self, step: &Step, x: &Var, scale: Option<&Var>) -> Var {
-        let norm = ModulatedNorm { centred: false, epsilon: self.epsilon, gain: Some(&self.gain), scale, shift: None };
-        modulate(step.tape, x, norm)
+        modulate(step.tape, x, ModulatedNorm { scale, ..self.plain() })
+    }
+
+    /// The same, plus `shift`.
+    pub fn modulated(&self, step: &Step, x: &Var, scale: &Var, shift: &Var) -> Var {
+        modulate(step.tape, x, ModulatedNorm { scale: Some(scale), shift: Some(shift), ..self.plain() })
+    }
+
+    fn plain(&self) -> ModulatedNorm<'_> {
+        ModulatedNorm { centred: false, epsilon: self.epsilon, gain: Some(&self.gain), scale: None, shift: None }
     }
 }
 

@@ -23,7 +23,7 @@ pub(super) struct WeightPlacer {
     blocks: RefCell<HashMap<String, Weak<Block>>>,
 }
 
-/// Tensors of one shape, which are stacked into one matrix.
+/// Tensors whose rows have one shape, which are stacked into one matrix.
 pub(super) struct Request<'a> {
     pub parts: Vec<Stored>,
     /// When it is used.
@@ -41,15 +41,19 @@ impl Request<'_> {
     }
 
     fn rows(&self) -> usize {
-        self.parts.len() * self.layout().padded_rows()
+        self.parts.iter().map(|part| Layout::of(&part.shape).padded_rows()).sum()
     }
 
     /// Gives `encode` each row and its place in `bytes`, and returns the matrix's scale.
-    fn load(&self, bytes: &mut [u8], row_bytes: usize, encode: impl Fn(&mut [f32], &mut [u8]) + Sync) -> f32 {
-        let layout = self.layout();
-        let each = self.parts.iter().zip(bytes.chunks_mut(layout.padded_rows() * row_bytes));
-        let peak = each.map(|(part, bytes)| layout.load_rows(part, bytes, row_bytes, &encode)).fold(0.0, f32::max);
-        if layout.is_vector { 1.0 } else { weight_scale(peak, self.compute) }
+    fn load(&self, mut bytes: &mut [u8], row_bytes: usize, encode: impl Fn(&mut [f32], &mut [u8]) + Sync) -> f32 {
+        let mut peak = 0.0_f32;
+        for part in &self.parts {
+            let layout = Layout::of(&part.shape);
+            let (own, rest) = bytes.split_at_mut(bytes.len().min(layout.padded_rows() * row_bytes));
+            peak = peak.max(layout.load_rows(part, own, row_bytes, &encode));
+            bytes = rest;
+        }
+        if self.layout().is_vector { 1.0 } else { weight_scale(peak, self.compute) }
     }
 
     /// Fills `bytes` with codes or with dense values, and returns the matrix's scale. Codes keep the true values.

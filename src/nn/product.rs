@@ -101,7 +101,7 @@ impl Product {
 
     fn layer(&self, index: usize) -> Self {
         let (path, columns) = &self.layers[index];
-        let part = |weight: &Weight| weight.part(index, self.layers.len());
+        let part = |weight: &Weight| weight.part(index, columns.clone(), self.outputs);
         let weight = part(&self.weight);
         let bias = self.bias.as_ref().map(part);
         let outputs = columns.len();

@@ -9,7 +9,7 @@ use std::ops::Range;
 use super::{Conv, FeatureMaps, FeatureNorm, Resize, Step};
 use crate::device::Tensor;
 use crate::error::Result;
-use crate::ops::{Grid, Window, copy};
+use crate::ops::{Grid, Window, add, copy};
 
 #[derive(Clone)]
 pub struct Tiles(VecDeque<FeatureMaps>);
@@ -46,6 +46,12 @@ impl Tiles {
             [only] => (*only).clone(),
             several => stack(several, copy),
         }
+    }
+
+    /// Adds to each tile what `change` makes of that of `other`.
+    pub fn plus(self, step: &Step, other: Self, change: impl Fn(&FeatureMaps) -> FeatureMaps) -> Self {
+        let sum = |(own, other): (FeatureMaps, _)| own.with(add(step.tape, &own.pixels, &change(&other).pixels, 1.0));
+        Self(self.0.into_iter().zip(other.0).map(sum).collect())
     }
 
     /// Applies `norm`, if any, and then `conv`.

@@ -1,5 +1,7 @@
 //! A layer's own tensors, which are frozen or train.
 
+use std::ops::Range;
+
 use super::kernels::{Matmul, Transposed, ones_beside};
 use super::{Kernel, copy};
 use crate::device::{DType, Tensor};
@@ -41,10 +43,10 @@ impl Weight {
         out
     }
 
-    /// Matrix `index` of `count`.
-    pub fn part(&self, index: usize, count: usize) -> Self {
+    /// Matrix `index`, which makes `own` of all the `outputs`.
+    pub fn part(&self, index: usize, own: Range<usize>, outputs: usize) -> Self {
         match self {
-            Self::Frozen(frozen) => Self::Frozen(frozen.part(index, count)),
+            Self::Frozen(frozen) => Self::Frozen(frozen.part(own, outputs)),
             Self::Trained { parts, dtype } => Self::Trained { parts: vec![parts[index].clone()], dtype: *dtype },
         }
     }

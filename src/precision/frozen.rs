@@ -115,9 +115,9 @@ impl Frozen {
         Self { scale, ..self }
     }
 
-    /// Part `index` of its rows, cut into `count` equal parts.
-    pub fn part(&self, index: usize, count: usize) -> Self {
-        let share = |rows: usize| index * rows / count..(index + 1) * rows / count;
+    /// Its rows are cut into `count` equal parts, and it keeps those of `parts`.
+    pub fn part(&self, parts: Range<usize>, count: usize) -> Self {
+        let share = |rows: usize| parts.start * rows / count..parts.end * rows / count;
         let coding = self.coding.as_ref().map(|coding| Rc::new(coding.of_rows(share(coding.rows))));
         let own = share(self.rows.len());
         let is_packed = coding.as_ref().is_some_and(|coding| !coding.runs.is_empty());

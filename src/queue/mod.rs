@@ -3,6 +3,7 @@
 mod folder;
 mod job;
 mod process;
+mod resume;
 mod runs;
 mod status;
 mod store;
@@ -108,8 +109,18 @@ impl Queue {
 
     /// For a job that is no run.
     pub fn add(&self, mut job: Job) -> Result<Job> {
+        self.transact(|store| self.enter(&mut job, store)).map(|()| job)
+    }
+
+    /// It gets an id whose folder is free. After the queue's file has been lost, the first ones are not.
+    fn enter(&self, job: &mut Job, store: &Transaction) -> Result<()> {
         job.status.added_at = now();
-        self.transact(|store| store.add(&mut job)).map(|()| job)
+        store.add(job)?;
+        while self.folder(job).0.exists() {
+            store.remove(job.id)?;
+            store.add(job)?;
+        }
+        Ok(())
     }
 
     fn change<T>(&self, id: i64, change: impl FnOnce(&mut Job, &Transaction) -> Result<T>) -> Result<T> {
@@ -177,7 +188,7 @@ impl Queue {
             "folder": self.folder(job).0, "output": job.output,
         });
         if let (Value::Object(whole), Value::Object(mut status)) = (&mut whole, json!(status)) {
-            status.retain(|key, _| !["events_read", "ending"].contains(&key.as_str()));
+            status.retain(|key, _| !["events_read", "ending", "given_resume"].contains(&key.as_str()));
             whole.extend(status);
         }
         whole

@@ -1,20 +1,18 @@
-//! The jobs that train: their configs are checked before they are queued, and they can be resumed and extended.
+//! The jobs that train: their configs are checked before they are queued.
 
 use std::fs;
-use std::path::{self, Path, PathBuf};
+use std::path::{self, Path};
 
 use serde_json::Value;
 
 use super::Queue;
-use super::job::{Job, Kind, State, device_names};
+use super::job::{Job, Kind, device_names};
 use super::process::flag;
-use super::status::{Start, now};
-use crate::adapters::Tokens;
 use crate::config::{self, Backend, ConfigText, Devices, Given, Options, Typed, definitions};
 use crate::error::{Error, Problems, Result};
 use crate::events::Command;
 use crate::text_file;
-use crate::train::{request, step_ending};
+use crate::train::request;
 use crate::weights::write_atomically;
 
 const MOST_MEGABYTES: u64 = 16;
@@ -27,8 +25,22 @@ pub struct Candidate {
 }
 
 /// Wrong values are left for the dry run to name.
-fn options_of(config: &ConfigText) -> Result<Options> {
+pub(super) fn options_of(config: &ConfigText) -> Result<Options> {
     Ok(config.given()?.options(&mut Problems::default()))
+}
+
+pub(super) fn text_of(options: &Options, option: &str) -> Option<String> {
+    options.to_table().get(option)?.as_str().map(str::to_owned)
+}
+
+impl Job {
+    /// Takes all that the queue must know of a run from its config's `options`.
+    pub(super) fn follow(&mut self, options: &Options) {
+        let [folder, name] = ["output_dir", "output_name"].map(|option| text_of(options, option).unwrap_or_default());
+        self.output = Some(self.directory.join(folder).join(name));
+        self.devices = device_names(&options.devices());
+        self.status.given_resume = text_of(options, "resume");
+    }
 }
 
 impl Queue {
@@ -40,22 +52,26 @@ impl Queue {
             .map_err(|cause| Error::unwritable(&folder, cause))
     }
 
-    /// The config at `path`, as it is if it is ours, and else translated.
-    pub fn read_config(path: &Path) -> Result<ConfigText> {
+    /// The config at `path`: as it is if it is ours, and else translated, with the warnings of that.
+    pub fn read_config(path: &Path) -> Result<(ConfigText, Vec<String>)> {
         let mut given = Given::default();
         given.add_file(path)?;
         let flat = given.flat();
         let as_it_is = text_file::read(path, "config", MOST_MEGABYTES).and_then(|text| ConfigText::parse(&text));
         match as_it_is {
-            Ok(config) if config.given()?.flat().options == flat.options => Ok(config),
-            _ if flat.left_out.is_empty() => ConfigText::parse(&flat.to_toml()),
+            Ok(config) if config.given()?.flat().options == flat.options => Ok((config, Vec::new())),
+            _ if flat.left_out.is_empty() => Ok((ConfigText::parse(&flat.to_toml())?, flat.remarks.warnings)),
             _ => Err(Error::Input(flat.left_out.into_iter().map(Into::into).collect())),
         }
     }
 
     /// The same, for the text of a file.
-    pub fn parse_config(&self, text: &str) -> Result<ConfigText> {
-        self.with_file(text, Self::read_config)
+    pub fn parse_config(&self, text: &str) -> Result<(ConfigText, Vec<String>)> {
+        self.with_file(text, |path| {
+            let renamed = |text: &String| text.replace(&*path.to_string_lossy(), ConfigText::ORIGIN);
+            let (config, warnings) = Self::read_config(path)?;
+            Ok((ConfigText::parse(&renamed(&config.to_string()))?, warnings.iter().map(renamed).collect()))
+        })
     }
 
     /// Problems call that file "the config".
@@ -83,7 +99,8 @@ impl Queue {
             .map(|bytes| format!("{}MiB", (bytes >> 20) * 85 / 100)))
     }
 
-    pub fn check(&self, config: ConfigText) -> Result<Candidate> {
+    /// `warnings` are those of reading it.
+    pub fn check(&self, config: ConfigText, warnings: &[String]) -> Result<Candidate> {
         let options = options_of(&config)?;
         if options.has_hub_token() {
             return Err(Error::input(
@@ -97,13 +114,16 @@ impl Queue {
         if options.memory().limit.is_none() {
             arguments.extend(self.memory_when_idle(&options.devices())?.map(|limit| flag("max_memory", limit)));
         }
-        let plan = self.with_file(&config.to_string(), |path| {
+        let mut plan: Value = self.with_file(&config.to_string(), |path| {
             arguments.push(flag("config_file", path));
             let plan = self.ask(&arguments)?.to_string();
             // Its warnings name the file too.
             let in_json = Value::from(path.to_string_lossy()).to_string();
             Ok(serde_json::from_str(&plan.replace(in_json.trim_matches('"'), ConfigText::ORIGIN)).unwrap_or_default())
         })?;
+        if let Some(own) = plan.get_mut("warnings").and_then(Value::as_array_mut) {
+            own.splice(0..0, warnings.iter().map(|warning| warning.as_str().into()));
+        }
         Ok(Candidate { config, plan })
     }
 
@@ -113,21 +133,19 @@ impl Queue {
             let mut runs = Vec::new();
             for Candidate { mut config, plan } in candidates {
                 let options = options_of(&config)?;
-                let table = options.to_table();
-                let text = |option: &str| table.get(option).and_then(toml::Value::as_str);
-                let mut run =
-                    Job::new(Kind::Train, text("output_name").unwrap_or_default().into(), self.directory.clone());
-                run.devices = device_names(&options.devices());
+                let name = text_of(&options, "output_name").unwrap_or_default();
+                let mut run = Job::new(Kind::Train, name, self.directory.clone());
                 run.status.steps = plan["steps"].as_u64().unwrap_or(0) as usize;
-                run.status.added_at = now();
-                store.add(&mut run)?;
+                self.enter(&mut run, store)?;
 
                 let folder = self.folder(&run);
-                let output = text("output_dir").map_or(folder.output(), |own| self.directory.join(own));
+                let output = text_of(&options, "output_dir").map_or(folder.output(), |own| self.directory.join(own));
                 make_paths_absolute(&mut config)?;
                 config.set("output_dir", output.to_string_lossy().as_ref());
+                // It has no effect, and is a secret.
+                config.remove("wandb_api_key");
                 write_atomically(&folder.config(), config.to_string().as_bytes())?;
-                run.output = Some(output.join(&run.name));
+                run.follow(&options_of(&config)?);
                 store.update(&run)?;
                 runs.push(run);
             }
@@ -137,39 +155,6 @@ impl Queue {
 
     pub fn config_of(&self, run: &Job) -> Result<ConfigText> {
         ConfigText::parse(&text_file::read(&self.folder(run).config(), "config", MOST_MEGABYTES)?)
-    }
-
-    /// Queues a run again. It goes on from its last state, to its end or to a new one of `steps`.
-    pub fn resume(&self, id: i64, steps: Option<usize>) -> Result<()> {
-        self.change(id, |run, store| {
-            let status = &run.status;
-            if run.is_active() {
-                return Err(run.refusal("Only one that has ended can go on."));
-            }
-            if let Some(later) = status.replaced_by {
-                return Err(
-                    run.refusal(&format!("Run {later} has since taken its output_dir and output_name. Clone it."))
-                );
-            }
-            if steps.map_or(run.state == State::Finished, |steps| steps <= status.step) {
-                return Err(run.refusal(&format!("To train longer, extend it to more than {} steps.", status.step)));
-            }
-            let mut config = self.config_of(run)?;
-            if let Some(steps) = steps {
-                config.set_typed("max_train_steps", &Typed::One(steps.to_string()))?;
-                let mut problems = Problems::default();
-                config.given()?.options(&mut problems);
-                problems.finish()?;
-                keep_last_save(run)?;
-                write_atomically(&self.folder(run).config(), config.to_string().as_bytes())?;
-                run.status.steps = steps;
-            }
-            // The user may have mended the file.
-            run.devices = device_names(&options_of(&config)?.devices());
-            run.state = State::Queued;
-            run.status.start = Start::default();
-            store.move_to_end(id)
-        })
     }
 
     /// Asks a run for samples or a checkpoint.
@@ -187,6 +172,10 @@ fn make_paths_absolute(config: &mut ConfigText) -> Result<()> {
         path if path.exists() => path::absolute(path).map_or(text.clone(), |path| path.to_string_lossy().into_owned()),
         _ => text.clone(),
     };
+    // Such a table is written with absolute paths.
+    if let Some(datasets) = options_of(config)?.to_table().remove("dataset_config").filter(toml::Value::is_table) {
+        config.replace_table("dataset_config", datasets);
+    }
     let values = config.values();
     let is_path = |kind| matches!(kind, config::Kind::Path | config::Kind::List(config::Kind::Path));
     for option in definitions().filter(|option| is_path(option.kind)) {
@@ -197,19 +186,6 @@ fn make_paths_absolute(config: &mut ConfigText) -> Result<()> {
         };
         if new != *old {
             config.replace(option.name, &new)?;
-        }
-    }
-    Ok(())
-}
-
-/// The longer run will write another in its place, so it becomes the checkpoint of its step.
-fn keep_last_save(run: &Job) -> Result<()> {
-    let Some(output) = run.own_output().filter(|_| run.state == State::Finished) else { return Ok(()) };
-    let file = |ending: &str| PathBuf::from(format!("{}{ending}.safetensors", output.display()));
-    let [last, kept] = [file(""), file(&step_ending(run.status.step))];
-    for (last, kept) in [(Tokens::beside(&last), Tokens::beside(&kept)), (last, kept)] {
-        if last.is_file() && !kept.exists() {
-            fs::copy(&last, &kept).map_err(|cause| Error::unwritable(&kept, cause))?;
         }
     }
     Ok(())

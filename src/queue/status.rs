@@ -98,6 +98,8 @@ pub struct Status {
     /// The state that it would resume from, and that one's step.
     pub last_state: Option<PathBuf>,
     pub last_state_step: usize,
+    /// What its config said to resume, when it was last queued.
+    pub given_resume: Option<String>,
     /// It grows with each sample and each save.
     pub files_written: usize,
     /// At any of its starts.

@@ -7,6 +7,7 @@ use super::job::{Job, Kind, State};
 use super::status::{Ending, Start, now};
 use super::store::Transaction;
 use crate::error::Result;
+use crate::paths::resolved;
 
 /// Of the log of a process that gave no cause for its end.
 const LOG_BYTES_SHOWN: u64 = 600;
@@ -32,6 +33,10 @@ impl Queue {
         let folder = self.folder(job);
         job.state = State::Running;
         job.status.start = Start { started_at: Some(now()), ..Start::default() };
+        // Most jobs name nothing by a relative path, and need not fail for a folder that has gone.
+        if !job.directory.is_dir() {
+            job.directory.clone_from(&self.workspace);
+        }
         // A server may have died between starting the process and noting that.
         if !folder.has_process()
             && let Err(cause) = self.program.start(job, &folder)
@@ -91,7 +96,9 @@ impl Queue {
 
 /// `run` has moved the files of earlier runs of its name aside, so those must not take its files for theirs.
 fn mark_replaced(run: &Job, store: &Transaction) -> Result<()> {
-    let is_replaced = |other: &Job| other.id != run.id && other.own_output() == run.output.as_ref();
+    let place = |job: &Job| job.own_output().map(|output| resolved(output));
+    let own = place(run);
+    let is_replaced = |other: &Job| other.id != run.id && place(other) == own;
     for mut other in store.jobs(Kind::Train)?.into_iter().filter(is_replaced) {
         other.status.replaced_by = Some(run.id);
         if other.state == State::Queued {

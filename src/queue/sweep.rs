@@ -40,6 +40,11 @@ impl Sweep {
             let mut combined = Vec::new();
             for (name, config) in &runs {
                 for value in values {
+                    if value.is_null() || value.is_array() || value.is_object() {
+                        return Err(Error::input(format!(
+                            "The sweep gives {option} the value {value}. Give texts, numbers, true or false."
+                        )));
+                    }
                     let text = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
                     let mut name = format!("{name}_{}", in_name(&text));
                     if combined.iter().any(|(taken, _)| *taken == name) {

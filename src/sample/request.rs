@@ -7,10 +7,11 @@ use crate::config::{Need, SamplePrompt, Sampler, Schedule};
 use crate::data::ControlImage;
 use crate::error::{Error, Problems, Result};
 use crate::families::{Family, FamilySpec};
-use crate::networks::{Image, Size};
+use crate::networks::{Image, Reference, Size};
 use crate::nn::Loader;
 
 use super::noise;
+use super::png::to_rgb;
 
 const LONGEST_PROMPT: usize = 10_000;
 
@@ -25,8 +26,10 @@ pub struct Request {
     pub size: Size,
     pub sampler: Sampler,
     pub schedule: Option<Schedule>,
-    /// At `size`.
-    pub control: Option<Rc<Image>>,
+    /// At `size`. For a family that reads references, each has its own shape.
+    pub controls: Vec<Rc<Image>>,
+    /// The same, for a family that sees them.
+    pub references: Vec<Reference>,
     pub start: Option<Start>,
 }
 
@@ -58,7 +61,8 @@ impl Request {
             size: Size { width, height },
             sampler,
             schedule,
-            control: None,
+            controls: Vec::new(),
+            references: Vec::new(),
             start: None,
         }
     }
@@ -79,14 +83,34 @@ impl Request {
             request.size = Size { width, height };
         }
         problems.keep(request.check(spec, &format!("The width or height of {}", prompt.place)));
-        let control = prompt.control.as_deref().map(|path| ControlImage::open(path)?.at(request.size));
-        request.control = control.and_then(|control| problems.keep(control)).map(Rc::new);
+        let controls =
+            Vec::from_iter(prompt.controls.iter().filter_map(|path| problems.keep(ControlImage::open(path))));
+        problems.keep(request.add_controls(&controls, spec));
         request
+    }
+
+    pub fn add_controls(&mut self, images: &[ControlImage], spec: FamilySpec) -> Result<()> {
+        if images.len() > 1 && !spec.reads_references {
+            return Err(Error::input(format!(
+                "{} takes no more than one control image for a prompt. Give one.",
+                spec.name
+            )));
+        }
+        for image in images {
+            let size =
+                if spec.reads_references { image.size().at_area_of(self.size, spec.patch_side) } else { self.size };
+            let control = image.at(size)?;
+            if spec.sees_references {
+                self.references.push(to_rgb(&control)?.into());
+            }
+            self.controls.push(control.into());
+        }
+        Ok(())
     }
 
     /// Grows with the memory that it takes.
     pub fn cost(&self) -> (usize, usize) {
-        (self.size.area() * (1 + self.control.iter().len()), self.prompt.len())
+        (self.size.area() * (1 + self.controls.len()), self.prompt.len())
     }
 
     /// As diffusers' pipelines count them: those of flow models round up, and the others down.
@@ -112,8 +136,8 @@ impl Request {
     /// The same, with its images as the model reads them.
     pub fn encoded(&self, family: &dyn Family, loader: &Loader) -> Result<Self> {
         let mut own = self.clone();
-        let control = own.control.as_mut().filter(|_| family.spec().reads_references);
-        for image in control.into_iter().chain(own.start.as_mut().map(|start| &mut start.image)) {
+        let controls = own.controls.iter_mut().filter(|_| family.spec().reads_references);
+        for image in controls.chain(own.start.as_mut().map(|start| &mut start.image)) {
             *image = family.vae().encoder(loader)?.encode(image)?.into();
             loader.device.release_unused()?;
         }

@@ -23,7 +23,8 @@ pub fn denoise(
     let conditions = Conditions {
         prompt: None,
         size: request.size,
-        control: request.control.as_deref(),
+        controls: &request.controls,
+        references: &request.references,
         guidance: request.guidance,
     };
     let predictor = |prompt| model.predictor(adapters, Conditions { prompt, ..conditions });
@@ -44,9 +45,9 @@ pub fn denoise(
     };
     let mut multistep = Multistep::default();
     for &SigmaStep { from, to, carry } in steps {
-        let mut prediction = towards(&latents, from)?;
+        let mut prediction = towards(&latents, from, to)?;
         if let Some(away) = &away {
-            prediction = spec.guidance.apply(request.guidance, &prediction, &away(&latents, from)?, &latents);
+            prediction = spec.guidance.apply(request.guidance, &prediction, &away(&latents, from, to)?, &latents);
         }
         let values = &mut latents.values;
         let from = from.sigma;

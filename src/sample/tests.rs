@@ -85,7 +85,7 @@ impl Model for Sine {
     }
 
     fn predictor<'m>(&'m self, _: &'m Adapters, _: Conditions) -> Result<Predictor<'m>> {
-        Ok(Box::new(|latents, _| Ok(latents.values.iter().map(|value| value.sin()).collect())))
+        Ok(Box::new(|latents, _, _| Ok(latents.values.iter().map(|value| value.sin()).collect())))
     }
 }
 

@@ -6,12 +6,12 @@ use std::time::Instant;
 use serde::Serialize;
 
 use super::Trainer;
-use super::memory::{Choice, STAND_IN_CAPTION, Workload, stand_in_for};
+use super::memory::{Choice, Workload, stand_in_with};
 use super::process_group::ProcessGroup;
 use crate::config::{Backend, MemoryPlan, StepPlan};
 use crate::device::{DType, Device, Engine, OpTotals};
 use crate::error::Result;
-use crate::families::{Batch, Checkpoint, KnownPrompts, Prompt};
+use crate::families::{Batch, Checkpoint, KnownPrompts};
 use crate::networks::Size;
 use crate::nn::Loader;
 use crate::ops::check::{calibrate, relative_error};
@@ -87,7 +87,7 @@ fn median(seconds: &[f64]) -> f64 {
 }
 
 fn batches(checkpoint: &Checkpoint, plan: &StepPlan, size: Size, step: usize) -> [Batch; 1] {
-    [Batch::of(stand_in_for(plan, checkpoint.family.spec(), size, Key::new(0, step, 0)), 1)]
+    [Batch::of(stand_in_with(plan.is_paired.into(), checkpoint.family.spec(), size, Key::new(0, step, 0)), 1)]
 }
 
 impl Bench<'_> {
@@ -103,7 +103,7 @@ impl Bench<'_> {
         let choice = Workload::of_one(checkpoint, device, self.plan.clone(), size).choose(self.memory)?;
         progress.begin("Making random weights", None);
         let loader = Loader::placement(device, policy, choice.placement);
-        let texts = [Prompt::Caption(STAND_IN_CAPTION.into())];
+        let texts = [batches(checkpoint, &self.plan, size, 0)[0].examples[0].prompt()];
         let mut trainer =
             Trainer::new(checkpoint, &loader, &self.plan, KnownPrompts::in_memory(&texts, true), choice.recomputed)?;
 

@@ -179,6 +179,7 @@ fn heaviest<'a>(
     let (size, count) = heaviest.unwrap_or((Size { width: 0, height: 0 }, 0));
     Workload {
         batch_size: count.div_ceil(plan.data.replicas),
+        controls: dataset.most_controls(),
         encoded: dataset.largest_encoded_in_training(),
         caches_captions,
         ..Workload::of_one(checkpoint, device, plan.step.clone(), size)

@@ -85,7 +85,7 @@ fn earlier_files(run: &Run) -> Vec<(PathBuf, Fate)> {
             );
         }
         let folder = files::state_folder(output, &ending);
-        if !stays(&|| State::open(&folder).ok().map(|state| state.step())) {
+        if !stays(&|| state::step_of(&folder)) {
             earlier.push((folder.join(state::FILE), replaced));
         }
     }

@@ -1,5 +1,6 @@
 //! The memory plan. It simulates the real step, so it needs no formula for any model or adapter.
 
+use image::RgbImage;
 use indicatif::BinaryBytes;
 
 use super::state::State;
@@ -8,7 +9,7 @@ use crate::config::{ControlPlan, MemoryPlan, Method, Precision, Quantize, Recomp
 use crate::device::{Device, Fit, Footprint};
 use crate::error::Result;
 use crate::families::{Batch, Checkpoint, Example, FamilySpec, Framing, KnownPrompts, Prompt};
-use crate::networks::{Image, Size, vae};
+use crate::networks::{Image, Reference, Size, vae};
 use crate::nn::Loader;
 use crate::precision::{Policy, WeightPlacement};
 use crate::progress::Silent;
@@ -25,6 +26,8 @@ pub struct Workload<'a> {
     pub plan: StepPlan,
     pub size: Size,
     pub batch_size: usize,
+    /// The most that an image has. None is larger than its image.
+    pub controls: usize,
     /// The largest image that is encoded between steps, if any is.
     pub encoded: Option<Size>,
     /// Every caption is encoded before the first step.
@@ -57,21 +60,38 @@ pub fn stand_in(spec: FamilySpec, size: Size, key: Key) -> Example {
         key,
         loss_weight: 1.0,
         loss_mask: None,
-        control: None,
+        controls: Vec::new(),
+        references: Vec::new(),
     }
 }
 
-/// The same, with a plain control image if `plan` reads one.
-pub fn stand_in_for(plan: &StepPlan, spec: FamilySpec, size: Size, key: Key) -> Example {
+/// The same, with so many plain control images.
+pub fn stand_in_with(controls: usize, spec: FamilySpec, size: Size, key: Key) -> Example {
     let example = stand_in(spec, size, key);
     let control = || if spec.reads_references { example.distribution.clone() } else { Image::zeros(size, 4) };
-    Example { control: plan.is_paired.then(control), ..example }
+    let black = Reference::new(size.to_string(), move || Ok(RgbImage::new(size.width as u32, size.height as u32)));
+    Example {
+        controls: std::iter::repeat_with(control).take(controls).collect(),
+        references: vec![black; if spec.sees_references { controls } else { 0 }],
+        ..example
+    }
 }
 
 impl<'a> Workload<'a> {
     /// On one image, whose latents and text are cached.
     pub fn of_one(checkpoint: &'a Checkpoint, device: &'a Device, plan: StepPlan, size: Size) -> Self {
-        Self { checkpoint, device, plan, size, batch_size: 1, encoded: None, caches_captions: true, state: None }
+        let controls = plan.is_paired.into();
+        Self {
+            checkpoint,
+            device,
+            plan,
+            size,
+            batch_size: 1,
+            controls,
+            encoded: None,
+            caches_captions: true,
+            state: None,
+        }
     }
 
     fn policy(&self) -> Policy {
@@ -98,11 +118,9 @@ impl<'a> Workload<'a> {
     }
 
     pub fn simulate(&self, recomputed: usize, resident_bytes: u64) -> Result<Choice> {
-        let batch = Batch::of(
-            stand_in_for(&self.plan, self.checkpoint.family.spec(), self.size, Key::new(0, 0, 0)),
-            self.batch_size,
-        );
-        let known = self.caches_captions.then(|| Prompt::Caption(STAND_IN_CAPTION.into()));
+        let example = stand_in_with(self.controls, self.checkpoint.family.spec(), self.size, Key::new(0, 0, 0));
+        let known = self.caches_captions.then(|| example.prompt());
+        let batch = Batch::of(example, self.batch_size);
         let (footprint, trainer) = self.device.simulate(|device| {
             let (mut trainer, encoder) = self.residents(device, known.as_slice(), recomputed, resident_bytes)?;
             if let Some(state) = self.state {

@@ -45,7 +45,7 @@ use requests::Requests;
 pub use requests::request;
 pub use run::Run;
 use saver::Saver;
-pub use state::{Header as StateHeader, KEY as STATE_KEY};
+pub use state::{Header as StateHeader, KEY as STATE_KEY, step_of as step_of_state};
 pub use suggest::suggest;
 pub use summary::Summary;
 use trainer::Trainer;

@@ -20,13 +20,19 @@ use crate::testing::{assert_close, copy_folder, fixture_path, on_each_device, op
 use crate::weights::{Export, NETWORK_FILE, Saved, Weights, peak};
 
 /// Each family's folder and adapter.
-const FAMILIES: [[&str; 2]; 6] = [
+const FAMILIES: [[&str; 2]; 12] = [
     ["flux/dev", "flux/diffusers.safetensors"],
     ["flow/klein", "flow/klein-lora.safetensors"],
     ["flow/flux2", "flow/flux2-lora.safetensors"],
     ["flow/z-image", "flow/z-image-lora.safetensors"],
     ["flow/qwen-image", "flow/qwen-image-lora.safetensors"],
     ["flow/hidream", "flow/hidream-lora.safetensors"],
+    ["flow/krea2", "flow/krea2-lora.safetensors"],
+    ["flow/qwen-image-2.1", "flow/qwen-image-2.1-lora.safetensors"],
+    ["flow/anima", "flow/anima-lora.safetensors"],
+    ["flow/flux3", "flow/flux3-lora.safetensors"],
+    ["flow/chroma", "flow/chroma-lora.safetensors"],
+    ["flow/ernie-image", "flow/ernie-image-lora.safetensors"],
 ];
 
 /// The layers that make q, k, v and the feed-forward's hidden values, and what their weights are multiplied by.
@@ -45,8 +51,10 @@ const WIDENING: [&str; 13] = [
     "linear_in",
     "to_qkv_mlp_proj",
 ];
-const GATED: [&str; 2] = ["w1", "w3"];
+const GATED: [&str; 8] = ["w1", "w3", "ff.gate", "ff.up", "img_mlp.gate_layer", "img_mlp.proj", "gate_proj", "up_proj"];
 const FACTOR: f32 = 2e5;
+/// For Flux.3's gates. At `FACTOR`, SiLU is a corner, and one value that is rounded across it can change its gradient by a third.
+const GATE_FACTOR: f32 = 1e2;
 /// What adds to the residual stream after those. Z-Image normalises each branch first.
 const LAST: [(&str, f32); 3] = [("net.2", 1e4), ("attention_norm2", 1e7), ("ffn_norm2", 1e7)];
 
@@ -54,8 +62,10 @@ fn is_one_of(path: &str, layers: &[&str]) -> bool {
     layers.iter().any(|layer| path.strip_suffix(layer).is_some_and(|before| before.ends_with('.')))
 }
 
-fn widens(path: &str) -> bool {
-    is_one_of(path, &WIDENING) || is_one_of(path, &GATED)
+/// Krea 2's q, k and v share a product with a sigmoid's gate, which is no gate once it is enlarged, and is lost beside
+/// them if it is not.
+fn widens(model: &str, path: &str) -> bool {
+    is_one_of(path, &GATED) || is_one_of(path, &WIDENING) && model != "flow/krea2"
 }
 
 fn enlarged(model: &str, folder: &Path) -> Checkpoint {
@@ -65,8 +75,10 @@ fn enlarged(model: &str, folder: &Path) -> Checkpoint {
     let tensors = weights.tensors.iter().map(|(name, stored)| {
         let path = name.strip_suffix(".weight").unwrap_or_default();
         let of_last = LAST.iter().find(|(layer, _)| is_one_of(path, &[layer])).map(|&(_, factor)| factor);
-        let factor = if widens(path) { FACTOR } else { of_last.unwrap_or(1.0) };
-        let values = stored.to_vec().iter().map(|value| value * factor).collect();
+        let factor = if widens(model, path) { FACTOR } else { of_last.unwrap_or(1.0) };
+        let gates = if model == "flow/flux3" && is_one_of(path, &["linear_in"]) { stored.count() / 2 } else { 0 };
+        let factor_at = |index| if index < gates { GATE_FACTOR } else { factor };
+        let values = (0..).zip(stored.to_vec()).map(|(index, value)| value * factor_at(index)).collect();
         Saved { name: name.clone(), shape: stored.shape.clone(), values }
     });
     // As the real ones are published.
@@ -142,7 +154,8 @@ fn the_enlarged_models_are_past_fp16() {
         }
         step(&checkpoint, &mut trainer);
         let peaks = peaks.borrow();
-        let least = peaks.iter().filter(|(path, _)| widens(path)).map(|(_, &own)| own).reduce(f32::min).unwrap();
+        let widened = peaks.iter().filter(|(path, _)| widens(model, path));
+        let least = widened.map(|(_, &own)| own).reduce(f32::min).unwrap();
         // A gate is rarely under a hundredth, so the residual stream passes 1e7.
         let largest = peaks.values().copied().fold(0.0, f32::max);
         assert!(least > 1e5 && largest > 1e9, "{model}: {least:e} to {largest:e}");

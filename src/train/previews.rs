@@ -20,8 +20,10 @@ pub fn requests(plan: &Plan, spec: FamilySpec, problems: &mut Problems) -> Vec<R
 
 /// All that the text encoders read for `requests`.
 pub fn texts(requests: &[Request]) -> impl Iterator<Item = Prompt> {
-    let both = |request: &Request| [request.prompt.clone(), request.negative.clone().unwrap_or_default()];
-    requests.iter().flat_map(both).map(Prompt::Sample)
+    requests.iter().flat_map(|request| {
+        let both = [request.prompt.clone(), request.negative.clone().unwrap_or_default()];
+        both.map(|text| Prompt::Sample(text).about(&request.references))
+    })
 }
 
 /// The decoder is loaded only while it works.

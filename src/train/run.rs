@@ -55,7 +55,7 @@ impl Run {
 
     /// Every caption and prompt that is known before the run.
     pub(super) fn texts(&self) -> Vec<Prompt> {
-        let captions = self.dataset.all_captions().into_iter().flatten().map(Prompt::Caption);
+        let captions = self.dataset.all_prompts(self.checkpoint.family.spec()).into_iter().flatten();
         Vec::from_iter(captions.chain(previews::texts(&self.previews)).collect::<BTreeSet<_>>())
     }
 

@@ -88,6 +88,11 @@ pub fn save(
         .write(&folder.join(FILE), HashMap::from([(KEY.into(), header)]))
 }
 
+/// `None` if `folder` holds no state that can be read.
+pub fn step_of(folder: &Path) -> Option<usize> {
+    State::open(folder).ok().map(|state| state.step())
+}
+
 /// Removes our file, and the folder if that was all of it.
 pub fn remove(folder: &Path) {
     let _ = std::fs::remove_file(folder.join(FILE)).and_then(|()| std::fs::remove_dir(folder));

@@ -249,7 +249,7 @@ fn about(run: &Run) -> About {
             .map(|request| Prompt {
                 text: request.prompt.clone(),
                 seed: request.seed,
-                control: request.control.as_ref().and_then(|control| to_rgb(control).ok()),
+                control: request.controls.first().and_then(|control| to_rgb(control).ok()),
             })
             .collect(),
         config: plan.shareable(summary.steps).to_string(),

@@ -13,7 +13,7 @@ use crate::families::of_source;
 use crate::paths::name_of;
 use crate::progress::Silent;
 use crate::stamp::stamp;
-use crate::weights::{INDEX, cached_models, is_model_file};
+use crate::weights::{Location, cached_models, is_model_file};
 
 const MOST_DEPTH: usize = 6;
 const MOST_ENTRIES: usize = 100_000;
@@ -149,7 +149,7 @@ fn candidates_under(folder: &Path) -> Vec<PathBuf> {
             name.starts_with('.') || is_named(entry.path(), IDLE_FOLDERS.split_whitespace().chain(LORA_FOLDERS));
         if !entry.file_type().is_dir() {
             candidates.extend((is_model_file(&name) && !is_idle).then(|| entry.into_path()));
-        } else if entry.path().join(INDEX).is_file() {
+        } else if Location::Local(entry.path().to_owned()).index().is_some() {
             walk.skip_current_dir();
             candidates.push(entry.into_path());
         } else if is_idle && entry.depth() > 0 {

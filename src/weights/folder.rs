@@ -11,6 +11,8 @@ use crate::error::{Error, Result};
 use crate::progress::{Progress, Silent};
 
 pub const INDEX: &str = "model_index.json";
+/// A modular pipeline has this in its place.
+const MODULAR_INDEX: &str = "modular_model_index.json";
 /// Each network of a model has one.
 pub const CONFIG: &str = "config.json";
 /// Where diffusers saves the weights of one network.
@@ -95,6 +97,11 @@ impl Location {
         Ok(Weights { origin: self.to_string(), ..Weights::default() }.joined(&shards))
     }
 
+    /// The file that makes it a diffusers folder.
+    pub fn index(&self) -> Option<Self> {
+        [INDEX, MODULAR_INDEX].map(|name| self.join(name)).into_iter().find(Self::is_file)
+    }
+
     fn only_file(&self) -> Result<Self> {
         const SHOWN: usize = 30;
         let mut files = self.names()?;
@@ -123,7 +130,7 @@ impl Weights {
                 "{own} is a resume state of kohya's or diffusers' scripts, whose pickles are never opened. Give an adapter that the run saved."
             )));
         }
-        if !path.join(INDEX).is_file() {
+        if own.index().is_none() {
             return own.network(&Silent);
         }
         let mut all = Self { origin: own.to_string(), ..Self::default() };

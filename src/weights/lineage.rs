@@ -3,7 +3,13 @@
 use super::Weights;
 
 /// Parts of names that only one family has, with `_` for dots. The first family that fits wins.
-const MARKS: [(&str, &[&str]); 6] = [
+const MARKS: [(&str, &[&str]); 12] = [
+    ("Anima", &["llm_adapter_", "_self_attn_output_proj", "adaln_modulation_self_attn"]),
+    ("Qwen-Image 2.1", &["txt_in_text_norm", "_img_mlp_gate_"]),
+    ("ERNIE-Image", &["_self_attention_to_"]),
+    ("Flux.3", &["mode_blocks_"]),
+    ("Chroma", &["distilled_guidance_layer"]),
+    ("Krea 2", &["txtfusion_", "text_fusion_", "_attn_to_gate", "_attn_wq"]),
     ("HiDream", &["double_stream_blocks_"]),
     ("Flux.2", &["double_stream_modulation", "to_qkv_mlp_proj"]),
     ("Flux", &["double_blocks_", "single_blocks_", "single_transformer_blocks_"]),
@@ -34,7 +40,13 @@ const UNET_MARKS: [(&str, &[&str]); 3] = [
 ];
 
 /// How `ss_base_model_version` or `modelspec.architecture` starts.
-const STATED: [(&str, &[&str]); 11] = [
+const STATED: [(&str, &[&str]); 17] = [
+    ("Anima", &["anima"]),
+    ("Qwen-Image 2.1", &["qwen-image-2.1", "qwen_image_2.1", "qwen_image_21"]),
+    ("ERNIE-Image", &["ernie"]),
+    ("Flux.3", &["flux3", "flux-3", "flux_3", "flux.3"]),
+    ("Chroma", &["chroma"]),
+    ("Krea 2", &["krea-2", "krea2", "krea_2"]),
     ("SDXL", &["sdxl", "stable-diffusion-xl"]),
     ("SD 1.5", &["sd_v1", "sd_1", "stable-diffusion-v1"]),
     ("SD 2", &["sd_v2", "sd_2", "stable-diffusion-v2"]),
@@ -81,7 +93,8 @@ impl Weights {
         };
         match (family_of_layers(layers), stated("ss_base_model_version").or(stated("modelspec.architecture"))) {
             // A LoKr shows no widths, and these share their names.
-            (Some("SD 1.5"), stated @ Some("SD 2")) | (Some("Flux"), stated @ Some("Flux.2" | "Hunyuan")) => stated,
+            (Some("SD 1.5"), stated @ Some("SD 2"))
+            | (Some("Flux"), stated @ Some("Flux.2" | "Flux.3" | "Chroma" | "Hunyuan")) => stated,
             (seen, stated) => seen.or(stated),
         }
     }

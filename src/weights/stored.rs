@@ -76,6 +76,18 @@ impl Stored {
         Self { source: Source::Random { seed, centre: 0.0, spread }, dtype: Dtype::F32, shape, by_columns: false }
     }
 
+    /// A matrix that holds `value` at each row and column that `is_set`, and zeros elsewhere.
+    pub fn sparse(
+        shape: [usize; 2],
+        value: f32,
+        is_set: impl Fn(usize, usize) -> bool + Send + Sync + 'static,
+    ) -> Self {
+        let constant =
+            |centre| Self { source: Source::Random { seed: 0, centre, spread: 0.0 }, ..Self::uniform(0, vec![1], 0.0) };
+        let both = Self::stacked([0.0, value].map(constant));
+        both.picked(shape.into(), 1, move |place| usize::from(is_set(place / shape[1], place % shape[1])))
+    }
+
     pub fn check(&self) -> Result<(), String> {
         match self.dtype {
             _ if self.count() == 0 => Err("with no values".to_owned()),

@@ -35,7 +35,7 @@ const VALUES: &str = "
     caption_dropout_rate=0.9 caption_dropout_every_n_epochs=1 caption_tag_dropout_rate=0.9 caption_variants=2
     token_warmup_step=100 token_warmup_min=2
 
-    flip_aug random_crop color_aug masked_loss conditioning_data_dir=img/2_cat alpha_mask
+    flip_aug random_crop color_aug masked_loss conditioning_data_dir=img/2_cat reference_data_dirs=img/2_cat alpha_mask
 
     network_module=networks.loha network_dim=2 network_alpha=2 network_args=loraplus_lr_ratio=4 lora_layers=to_q
     network_dropout=0.5 network_weights=first/last.safetensors dim_from_weights network_train_unet_only

@@ -9,7 +9,7 @@ use crate::support::*;
 const SAMPLE: &str = "sample --prompt a+photo+of+a+cat --width 64 --height 48 --steps 4 --cfg 2.5 --seed 7 --backend cpu --out sampled.png";
 
 /// Each family's fixture, and the most tokens of a text in what diffusers made of it.
-pub const FAMILIES: [(&str, usize); 8] = [
+pub const FAMILIES: [(&str, usize); 15] = [
     ("sd15", 0),
     ("sdxl", 0),
     ("flux/dev", 24),
@@ -18,7 +18,17 @@ pub const FAMILIES: [(&str, usize); 8] = [
     ("flow/z-image", 48),
     ("flow/qwen-image", 48),
     ("flow/hidream", 24),
+    ("flow/krea2", 12),
+    ("flow/qwen-image-2.1", 128),
+    ("flow/qwen-image-edit", 128),
+    ("flow/anima", 24),
+    ("flow/flux3", 96),
+    ("flow/chroma", 24),
+    ("flow/ernie-image", 128),
 ];
+
+/// Those whose fixtures were made with two references.
+const EDITING: [&str; 4] = ["flux2", "qwen-image-2.1", "qwen-image-edit", "flux3"];
 
 fn flow_families() -> impl Iterator<Item = (&'static str, usize)> {
     FAMILIES.into_iter().filter_map(|(folder, length)| Some((folder.strip_prefix("flow/")?, length)))
@@ -67,8 +77,10 @@ fn flow_families_generate_diffusers_images() {
         let studio = studio(&format!("flow/{name}"), length);
         studio.write("lora.safetensors", fs::read(fixture(&format!("flow/{name}-lora.safetensors"))).unwrap());
         studio.write("edited.png", fs::read(fixture("flux/dev.png")).unwrap());
-        let edited = if name == "flux2" { "--image edited.png" } else { "" };
-        for (ending, flags) in [("", String::new()), ("-lora", format!("--adapter lora.safetensors {edited}"))] {
+        studio.write("upright.png", fs::read(fixture("flow/upright.png")).unwrap());
+        let edited = if EDITING.contains(&name) { "--image edited.png --image upright.png" } else { "" };
+        let alone = if name == "qwen-image-edit" { "--image edited.png" } else { "" };
+        for (ending, flags) in [("", alone.to_owned()), ("-lora", format!("--adapter lora.safetensors {edited}"))] {
             studio.run(&format!("{SAMPLE} --model model --t5xxl_max_token_length {length} {flags}")).ok();
             let psnr = psnr(&studio.path("sampled.png"), &fixture(&format!("flow/{name}{ending}.png")));
             println!("{name}{ending}: {psnr:.1} dB");
@@ -89,30 +101,41 @@ fn flow_families_need_nothing_of_their_own_to_save_memory_or_to_share_work() {
         (0..4).for_each(|index| studio.write(&format!("img/2_cat/{index}.txt"), format!("cat {index}")));
         assert!(studio.train("--shuffle_caption").tensors == studio.train("").tensors, "{name}");
 
-        let [alone, shared] = ["--train_batch_size 2", "--device 0,0"]
-            .map(|flags| studio.train(&format!("--optimizer_type SGD --learning_rate 0.1 {flags}")).values("lora_B"));
+        let [alone, shared] = ["--train_batch_size 2", "--device 0,0"].map(|flags| {
+            studio.train(&format!("--optimizer_type SGD --learning_rate 0.1 {flags}")).values(if name == "chroma" {
+                "lora_up"
+            } else {
+                "lora_B"
+            })
+        });
         assert!(relative_error(&shared, &alone) < 1e-3, "{name}");
     }
 }
 
 #[test]
 fn flow_families_save_the_layers_and_the_names_of_diffusers_scripts() {
-    for ((name, length), modules) in flow_families().zip([12, 12, 16, 8, 16]) {
+    for ((name, length), modules) in flow_families().zip([12, 12, 16, 8, 16, 24, 8, 8, 20, 32, 18, 8]) {
         let studio = studio(&format!("flow/{name}"), length);
         studio.unset("network_dim");
         let own = studio.train("--rank 4").tensors;
         let theirs = Tensors::read(&fixture(&format!("flow/{name}-lora.safetensors")));
-        assert!(
-            own.len() == 2 * modules && own.keys().all(|key| theirs.tensors.contains_key(key)),
-            "{name}: {:?}",
-            own.keys()
-        );
+        // ComfyUI knows these two only by their own paths, which diffusers translates.
+        let has_own_paths = ["anima", "flux3"].contains(&name);
+        let is_named = |key: &String| match name {
+            "chroma" => key.starts_with("lora_unet_"),
+            _ if has_own_paths => key.starts_with("diffusion_model."),
+            _ => theirs.tensors.contains_key(key),
+        };
+        // Chroma has kohya's layout, as Flux.1 has, and so an alpha too.
+        let each = if name == "chroma" { 3 } else { 2 };
+        assert!(own.len() == each * modules && own.keys().all(is_named), "{name}: {:?}", own.keys());
 
         // diffusers' layout cannot hold this kind.
         let other = studio
             .train("--network_module networks.lokr --network_dim 4 --learning_rate 0.05 --network_alpha 4")
             .tensors;
-        assert!(other.keys().all(|key| key.starts_with("lycoris_")), "{name}");
+        let prefix = if has_own_paths || ["chroma", "ernie-image"].contains(&name) { "lora_unet_" } else { "lycoris_" };
+        assert!(other.keys().all(|key| key.starts_with(prefix)), "{name}");
         studio
             .run(&format!("{SAMPLE} --model model --t5xxl_max_token_length {length} --adapter out/last.safetensors"))
             .ok();
@@ -139,6 +162,54 @@ fn flux2_trains_on_pairs_with_the_flags_of_diffusers() {
         let usual =
             studio.train("--cond_image_column before --validation_prompt a+cat --validation_image edits/dark0.png");
         assert!(studio.train("--cond_image_column dark").tensors != usual.tensors, "{name}");
+    }
+}
+
+#[test]
+fn an_edit_takes_several_references_of_any_shape() {
+    for (name, length) in flow_families().filter(|(name, _)| EDITING.contains(name)) {
+        let studio = studio(&format!("flow/{name}"), length);
+        studio.unset("resolution");
+        studio.configure("resolution = 64\nflip_aug = true");
+        for index in 0..4 {
+            let [first, second] = [0, 1].map(|number| format!("numbered/{index}_{number}.png"));
+            studio.write(&first, fs::read(studio.path(&format!("img/2_cat/{}.png", 3 - index))).unwrap());
+            studio.image(&second, 30, 120 + index);
+            for (file, folder) in [(first, "first"), (second, "second")] {
+                studio.write(&format!("{folder}/{index}.png"), fs::read(studio.path(&file)).unwrap());
+            }
+        }
+        studio.write("prompts.txt", "a cat --s 2 --ci first/0.png --ci second/0.png");
+        let run = "train run.toml --conditioning_data_dir numbered --sample_prompts prompts.txt";
+        studio.run(run).exits(0, &["another shape than their images"]);
+        let numbered = Tensors::read(&studio.path("out/last.safetensors")).tensors;
+        assert!(
+            studio.train("--conditioning_data_dir first --reference_data_dirs second").tensors == numbered,
+            "{name}"
+        );
+        assert!(
+            studio.train("--conditioning_data_dir second --reference_data_dirs first").tensors != numbered,
+            "{name}"
+        );
+
+        let peak = |flags: &str| studio.dry_run(&format!("--recompute none {flags}"))["peak_bytes"].as_u64();
+        assert!(peak("--conditioning_data_dir first") < peak("--conditioning_data_dir numbered"), "{name}");
+        fs::remove_file(studio.path("second/2.png")).unwrap();
+        let lacking = studio.run("train run.toml --conditioning_data_dir first --reference_data_dirs second");
+        lacking.refuses(&["2.png has no control", "reference_data_dirs"]);
+    }
+}
+
+#[test]
+fn the_earlier_versions_of_qwen_image_edit_generate_diffusers_images() {
+    let studio = studio("flow/qwen-image-edit", 128);
+    studio.write("edited.png", fs::read(fixture("flux/dev.png")).unwrap());
+    edit_json(&studio, "model/transformer/config.json", "zero_cond_t", false.into());
+    for (class, version) in [("QwenImageEditPlusPipeline", "2509"), ("QwenImageEditPipeline", "first")] {
+        edit_json(&studio, "model/model_index.json", "_class_name", class.into());
+        studio.run(&format!("{SAMPLE} --model model --image edited.png")).ok();
+        let psnr = psnr(&studio.path("sampled.png"), &fixture(&format!("flow/qwen-image-edit-{version}.png")));
+        assert!(psnr > 60.0, "{version}: {psnr}");
     }
 }
 
@@ -225,6 +296,10 @@ fn each_published_size_has_the_expected_tensors_and_its_preset_fits_11_gib() {
             let layout = Vec::from_iter(network["shapes"].as_object().unwrap().iter().map(shape));
             write_hollow_model(&studio.path(&format!("model/{name}/model.safetensors")), &layout, json!({}));
         }
+        if size == "krea2" {
+            edit_json(&studio, "model/model_index.json", "text_encoder_select_layers", Value::Null);
+        }
+        studio.copy_folder(&studio.path("img/2_cat"), "control");
         studio.write("run.toml", fs::read(repository(&format!("configs/{size}-lora-12gb.toml"))).unwrap());
         let llama = if size == "hidream" { "--text_encoder model" } else { "" };
         let flags = format!(
@@ -232,7 +307,7 @@ fn each_published_size_has_the_expected_tensors_and_its_preset_fits_11_gib() {
             --assistant_lora none"
         );
         let plan = studio.dry_run(&format!("{flags} --max_memory 11GiB"));
-        println!("{size}: {plan}");
+        println!("{size}: {} bytes, and {} offloaded", plan["peak_bytes"], plan["offloaded_bytes"]);
         assert!(plan["peak_bytes"].as_u64().unwrap() <= 11 << 30, "{size}");
     }
 }

@@ -91,7 +91,24 @@ fn the_full_report_says_why_a_bench_did_not_run() {
 #[test]
 fn every_family_can_be_timed_without_a_folder() {
     let studio = Studio::new();
-    for family in ["sd15", "sdxl", "flux1", "flux2", "klein-4b", "klein-9b", "z-image", "qwen-image", "hidream"] {
+    for family in [
+        "sd15",
+        "sdxl",
+        "flux1",
+        "flux2",
+        "klein-4b",
+        "klein-9b",
+        "z-image",
+        "qwen-image",
+        "hidream",
+        "krea2",
+        "qwen-image-2.1",
+        "qwen-image-edit",
+        "anima",
+        "flux3",
+        "chroma",
+        "ernie-image",
+    ] {
         let flags = format!("--family {family} --backend cpu --resolution 512 --max_memory 1MiB");
         studio.run(&format!("bench {flags}")).refuses(&["Training at 512x512", "--max_memory is 1.00 MiB"]);
     }

@@ -206,8 +206,9 @@ fn every_missing_or_misshapen_control_is_listed() {
     studio.image("imagefolder/train/pose/1.png", 40, 56);
     studio.write("imagefolder/train/pose/2.png", "no image");
     let both = ["1.png is 40x56, but", "2.png cannot be decoded"];
-    refuses(&studio, &format!("{FOLDER} {POSE}"), &[&both[..], &["0.png, which does not exist"]].concat());
-    let folders = format!("{FOLDER} --conditioning_data_dir imagefolder/train/pose");
+    let controlnet = format!("{FOLDER} --network_module controlnet");
+    refuses(&studio, &format!("{controlnet} {POSE}"), &[&both[..], &["0.png, which does not exist"]].concat());
+    let folders = format!("{controlnet} --conditioning_data_dir imagefolder/train/pose");
     refuses(&studio, &folders, &[&both[..], &["0.png has no control"]].concat());
     refuses(&studio, &format!("{folders} {POSE}"), &["both give the controls"]);
     refuses(&studio, &format!("{folders} --reg_data_dir img"), &["reg_data_dir have no controls"]);

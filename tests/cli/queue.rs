@@ -107,3 +107,15 @@ fn a_queue_of_format_1_still_opens_and_a_later_or_damaged_one_is_left_alone() {
         assert!(fs::read(studio.path("work/queue.sqlite")).unwrap() == bytes);
     }
 }
+
+#[test]
+fn a_new_queue_leaves_the_folders_of_a_lost_one_alone_and_an_import_keeps_its_warnings() {
+    let studio = Studio::new();
+    studio.write("work/runs/1-last/config.toml", "mine");
+    let job = "{job: extension, config: {process: [{network: {linear: 2}, train: {steps: 1, bogus: 1}, \
+        model: {name_or_path: model.safetensors, arch: sdxl}, datasets: [{folder_path: img/2_cat, resolution: 32}]}]}}";
+    studio.write("job.yaml", job);
+    assert_eq!(queue(&studio, "add job.yaml").exits(0, &["train.bogus"]).json()["id"], 2);
+    assert_eq!(fs::read(studio.path("work/runs/1-last/config.toml")).unwrap(), b"mine");
+    Ran::of(studio.command("train runs/2-last/config.toml --dry_run").current_dir(studio.path("work"))).ok();
+}

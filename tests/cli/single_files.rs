@@ -32,7 +32,8 @@ pub fn studio(family: &str) -> Studio {
 }
 
 fn flags(studio: &Studio, family: &str, container: &str) -> String {
-    let length = format!("--t5xxl_max_token_length {}", if family == "flux2" { 96 } else { 24 });
+    let is_long = ["flux2", "qwen-image-2.1", "qwen-image-edit", "flux3", "ernie-image"].contains(&family);
+    let length = format!("--t5xxl_max_token_length {}", if is_long { 96 } else { 24 });
     format!("{} {}", parts(studio, family, container), if family.starts_with("sd") { "" } else { &length })
 }
 
@@ -49,7 +50,12 @@ pub fn parts(studio: &Studio, family: &str, container: &str) -> String {
             crate::flux::PARTS
         }
         ("z-image" | "klein", "mixed") => "--distilled false --text_encoder models/qwen_3_4b-Q4_K_M.gguf",
-        ("z-image" | "klein", _) => "--distilled false",
+        ("krea2", "mixed") => "--distilled false --text_encoder models/qwen3vl_4b-Q4_K_M.gguf",
+        ("ernie-image", "mixed") => "--distilled false --text_encoder models/ministral-3-3b-Q4_K_M.gguf",
+        ("anima", "mixed") => "--text_encoder models/qwen_3_06b_base-Q4_K_M.gguf",
+        ("flux3", "mixed") => "--text_encoder models/qwen3vl_4b-Q4_K_M.gguf",
+        ("chroma", "mixed") => "--t5xxl models/t5xxl-Q4_K_M.gguf",
+        ("z-image" | "klein" | "krea2" | "ernie-image", _) => "--distilled false",
         ("flux2", "mixed") => "--text_encoder models/mistral_3_small_flux2-Q4_K_M.gguf",
         ("qwen-image", "mixed") => "--text_encoder models/qwen_2.5_vl_7b-Q4_K_M.gguf",
         ("hidream", "mixed") => {
@@ -63,9 +69,20 @@ pub fn parts(studio: &Studio, family: &str, container: &str) -> String {
 
 fn check(family: &str, backend: &str, containers: &[(&str, &str)]) {
     let studio = studio(family);
+    if family == "krea2" {
+        // The usual step overshoots on this model, in fp32 too.
+        studio.unset("learning_rate");
+        studio.configure("learning_rate = 2e-4");
+    }
     for (container, file) in containers {
         let flags = format!("{} --backend {backend}", flags(&studio, family, container));
-        studio.run(&format!("{SAMPLE} --model {file} {flags}")).ok();
+        let is_edit = studio.path("models/edited.png").exists();
+        let edit = if is_edit { "--image models/edited.png --width 64 --height 64" } else { "" };
+        // Only its name tells an editing model of before 2511.
+        let named = file.replace('.', if family == "qwen-image-edit" { "_edit_2509." } else { "." });
+        fs::rename(studio.path(file), studio.path(&named)).unwrap();
+        let file = &named;
+        studio.run(&format!("{SAMPLE} --model {file} {flags} {edit}")).ok();
         let psnr = psnr(&studio.path("sampled.png"), &studio.path(&format!("models/{container}.png")));
         println!("{family}, {container}: {psnr:.1} dB");
         assert!(psnr > 55.0, "{family}, {container}: {psnr:.1} dB");
@@ -99,6 +116,13 @@ families! {
     z_image = "z-image",
     qwen_image = "qwen-image",
     hidream = "hidream",
+    krea2 = "krea2",
+    qwen_image_21 = "qwen-image-2.1",
+    qwen_image_edit = "qwen-image-edit",
+    anima = "anima",
+    flux3 = "flux3",
+    chroma = "chroma",
+    ernie_image = "ernie-image",
 }
 
 #[test]
@@ -318,13 +342,14 @@ fn published_single_files() -> Vec<(String, Vec<(String, Layout)>)> {
 fn write_parts(studio: &Studio, size: &str, parts: &[(String, Layout)], prefix: &str) -> String {
     studio.copy_folder(&fixture("single/hidream/tokenizer"), "words");
     studio.write("words/tokenizer_config.json", json!({"pad_token": "</s>", "eos_token": "</s>"}).to_string());
-    let mut flags = String::from(if ["flux2", "hidream"].contains(&size) { "--tokenizer words" } else { "" });
+    let mut flags =
+        String::from(if ["flux2", "hidream", "ernie-image"].contains(&size) { "--tokenizer words" } else { "" });
     for (part, layout) in parts {
         let option = match (part.as_str(), size) {
             ("transformer", _) => &MODEL[2..],
             ("text_encoder", "hidream") => "clip_l",
             ("text_encoder_2", _) => "clip_g",
-            ("text_encoder_3", _) => "t5xxl",
+            ("text_encoder_3", _) | ("text_encoder", "chroma") => "t5xxl",
             ("text_encoder_4", _) => "text_encoder",
             (own, _) => own,
         };
@@ -341,7 +366,13 @@ fn each_published_size_passes_a_dry_run_in_each_naming() {
     let folders = published(&repository("src/components/published.json.gz"), |size| {
         size["networks"].as_object().unwrap().iter().map(|(part, network)| (part, &network["shapes"])).collect()
     });
-    for ((size, files), (_, folder)) in published_single_files().into_iter().zip(folders) {
+    for ((size, files), (_, mut folder)) in published_single_files().into_iter().zip(folders) {
+        // Anima's single file holds its text adapter.
+        let adapter = Vec::from_iter(folder.extract_if(.., |(part, _)| part == "text_conditioner"));
+        let inside = adapter.into_iter().flat_map(|(_, layout)| layout);
+        let (_, transformer) = folder.iter_mut().find(|(part, _)| part == "transformer").unwrap();
+        transformer.extend(inside.map(|(name, shape)| (format!("llm_adapter.{name}"), shape)));
+
         let mut respelled = files.clone();
         let names = respelled.iter_mut().flat_map(|(_, layout)| layout);
         names.for_each(|(name, _)| *name = name.replace("_norm.scale", "_norm.weight"));

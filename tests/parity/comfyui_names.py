@@ -37,6 +37,10 @@ FAMILIES = {
     "z-image": ("flow/z-image", "z-image", {}),
     "qwen-image": ("flow/qwen-image", "qwen-image", {}),
     "hidream": ("flow/hidream", "hidream", {}),
+    "krea2": ("flow/krea2", "krea2", {}),
+    "anima": ("flow/anima", "anima", {}),
+    "chroma": ("flow/chroma", "chroma", {}),
+    "ernie-image": ("flow/ernie-image", "ernie-image", {}),
 }
 KINDS = [
     "",
@@ -97,7 +101,7 @@ def every_layer(family: str) -> str:
         return "to_q,to_out.0,proj_in,ff.net.2"
     file = load_file(FIXTURES / FAMILIES[family][0] / "transformer/diffusion_pytorch_model.safetensors")
     names = (name.removesuffix(".weight") for name, tensor in file.items() if tensor.dim() == 2)
-    return ",".join(name for name in names if not name.endswith(("gate", "token")))
+    return ",".join(name for name in names if not name.endswith(("ff_i.gate", "token", "table", "projector")))
 
 
 def main() -> None:

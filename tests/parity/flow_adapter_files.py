@@ -13,6 +13,7 @@ from PIL import Image
 import flow
 from adapter_files import FIXTURES, psnr
 from flux_adapter_files import LEAST_PSNR, SAMPLE, TRAIN
+from make_flow import EDITED
 
 
 class Complaints(logging.Handler):
@@ -30,20 +31,24 @@ def main() -> None:
             flow.load(model),
             f"--backend cpu --t5xxl_max_token_length {flow.LENGTHS[family]}",
         )
-        base = flow.call(pipeline, family, "cat", 3.5, num_inference_steps=2)
+        edited = {"image": Image.open(EDITED)} if family == "qwen-image-edit" else {}
+        sample = f"{SAMPLE} --image {EDITED}" if edited else SAMPLE
+        # diffusers reads kohya's names for Flux.1's layers only at the real width.
+        train = f"{TRAIN} --adapter_layout diffusers" if family == "chroma" else TRAIN
+        base = flow.call(pipeline, family, "cat", 3.5, num_inference_steps=2, **edited)
         # The layers of diffusers' script, and every Linear in the blocks.
         for flags in ["--lora_layers default --learning_rate 0.2", "--learning_rate 0.05"]:
             with tempfile.TemporaryDirectory() as scratch:
                 for line in [
-                    f"{TRAIN} --pretrained_model_name_or_path {model} --output_dir {scratch} {flags}",
-                    f"{SAMPLE} --model {model} --adapter {scratch}/last.safetensors --out {scratch}/own.png",
+                    f"{train} --pretrained_model_name_or_path {model} --output_dir {scratch} {flags}",
+                    f"{sample} --model {model} --adapter {scratch}/last.safetensors --out {scratch}/own.png",
                 ]:
                     subprocess.run([program, *line.split(), *shared.split()], check=True, capture_output=True)
                 logging.getLogger("diffusers").addHandler(complaints)
                 with warnings.catch_warnings(action="error", category=UserWarning):
                     pipeline.load_lora_weights(scratch, weight_name="last.safetensors")
                 logging.getLogger("diffusers").removeHandler(complaints)
-                image = flow.call(pipeline, family, "cat", 3.5, num_inference_steps=2)
+                image = flow.call(pipeline, family, "cat", 3.5, num_inference_steps=2, **edited)
                 pipeline.unload_lora_weights()
                 same, apart = psnr(image, Image.open(f"{scratch}/own.png")), psnr(image, base)
             print(f"{family} {flags}: {same:.1f} dB; {apart:.1f} dB from the model alone")

@@ -50,6 +50,8 @@ def block_layers(model: FluxTransformer2DModel) -> dict[str, list[torch.nn.Modul
         for kind, blocks, layers in kinds
         for index, block in enumerate(blocks)
         for name, parts in layers.items()
+        # Chroma's blocks have no modulation.
+        if parts[0].rpartition(".")[2] != "linear" or isinstance(model, FluxTransformer2DModel)
     }
 
 

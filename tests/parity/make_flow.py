@@ -4,8 +4,10 @@ import gzip
 import json
 import shutil
 import sys
+from pathlib import Path
 from typing import Any
 
+import diffusers as d
 import torch
 from PIL import Image
 from safetensors.torch import save_file
@@ -17,6 +19,7 @@ from make_flux import GUIDANCE, Tensors, pair, randomise
 
 OUT = FIXTURES / "flow"
 EDITED = FIXTURES / "flux/dev.png"
+UPRIGHT = OUT / "upright.png"
 ROWS, COLUMNS = flow.HEIGHT // 8, flow.WIDTH // 8
 
 
@@ -33,13 +36,15 @@ def write_model(family: str) -> None:
         for name, tensor in network.state_dict().items():
             if name.endswith(("gamma", "running_var")):
                 tensor.uniform_(0.7, 1.3)
-            elif name.endswith(("running_mean", "pad_token", "embed_tokens.weight")):
+            elif name.endswith(
+                ("running_mean", "pad_token", "scale_shift_table", "embed_tokens.weight", "embed.weight")
+            ):
                 tensor.normal_(0, 0.5)
             elif tensor.numel() > 100_000:
                 # Few values pack well.
                 tensor.copy_(tensor.sign() * tensor.std())
     pipeline.save_pretrained(OUT / family)
-    if family == "qwen-image":
+    if family in ["qwen-image", "krea2"]:
         shutil.rmtree(OUT / family / "tokenizer")
         flow.write_qwens_tables(OUT / family / "tokenizer")
 
@@ -49,6 +54,7 @@ def attach(pipeline: Any, family: str) -> Tensors:
     modules = pipeline.transformer.named_modules()
     linears = {n: m for n, m in modules if isinstance(m, torch.nn.Linear) and m.weight.numel() < 100_000}
     linears = {n: m for n, m in linears.items() if ".experts." not in n or ".0.block.ff_i.experts.1" in n}
+    linears.pop("text_fusion.projector", None)
     tensors = {
         f"transformer.{name}.lora_{side}.weight": factor * 0.5
         for name, linear in linears.items()
@@ -72,12 +78,20 @@ def predict(pipeline: Any, family: str, prompt: str, noisy: torch.Tensor, level:
         lambda _, *all: told.append(all), with_kwargs=True
     )
     latents = noisy
-    if family in ["klein", "flux2"]:
+    if family in ["klein", "flux2", "flux3", "ernie-image"]:
         latents = torch.pixel_unshuffle(noisy, 2)
-    elif family == "qwen-image":
+    elif family in ["qwen-image", "qwen-image-edit", "qwen-image-2.1", "krea2", "chroma"]:
         latents = pipeline._pack_latents(noisy, *noisy.shape)
-    guidance = {"flux2": GUIDANCE, "z-image": 0}.get(family, 1)
-    flow.call(pipeline, family, prompt, guidance, latents=latents, sigmas=[level, 0.01], **more)
+    elif family == "anima":
+        latents = noisy[:, :, None]
+    guidance = {"flux2": GUIDANCE, "z-image": 0, "krea2": 0}.get(family, 1)
+    if family == "ernie-image":
+        # It takes no sigmas.
+        scheduler = pipeline.scheduler
+        scheduler.set_timesteps = lambda **_: type(scheduler).set_timesteps(scheduler, sigmas=[level, 0.01])
+    else:
+        more["sigmas"] = [level, 0.01]
+    flow.call(pipeline, family, prompt, guidance, latents=latents, **more)
     listener.remove()
 
     # Outside training, HiDream's experts pass no gradient.
@@ -91,6 +105,12 @@ def predict(pipeline: Any, family: str, prompt: str, noisy: torch.Tensor, level:
         output = -output[0].movedim(1, 0)
     elif family == "hidream":
         output = -output
+    elif family == "anima":
+        output = output[:, :, 0]
+    elif family == "ernie-image":
+        output = torch.pixel_shuffle(output, 2)
+    elif family == "qwen-image-2.1":
+        output = output[:, -ROWS * COLUMNS :].mT.unflatten(2, (ROWS, COLUMNS))
     else:
         output = torch.pixel_shuffle(
             output[:, : noisy[0, 0].numel() // 4].mT.unflatten(2, (ROWS // 2, -1)), 2
@@ -99,19 +119,22 @@ def predict(pipeline: Any, family: str, prompt: str, noisy: torch.Tensor, level:
 
 
 @torch.no_grad()
-def encode(pipeline: Any) -> Tensors:
+def encode(pipeline: Any, family: str, path: Path) -> Tensors:
     """The image's latents as the training scripts scale them: their means, and then their deviations."""
-    image, vae = pipeline.image_processor.preprocess(Image.open(EDITED)), pipeline.vae
+    image, vae = pipeline.image_processor.preprocess(Image.open(path)), pipeline.vae
     is_video = "latents_std" in vae.config and vae.config.latents_std is not None
-    latents = vae.encode(image[:, :, None] if is_video else image).latent_dist
-    means, deviations = (each.reshape(1, -1, ROWS, COLUMNS) for each in [latents.mean, latents.std])
+    whole = torch.cat([image, torch.ones_like(image[:, :1])], 1) if family == "qwen-image-2.1" else image
+    latents = vae.encode(whole[:, :, None] if is_video else whole).latent_dist
+    rows, columns = (side // 8 for side in image.shape[2:])
+    means, deviations = (each.reshape(1, -1, rows, columns) for each in [latents.mean, latents.std])
     if is_video:
         centre, spread = (
             torch.tensor(vae.config[key])[:, None, None] for key in ["latents_mean", "latents_std"]
         )
     elif hasattr(vae, "bn"):
-        kept = [vae.bn.running_mean, (vae.bn.running_var + vae.config.batch_norm_eps).sqrt()]
-        tiled = (each[:, None, None].expand(-1, ROWS // 2, COLUMNS // 2) for each in kept)
+        epsilon = 1e-5 if family == "ernie-image" else vae.config.batch_norm_eps
+        kept = [vae.bn.running_mean, (vae.bn.running_var + epsilon).sqrt()]
+        tiled = (each[:, None, None].expand(-1, rows // 2, columns // 2) for each in kept)
         centre, spread = (torch.pixel_shuffle(each, 2) for each in tiled)
     else:
         centre, spread = vae.config.shift_factor, 1 / vae.config.scaling_factor
@@ -119,11 +142,13 @@ def encode(pipeline: Any) -> Tensors:
 
 
 def write_step(pipeline: Any, family: str, factors: Tensors, **more: Any) -> None:
-    step = encode(pipeline)
+    step = encode(pipeline, family, EDITED)
     channels = step["encoded"].shape[1] // 2
     step |= {key: torch.randn(2, channels, ROWS, COLUMNS) for key in ["noisy", "noise"]}
-    if more:
-        step["reference"] = step["encoded"][:, :channels].expand(2, -1, -1, -1)
+    for index, path in enumerate([EDITED, UPRIGHT] if more else []):
+        reference = encode(pipeline, family, path)
+        step[f"reference{index}"] = reference["encoded"][:, :channels].expand(2, -1, -1, -1)
+        step |= {f"seen{index}": reference["picture"]} if family in flow.SEEING else {}
     samples = zip(PROMPTS, step["noisy"].split(1), [0.05, 0.7], strict=True)
     outputs, sigmas = zip(*(predict(pipeline, family, *sample, **more) for sample in samples), strict=True)
     step |= {"prediction": torch.cat(outputs), "sigmas": torch.stack(sigmas)}
@@ -131,6 +156,18 @@ def write_step(pipeline: Any, family: str, factors: Tensors, **more: Any) -> Non
     gradients = torch.autograd.grad(step["loss"], list(factors.values()), materialize_grads=True)
     step |= {f"grad.{key}": gradient for key, gradient in zip(factors, gradients, strict=True)}
     save(step, f"{family}-step.safetensors", {"prompts": json.dumps(PROMPTS)})
+
+
+def write_earlier_edits() -> None:
+    """The same weights, as the versions before 2511 use them."""
+    folder, family = OUT / "qwen-image-edit", "qwen-image-edit"
+    transformer = d.QwenImageTransformer2DModel.from_pretrained(folder / "transformer", zero_cond_t=False)
+    for version, kind in [("2509", d.QwenImageEditPlusPipeline), ("first", d.QwenImageEditPipeline)]:
+        pipeline = flow.adjusted(kind.from_pretrained(folder, transformer=transformer, dtype=torch.float32))
+        image = flow.call(
+            pipeline, family, PROMPTS[0], GUIDANCE, num_inference_steps=4, image=Image.open(EDITED)
+        )
+        image.save(OUT / f"{family}-{version}.png")
 
 
 def write_family(family: str) -> None:
@@ -141,10 +178,13 @@ def write_family(family: str) -> None:
     def draw(name: str, **more: Any) -> None:
         flow.call(pipeline, family, PROMPTS[0], GUIDANCE, num_inference_steps=4, **more).save(OUT / name)
 
-    draw(f"{family}.png")
+    if family == "qwen-image-edit":
+        draw(f"{family}.png", image=Image.open(EDITED))
+        write_earlier_edits()
+    else:
+        draw(f"{family}.png")
     factors = attach(pipeline, family)
-    # Flux.2 edits an image, and Klein does not.
-    edited = {"image": Image.open(EDITED)} if family == "flux2" else {}
+    edited = {"image": [Image.open(EDITED), Image.open(UPRIGHT)]} if family in flow.EDITING else {}
     draw(f"{family}-lora.png", **edited)
     write_step(pipeline, family, factors, **edited)
 
@@ -169,6 +209,7 @@ def write_published() -> None:
 def main() -> None:
     torch.set_num_threads(1)
     OUT.mkdir(exist_ok=True)
+    Image.open(EDITED).transpose(Image.Transpose.ROTATE_90).save(UPRIGHT)
     for name in sys.argv[1:] or [*flow.FAMILIES, "published"]:
         write_published() if name == "published" else write_family(name)
 

@@ -13,6 +13,7 @@ import gguf
 import peft
 import torch
 import zstandard
+from PIL import Image
 from safetensors import safe_open
 from safetensors.torch import save_file
 
@@ -22,6 +23,7 @@ import make_flux
 import single_files as models
 from containers import Tensors
 from make_fixtures import FIXTURES, PROMPTS
+from modular import Modular
 
 OUT = FIXTURES / "single"
 PREFIX = "model.diffusion_model."
@@ -31,6 +33,14 @@ ENCODERS = {
     "klein": [("text_encoder", "qwen_3_4b", "qwen3_4b", "qwen3")],
     "flux2": [("text_encoder", "mistral_3_small_flux2", "mistral3_24b", "llama")],
     "qwen-image": [("text_encoder", "qwen_2.5_vl_7b", "qwen25_7b", "qwen2vl")],
+    "krea2": [("text_encoder", "qwen3vl_4b", "qwen3vl_4b", "qwen3vl")],
+    # A GGUF file holds no tower.
+    "qwen-image-2.1": [("text_encoder", "qwen3vl_8b", "qwen3vl_8b", None)],
+    "qwen-image-edit": [("text_encoder", "qwen_2.5_vl_7b", "qwen25_7b", None)],
+    "anima": [("text_encoder", "qwen_3_06b_base", "qwen3_06b", "qwen3")],
+    "flux3": [("text_encoder", "qwen3vl_4b", "qwen3vl_4b", "qwen3vl")],
+    "chroma": [("text_encoder", "t5xxl", "t5xxl", "t5encoder")],
+    "ernie-image": [("text_encoder", "ministral-3-3b", "ministral3_3b", "llama")],
     "hidream": [
         ("text_encoder", "clip_l_hidream", "clip_l", None),
         ("text_encoder_2", "clip_g_hidream", "clip_g", None),
@@ -38,7 +48,9 @@ ENCODERS = {
         ("text_encoder_4", "llama_3.1_8b_instruct", "llama", "llama"),
     ],
 }
-VAES = {"klein": "flux2-vae", "flux2": "flux2-vae", "qwen-image": "qwen_image_vae"}
+VAES = dict.fromkeys(["klein", "flux2", "flux3", "ernie-image"], "flux2-vae")
+VAES |= dict.fromkeys(["qwen-image", "qwen-image-edit", "krea2", "anima"], "qwen_image_vae")
+VAES |= {"qwen-image-2.1": "qwen_image_2.1_vae"}
 OLDER = {"sd15": "sd15", "sdxl": "sdxl", "flux": "flux/dev"}
 
 
@@ -149,13 +161,18 @@ def open_older(family: str) -> tuple[Any, dict[str, str]]:
 
 
 def draw(pipeline: Any, family: str, path: Path) -> None:
-    pipeline.set_progress_bar_config(disable=True)
-    pipeline.default_sample_size = (flow.WIDTH * flow.HEIGHT + 1) ** 0.5 / 8
+    # HiDream pads any image that is no square.
+    flow.WIDTH = flow.HEIGHT = 64 if family in flow.SEEING else 48
+    flow.adjusted(pipeline)
+    edited = {}
+    if family in flow.SEEING:
+        edited = {"image": Image.open(FIXTURES / "flux/dev.png").resize((64, 64))}
+        edited["image"].save(path.with_name("edited.png"))
     if family in ["sd15", "sdxl"]:
         settings = {"width": flow.WIDTH, "height": flow.HEIGHT, "generator": torch.Generator().manual_seed(7)}
         pipeline(PROMPTS[0], guidance_scale=2.5, num_inference_steps=4, **settings).images[0].save(path)
     else:
-        flow.call(pipeline, family, PROMPTS[0], 2.5, num_inference_steps=4).save(path)
+        flow.call(pipeline, family, PROMPTS[0], 2.5, num_inference_steps=4, **edited).save(path)
 
 
 def write_family(family: str) -> None:
@@ -165,10 +182,10 @@ def write_family(family: str) -> None:
     (out / "text_encoders").mkdir(parents=True)
     plain, metadata = open_older(family) if family in OLDER else (models.build(family), {})
     metadata |= {"lorakiln.norm_groups": "4"}
-    attribute = "unet" if family.startswith("sd") else "transformer"
+    attribute = {"sd15": "unet", "sdxl": "unet", "anima": "denoiser"}.get(family, "transformer")
     denoiser = models.denoiser_tensors(family, getattr(plain, attribute))
     encoders = [(*row, models.encoder_tensors(getattr(plain, row[0]))) for row in ENCODERS.get(family, [])]
-    tekken = {"tekken_model": models.tekken(plain.tokenizer)} if family == "flux2" else {}
+    tekken = {"tekken_model": models.tekken(plain.tokenizer)} if family in ["flux2", "ernie-image"] else {}
     vae = {} if family in OLDER else in_bf16(models.vae_tensors(plain.vae))
 
     def finish(container: str, values: Tensors, of_encoders: dict[str, Tensors]) -> None:
@@ -238,8 +255,9 @@ def write_published() -> None:
     sizes = {}
     with torch.device("meta"):
         for size, (family, networks) in flow.published().items():
-            files = {name: models.encoder_tensors(own) for name, own in networks.items() if "text" in name}
-            files["transformer"] = models.denoiser_tensors(family, networks["transformer"])
+            files = {name: models.encoder_tensors(own) for name, own in networks.items() if "encoder" in name}
+            denoiser = Modular("", **networks).denoiser if family == "anima" else networks["transformer"]
+            files["transformer"] = models.denoiser_tensors(family, denoiser)
             files["vae"] = models.vae_tensors(networks["vae"])
             sizes[size] = {part: {name: t.shape for name, t in own.items()} for part, own in files.items()}
     (OUT / "published.json.gz").write_bytes(gzip.compress(json.dumps(sizes).encode(), mtime=0))
@@ -248,9 +266,9 @@ def write_published() -> None:
 def main() -> None:
     torch.set_num_threads(1)
     torch.set_grad_enabled(False)
-    # HiDream pads any image that is no square.
-    flow.WIDTH = flow.HEIGHT = 48
-    flow.LENGTHS = dict.fromkeys([*flow.FAMILIES, "flux"], 24) | {"flux2": 96}
+    flow.LENGTHS = {family: 96 if length >= 96 else 24 for family, length in flow.LENGTHS.items()} | {
+        "flux": 24
+    }
     others = {"assistant": write_assistant, "published": write_published}
     for name in sys.argv[1:] or [*flow.FAMILIES, *OLDER, *others]:
         others[name]() if name in others else write_family(name)

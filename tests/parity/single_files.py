@@ -21,6 +21,7 @@ import make_qwen_tokens
 import sdxl
 from containers import Tensors
 from make_fixtures import FIXTURES
+from modular import Modular
 
 TEXT_WIDTH = 32
 HEADS = {"attention_head_dim": 128, "num_attention_heads": 1}
@@ -40,13 +41,17 @@ def randomise(network: torch.nn.Module) -> Any:
         elif tensor.dim() == 1:
             values = torch.randn(7)[torch.arange(len(tensor)) % 7] * 0.1
         else:
-            is_table = "embed_tokens" in name or "embedding.weight" in name or name == "shared.weight"
+            is_table = (
+                "embed_tokens" in name
+                or "embedding.weight" in name
+                or name in ["shared.weight", "embed.weight"]
+            )
             period = 31 if is_table else 7
             spread = 0.25 if is_table else tensor[0].numel() ** -0.5 / 2
             values = (
                 torch.randint(-3, 4, (period, *tensor.shape[1:]))[torch.arange(len(tensor)) % period] * spread
             )
-        alike = re.sub(r"model\.layers\.(\d+)", lambda layer: str(int(layer[1]) % 2), name)
+        alike = re.sub(r"(model\.layers|visual\.blocks)\.(\d+)", lambda at: f"{at[1]}{int(at[2]) % 2}", name)
         tensor.copy_(first.setdefault(alike, values.bfloat16()))
     return network.eval()
 
@@ -84,6 +89,13 @@ def tekken(words: Any) -> torch.Tensor:
     return torch.tensor(list(json.dumps(file).encode()), dtype=torch.uint8)
 
 
+def t5_tokenizer() -> t.PreTrainedTokenizerFast:
+    file = gzip.decompress((sdxl.ROOT / "src/networks/t5/tokenizer.json.gz").read_bytes())
+    return t.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer.from_str(file.decode()), pad_token="<pad>"
+    )
+
+
 def build(family: str) -> Any:
     scheduler = d.FlowMatchEulerDiscreteScheduler
     flux_vae = d.AutoencoderKL.from_pretrained(FIXTURES / "flux/dev/vae", torch_dtype=torch.float32)
@@ -98,17 +110,120 @@ def build(family: str) -> Any:
             encoder = randomise(flow.qwen3(128, TEXT_WIDTH, 256, 3, 2, 1, 151936))
             return d.ZImagePipeline(scheduler(shift=6.0), flux_vae, encoder, qwens, randomise(transformer))
         case "qwen-image":
-            shifts = {"max_shift": 0.9, "max_image_seq_len": 8192, "shift_terminal": 0.02}
             return d.QwenImagePipeline(
-                scheduler(use_dynamic_shifting=True, **shifts),
+                scheduler(**flow.QWENS_SHIFTS),
                 randomise(d.AutoencoderKLQwenImage(base_dim=8)),
                 randomise(flow.qwen_vl([16, 24, 24], 128, 32, 2, 1, 1, 152064)),
                 qwens,
                 randomise(d.QwenImageTransformer2DModel(num_layers=1, joint_attention_dim=128, **HEADS)),
             )
+        case "krea2":
+            sizes = {
+                "num_layers": 1,
+                "num_attention_heads": 2,
+                "num_key_value_heads": 1,
+                "intermediate_size": 32,
+            }
+            sizes |= {
+                "text_hidden_dim": TEXT_WIDTH,
+                "text_num_attention_heads": 1,
+                "text_num_key_value_heads": 1,
+            }
+            return d.Krea2Pipeline(
+                scheduler(use_dynamic_shifting=True, max_image_seq_len=6400),
+                randomise(d.AutoencoderKLQwenImage(base_dim=8)),
+                randomise(flow.qwen3_vl([24, 20, 20], TEXT_WIDTH, 32, 36, 1, 1, 151936)),
+                qwens,
+                randomise(d.Krea2Transformer2DModel(text_intermediate_size=32, **sizes)),
+            )
+        case "qwen-image-2.1":
+            tower = {
+                "depth": 25,
+                "hidden_size": 64,
+                "num_heads": 16,
+                "patch_size": 16,
+                "deepstack_visual_indexes": [8, 16, 24],
+            }
+            return d.QwenImage21Pipeline(
+                scheduler(**flow.QWENS_SHIFTS),
+                randomise(d.AutoencoderKLQwenImage21(base_dim=4, decoder_base_dim=4)),
+                randomise(
+                    flow.qwen3_vl([24, 20, 20], TEXT_WIDTH, 32, 36, 1, 1, 151936, words=qwens, **tower)
+                ),
+                flow.processor(qwens, 16),
+                randomise(d.QwenImage21Transformer2DModel(num_layers=1, context_in_dim=TEXT_WIDTH, **HEADS)),
+            )
+        case "qwen-image-edit":
+            tower = {"depth": 8, "hidden_size": 64, "num_heads": 16, "patch_size": 14}
+            return d.QwenImageEditPlusPipeline(
+                scheduler(**flow.QWENS_SHIFTS),
+                randomise(d.AutoencoderKLQwenImage(base_dim=8)),
+                randomise(flow.qwen_vl([16, 24, 24], 128, 32, 2, 1, 1, 152064, words=qwens, **tower)),
+                qwens,
+                flow.processor(qwens, 14),
+                randomise(d.QwenImageTransformer2DModel(num_layers=1, joint_attention_dim=128, **HEADS)),
+            )
+        case "anima":
+            sizes = {
+                "source_dim": TEXT_WIDTH,
+                "target_dim": 32,
+                "model_dim": 32,
+                "num_layers": 1,
+                "num_attention_heads": 1,
+            }
+            return Modular(
+                "AnimaModularPipeline",
+                scheduler=scheduler(shift=3.0),
+                vae=randomise(d.AutoencoderKLQwenImage(base_dim=8)),
+                text_encoder=randomise(flow.qwen3(128, TEXT_WIDTH, 32, 2, 1, 1, 151936)).model,
+                tokenizer=qwens,
+                t5_tokenizer=t5_tokenizer(),
+                text_conditioner=randomise(d.AnimaTextConditioner(**sizes)),
+                transformer=randomise(
+                    flow.cosmos(num_layers=1, text_embed_dim=32, adaln_lora_dim=32, **HEADS)
+                ),
+            )
+        case "flux3":
+            sizes = {
+                "num_layers": 1,
+                "num_single_layers": 1,
+                "joint_attention_dim": 8 * TEXT_WIDTH,
+                "mlp_ratio": 1.0,
+            }
+            return Modular(
+                "Flux3DistilledModularPipeline",
+                scheduler=scheduler(shift=6.93),
+                vae=randomise(flow.flux2_vae()),
+                text_encoder=randomise(
+                    flow.qwen3_vl([24, 20, 20], TEXT_WIDTH, 32, 36, 1, 1, 151936, depth=1)
+                ),
+                tokenizer=flow.processor(qwens, 2),
+                transformer=randomise(d.Flux3Transformer2DModel(flow_map=True, **sizes, **HEADS)),
+            )
+        case "chroma":
+            sizes = {
+                "num_layers": 1,
+                "num_single_layers": 1,
+                "joint_attention_dim": 32,
+                "approximator_hidden_dim": 32,
+            }
+            encoder = randomise(t.T5EncoderModel(flux.t5_config(32, 2, 16, 32, 2)))
+            transformer = randomise(d.ChromaTransformer2DModel(**sizes, **HEADS))
+            return d.ChromaPipeline(scheduler(shift=3.0), flux_vae, encoder, t5_tokenizer(), transformer)
+        case "ernie-image":
+            words = flow.with_start_mark(byte_pairs(MISTRALS_MARKS))
+            words.bos_token, words.eos_token = "<s>", None
+            sizes = {"hidden_size": 128, "num_attention_heads": 1, "num_layers": 1, "ffn_hidden_size": 256}
+            return d.ErnieImagePipeline(
+                randomise(d.ErnieImageTransformer2DModel(text_in_dim=TEXT_WIDTH, **sizes)),
+                randomise(flow.flux2_vae()),
+                randomise(flow.ministral(128, TEXT_WIDTH, 32, 3, 1, 1, len(words))),
+                words,
+                scheduler(shift=4.0),
+            )
         case "hidream":
             return build_hidream(scheduler(shift=3.0), flux_vae)
-    vae = d.AutoencoderKLFlux2(block_out_channels=(8, 8, 12, 12), norm_num_groups=4, layers_per_block=1)
+    vae = flow.flux2_vae()
     sizes = {"num_layers": 1, "num_single_layers": 1, "joint_attention_dim": 3 * TEXT_WIDTH} | HEADS
     transformer = randomise(d.Flux2Transformer2DModel(guidance_embeds=family == "flux2", **sizes))
     parts = [scheduler(use_dynamic_shifting=True), randomise(vae)]
@@ -125,8 +240,6 @@ def build(family: str) -> Any:
 
 def build_hidream(scheduler: Any, vae: Any) -> d.HiDreamImagePipeline:
     clip_words = sdxl.build_tokenizer(sdxl.clip_merges(), sdxl.END)
-    t5_file = gzip.decompress((sdxl.ROOT / "src/networks/t5/tokenizer.json.gz").read_bytes())
-    t5_words = tokenizers.Tokenizer.from_str(t5_file.decode())
     words = byte_pairs(["<s>", "</s>"])
     words.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
     sizes = {"patch_size": 2, "in_channels": 16, "num_layers": 1, "num_single_layers": 2} | HEADS
@@ -139,7 +252,7 @@ def build_hidream(scheduler: Any, vae: Any) -> d.HiDreamImagePipeline:
         tokenizer=clip_words,
         tokenizer_2=clip_words,
         text_encoder_3=randomise(t.T5EncoderModel(flux.t5_config(32, 2, 16, 32, 2))),
-        tokenizer_3=t.PreTrainedTokenizerFast(tokenizer_object=t5_words, pad_token="<pad>"),
+        tokenizer_3=t5_tokenizer(),
         text_encoder_4=randomise(flow.llama(flow.LLAMA3, 128, 32, 2, 1, 1, words.get_vocab_size())),
         tokenizer_4=t.PreTrainedTokenizerFast(tokenizer_object=words, bos_token="<s>", eos_token="</s>"),
         **{name: randomise(clip) for name, clip in clips.items()},
@@ -189,6 +302,72 @@ FLUX2 = [
     (r"linear_in", "0"),
     (r"linear_out", "2"),
 ]
+KREA2 = [
+    (r"^img_in", "first"),
+    (r"^time_embed\.linear_(\d)", lambda match: f"tmlp.{2 * int(match[1]) - 2}"),
+    (r"^time_mod_proj", "tproj.1"),
+    (r"^txt_in\.norm\.weight", "txtmlp.0.scale"),
+    (r"^txt_in\.linear_(\d)", lambda match: f"txtmlp.{2 * int(match[1]) - 1}"),
+    (r"^text_fusion", "txtfusion"),
+    (r"^transformer_blocks", "blocks"),
+    (r"^final_layer\.scale_shift_table", "last.modulation.lin"),
+    (r"^final_layer\.norm\.weight", "last.norm.scale"),
+    (r"^final_layer", "last"),
+    (r"to_([qkv])\.", r"w\1."),
+    (r"to_out\.0", "wo"),
+    (r"to_gate", "gate"),
+    (r"norm_([qk])\.weight", r"qknorm.\1norm.scale"),
+    (r"\.ff\.", ".mlp."),
+    (r"norm1\.weight", "prenorm.scale"),
+    (r"norm2\.weight", "postnorm.scale"),
+    (r"scale_shift_table", "mod.lin"),
+]
+ANIMA = [
+    (r"^text_conditioner", "llm_adapter"),
+    (r"^transformer\.(transformer_)?", ""),
+    (r"^patch_embed\.proj", "x_embedder.proj.1"),
+    (r"^time_embed\.t_embedder", "t_embedder.1"),
+    (r"^time_embed\.norm", "t_embedding_norm"),
+    (r"^norm_out\.linear_", "final_layer.adaln_modulation."),
+    (r"^proj_out", "final_layer.linear"),
+    (
+        r"norm(\d)\.linear_",
+        lambda at: f"adaln_modulation_{['self_attn', 'cross_attn', 'mlp'][int(at[1]) - 1]}.",
+    ),
+    (r"attn1", "self_attn"),
+    (r"attn2", "cross_attn"),
+    (r"to_([qkv])\.", r"\1_proj."),
+    (r"to_out\.0", "output_proj"),
+    (r"norm_([qk])\.", r"\1_norm."),
+    (r"ff\.net\.0\.proj", "mlp.layer1"),
+    (r"ff\.net\.2", "mlp.layer2"),
+]
+FLUX3 = [
+    (r"^x_embedders", "emb_in"),
+    (r"^context_embedder", "txt_in"),
+    (r"^proj_out", "final_layer.image.linear"),
+    (r"(modulations\.\w+)\.linear", r"\1.lin"),
+    (r"^norm_out\.linear", "final_layer.image.adaLN_modulation.1"),
+    (r"^timestep_embedder", "time_in"),
+    (r"^target_timestep_embedder", "ref_time_in"),
+    (r"linear_1", "in_layer"),
+    (r"linear_2", "out_layer"),
+    (r"^mode_blocks", "content_mode_blocks"),
+    (r"^single_transformer_blocks", "single_blocks"),
+    (r"attn\.to_([qkv])\.", r"\1_proj."),
+    (r"attn\.to_out\.0", "attn_out"),
+    (r"attn\.norm_q\.weight", "norm.query_norm.scale"),
+    (r"attn\.norm_k\.weight", "norm.key_norm.scale"),
+    (r"ff\.linear_", "mlp_"),
+]
+CHROMA = [(r"linear_1", "in_layer"), (r"linear_2", "out_layer"), (r"(norms\.\d+)\.weight", r"\1.scale")]
+# Wan 2.2's levels, as ComfyUI names them.
+NESTED = [
+    (r"downsamples\.(\d)\.downsampler", r"downsamples.\1.downsamples.2"),
+    (r"downsamples\.(\d)\.resnets", r"downsamples.\1.downsamples"),
+    (r"up_blocks\.(\d)\.upsampler", r"upsamples.\1.upsamples.3"),
+    (r"up_blocks\.(\d)\.resnets", r"upsamples.\1.upsamples"),
+]
 WAN = [
     (
         r"(resnets\.\d+|down_blocks\.\d+)\.(norm1|conv1|norm2|conv2)",
@@ -225,6 +404,28 @@ def denoiser_tensors(family: str, network: Any) -> Tensors:
             file, last = rename(own, FLUX2), "final_layer.adaLN_modulation.1.weight"
             file[last] = torch.cat(file[last].chunk(2)[::-1])
             converter = converters.convert_flux2_transformer_checkpoint_to_diffusers
+        case "krea2":
+            file = {name: t.flatten() if ".mod." in name else t for name, t in rename(own, KREA2).items()}
+            converter = converters.convert_krea2_transformer_checkpoint_to_diffusers
+        case "qwen-image-2.1":
+            gates_first = sorted(own, key=lambda name: "gate_layer" not in name)
+            file = rename(
+                {name: own[name] for name in gates_first}, [(r"mlp\.(gate_layer|proj)", "mlp.gate_up")]
+            )
+            converter = converters.convert_qwen_image21_transformer_checkpoint_to_diffusers
+        case "anima":
+            file = rename(own, ANIMA)
+            alone = {name: tensor for name, tensor in file.items() if "llm_adapter" not in name}
+            converted = converters.convert_cosmos_transformer_checkpoint_to_diffusers(alone)
+            assert converted.keys() == network.transformer.state_dict().keys()
+            return file
+        case "flux3":
+            file, last = rename(own, FLUX3), "final_layer.image.adaLN_modulation.1.weight"
+            file[last] = torch.cat(file[last].chunk(2)[::-1])
+            converter = converters.convert_flux3_transformer_checkpoint_to_diffusers
+        case "chroma":
+            approximator = {name: tensor for name, tensor in own.items() if name.startswith("distilled")}
+            return flux.single_file_tensors(network) | rename(approximator, CHROMA)
         case "flux":
             return flux.single_file_tensors(network)
         case "sdxl" | "sd15":
@@ -238,6 +439,8 @@ def denoiser_tensors(family: str, network: Any) -> Tensors:
 
 def vae_tensors(vae: Any) -> Tensors:
     own = vae.state_dict()
+    if isinstance(vae, d.AutoencoderKLQwenImage21):
+        return rename(own, WAN[:-2] + NESTED)
     if isinstance(vae, d.AutoencoderKLQwenImage):
         file = rename(own, WAN)
         if vae.device.type != "meta":
@@ -252,8 +455,10 @@ def encoder_tensors(encoder: Any) -> Tensors:
     own = encoder.state_dict()
     if isinstance(encoder, t.T5EncoderModel):
         return {name: tensor for name, tensor in own.items() if "embed_tokens" not in name}
-    own = rename(own, [(r"^model\.language_model", "model"), (r"^model\.visual", "visual")])
-    unread = r"lm_head|model\.(vision|multi)"
+    own = rename(own, [(r"^(model\.)?language_model", "model"), (r"^model\.visual", "visual")])
+    if isinstance(encoder, t.Qwen3Model):
+        return {f"model.{name}": tensor for name, tensor in own.items()}
+    unread = r"lm_head|(model\.)?(vision|multi)"
     if isinstance(encoder, t.Mistral3ForConditionalGeneration):
         unread += r"|model\.norm|model\.layers\.3\d"
     return {name: tensor for name, tensor in own.items() if not re.match(unread, name)}

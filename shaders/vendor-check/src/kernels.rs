@@ -4,7 +4,9 @@
 //! A new `CubeLaunch` struct among its run-time arguments also needs a line in `placeholder.rs`.
 
 use cubecl::ir::{ElemType, FloatKind};
-use lorakiln_shaders::activation::Activation::{Gelu, Identity, InverseRoot, QuickGelu, Relu, Silu, Tanh, TanhGelu};
+use lorakiln_shaders::activation::Activation::{
+    Gelu, Identity, InverseRoot, QuickGelu, Relu, Sigmoid, Silu, Tanh, TanhGelu,
+};
 use lorakiln_shaders::activation::Gate;
 use lorakiln_shaders::matrix_cores::Shape;
 use lorakiln_shaders::scheme::{Scale, Scheme, Small};
@@ -37,6 +39,7 @@ pub fn list() -> List {
     }
     list.add(activation::activation_backward::ActivationBackward::new, UNITS, (InverseRoot, Gate::None, F32));
     list.add(activation::activation_backward::ActivationBackward::new, UNITS, (Tanh, Gate::None, F32));
+    list.add(activation::activation_backward::ActivationBackward::new, UNITS, (Sigmoid, Gate::Second, F32));
     for moments in [false, true] {
         list.add(group_norm::merge_runs::MergeRuns::new, UNITS, (moments,));
     }
@@ -79,8 +82,9 @@ pub fn list() -> List {
         list.add(matmul::matmul::Matmul::new, UNITS, (true, summed, [element, F32, element]));
         list.add(scale_columns::scale_columns::ScaleColumns::new, UNITS, (element,));
         list.add(gather_rows::gather_rows::GatherRows::new, UNITS, (element,));
-        for (normalises, backward) in [(false, false), (true, false), (true, true)] {
-            list.add(head_norm::head_norm::HeadNorm::new, head_norm::UNITS, (normalises, backward, element));
+        let kinds = [[false; 3], [true, false, false], [true, true, false], [true, false, true], [true; 3]];
+        for [normalises, backward, by_halves] in kinds {
+            list.add(head_norm::head_norm::HeadNorm::new, head_norm::UNITS, (normalises, backward, by_halves, element));
         }
         for out in [element, F32] {
             list.add_with(MASKS[0], attention_backward::output_dots::OutputDots::new, UNITS, ([element, out],));

@@ -23,12 +23,19 @@ struct Arch {
 const UNET: Arch =
     Arch { blocks: None, bucket_step: 16, shifted: ("sigma", 3.0), guidance_offset: 0.0, is_flux1: false };
 const FLUX2: Arch = Arch { blocks: Some("transformer_blocks"), shifted: ("uniform_flux_shift", 3.0), ..UNET };
-const ARCHES: [(&str, Arch); 6] = [
+const ARCHES: [(&str, Arch); 10] = [
     ("sd1|sd15|sdxl", UNET),
     ("flux|flux_kontext", Arch { bucket_step: 32, is_flux1: true, ..FLUX2 }),
     ("flux2|flux2_klein_4b|flux2_klein_9b", FLUX2),
     ("zimage", Arch { blocks: Some("layers"), guidance_offset: 1.0, ..UNET }),
-    ("qwen_image", Arch { bucket_step: 32, shifted: ("uniform_qwen_shift", 3.0), ..FLUX2 }),
+    (
+        "qwen_image|qwen_image_edit|qwen_image_edit_plus",
+        Arch { bucket_step: 32, shifted: ("uniform_qwen_shift", 3.0), ..FLUX2 },
+    ),
+    ("krea2", Arch { blocks: Some("blocks"), shifted: ("uniform_krea2_shift", 3.0), guidance_offset: 1.0, ..UNET }),
+    ("anima", Arch { blocks: Some("transformer_blocks"), bucket_step: 32, ..UNET }),
+    ("chroma", Arch { bucket_step: 32, ..FLUX2 }),
+    ("ernie_image", Arch { blocks: Some("layers"), bucket_step: 32, ..UNET }),
     ("hidream", Arch { blocks: Some("stream_blocks"), ..UNET }),
 ];
 const PRECISIONS: [(&str, &str); 3] =
@@ -122,17 +129,32 @@ fn read_model(model: &Section) -> Arch {
     let path = model.text_or("name_or_path", "");
     out.set("pretrained_model_name_or_path", path.as_str());
     let assistant = model.text("assistant_lora_path");
-    if family == "zimage" || family.contains("klein") || family == "hidream" {
+    if ["zimage", "hidream", "krea2", "ernie_image"].contains(&family) || family.contains("klein") {
         out.imply("distilled", assistant.is_some() || is_named_as_distilled(&path) || written == "zimage:turbo");
     }
     out.imply("assistant_lora", assistant.unwrap_or("none".into()));
     if let Some(folder) = model.text("extras_name_or_path").filter(|folder| *folder != path) {
-        let parts = if family.starts_with("flux2") || family == "zimage" || family == "qwen_image" {
+        let parts = if family.starts_with("flux2")
+            || family.starts_with("qwen_image")
+            || ["zimage", "ernie_image"].contains(&family)
+        {
             &["vae", "text_encoder"][..]
         } else {
             &["vae"]
         };
         parts.iter().for_each(|part| out.set(part, folder.as_str()));
+    }
+    if family == "krea2" {
+        let own = model.section("model_kwargs");
+        own.carry("max_text_length", "t5xxl_max_token_length");
+        own.carry("text_encoder_path", "text_encoder");
+        own.carry("vae_path", "vae");
+        own.unsupported("edit kv_cache mmdit_config checkpoint_filename");
+    }
+    if family == "anima" {
+        let own = model.section("model_kwargs");
+        own.carry("max_sequence_length", "t5xxl_max_token_length");
+        own.unsupported("train_text_conditioner");
     }
     model.carry("vae_path", "vae");
     model.carry("te_name_or_path", "text_encoder");
@@ -456,7 +478,9 @@ fn read_samples(sample: &Section, train: &Section, arch: Arch, batches_per_step:
         prompt.put("seed", item.number("seed", seed + stride * f64::from(place)) as i64);
         prompt.put("scale", scale);
         prompt.put_some("negative_prompt", item.text("neg").or(negative.clone()).filter(|_| !arch.is_flux1));
-        prompt.put_some("controlnet_image", item.text("ctrl_img_1").or(item.text("ctrl_img")));
+        let first = item.text("ctrl_img_1").or(item.text("ctrl_img"));
+        let controls = Vec::from_iter([first, item.text("ctrl_img_2"), item.text("ctrl_img_3")].into_iter().flatten());
+        prompt.put_some("controlnet_image", Some(controls).filter(|controls| !controls.is_empty()));
         item.idle("fps num_frames ctrl_* network_multiplier do_cfg_norm");
         prompt
     };
@@ -504,7 +528,7 @@ fn read_dataset(dataset: &Section, arch: Arch) -> Table {
     );
     dataset.unsupported(
         "flip_y controls random_triggers augmentations augments random_scale scale=1 prior_reg invert_mask poi \
-        use_short_captions replacements inpaint_path unconditional_path clip_image_path control_path_2 control_path_3 \
+        use_short_captions replacements inpaint_path unconditional_path clip_image_path \
         control_from_same_folder diff_output_preservation standardize_images num_frames=1",
     );
     subset
@@ -512,15 +536,17 @@ fn read_dataset(dataset: &Section, arch: Arch) -> Table {
 
 fn read_conditioning(dataset: &Section, subset: &mut Table) {
     let mut controls = dataset.get::<Vec<String>>("control_path").unwrap_or_default();
-    controls.extend(dataset.text("control_path_1"));
+    controls
+        .extend(["control_path_1", "control_path_2", "control_path_3"].into_iter().filter_map(|key| dataset.text(key)));
     let masks = dataset.text("mask_path");
-    if controls.len() + usize::from(masks.is_some()) > 1 {
-        dataset.refuse("control_path", "one of several controls and masks", "Keep one of them");
+    if masks.is_some() && !controls.is_empty() {
+        dataset.refuse("control_path", "set beside mask_path", "Keep one of them");
     }
     if masks.is_some() || subset.contains_key("alpha_mask") {
         subset.put("masked_loss", true);
         subset.put("normalize_mask", true);
         dataset.copy("mask_min_value", "min_mask_weight", subset);
     }
+    subset.put_some("reference_data_dirs", (controls.len() > 1).then(|| controls.split_off(1)));
     subset.put_some("conditioning_data_dir", masks.or(controls.pop()));
 }

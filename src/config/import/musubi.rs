@@ -14,7 +14,8 @@ use crate::config::setting::{Resolution, Setting};
 
 /// What the names of the layers that each `network_module` adapts start with, and what those that it leaves out hold.
 /// Where it knows the layers by other names than diffusers', its patterns cannot be carried over.
-const MODULES: [(&str, (&str, &str, bool)); 4] = [
+const MODULES: [(&str, (&str, &str, bool)); 5] = [
+    ("networks.lora_krea2", (".", "", false)),
     ("networks.lora_qwen_image", ("transformer_blocks", "_mod.", true)),
     ("networks.lora_zimage", ("layers", "_modulation", true)),
     ("networks.lora_flux_2", ("transformer_blocks", "", false)),
@@ -29,7 +30,7 @@ pub fn translate(options: Table, out: &Translation) {
     let config = Section::new(options, out);
     let model = config.text_or("dit", "");
     let version = config.text_or("model_version", "");
-    if version.starts_with("edit") || version == "layered" {
+    if version == "layered" {
         config.refuse("model_version", &version, "Use a family of docs/families.md");
     }
     out.imply("distilled", is_named_as_distilled(if version.contains("klein") { &version } else { &model }));
@@ -50,10 +51,15 @@ pub fn translate(options: Table, out: &Translation) {
             "does nothing: the timesteps have the same distribution, and each is drawn alone",
         );
     }
-    config.unsupported("num_layers remove_first_image_from_target edit edit_plus");
+    // The model's file tells which version of Qwen-Image it is.
+    config.idle("edit edit_plus");
+    config.unsupported("num_layers remove_first_image_from_target");
+    if config.text("turbo_dit").is_some() {
+        out.warn("turbo_dit", "does nothing: samples come from the model that trains. Give Turbo to `lorakiln sample`");
+    }
     config.idle(
         "flash* sage_attn split_attn compile* cuda_* dynamo_* *block_swap* *offload* disable_numpy_memmap *_dtype fp8_scaled \
-        fp8_vl fp8_llm fp8_t5 fp8_text_encoder use_32bit_attention metadata_arch metadata_reso",
+        fp8_vl fp8_llm fp8_t5 fp8_text_encoder use_32bit_attention metadata_arch metadata_reso turbo_dit_cache",
     );
     config.rest().into_iter().for_each(|(key, value)| out.set(&key, value));
 }

@@ -10,8 +10,15 @@ use crate::config::tracked::does_nothing;
 use crate::error::{Place, Problem, Remarks};
 
 /// They say which images a subset has, so they stay in it.
-const OF_ITS_IMAGES: [&str; 6] =
-    ["image_dir", "metadata_file", "conditioning_data_dir", "class_tokens", "is_reg", "custom_attributes"];
+const OF_ITS_IMAGES: [&str; 7] = [
+    "image_dir",
+    "metadata_file",
+    "conditioning_data_dir",
+    "reference_data_dirs",
+    "class_tokens",
+    "is_reg",
+    "custom_attributes",
+];
 
 pub struct Translation {
     pub origin: String,

@@ -20,6 +20,8 @@ options! {
         masked_loss: bool = false;
         /// A folder with each image's control, or under `masked_loss` its mask, under the image's name.
         conditioning_data_dir: Option<PathBuf> = None;
+        /// For a model that edits: folders with each image's second, third and further references.
+        reference_data_dirs: Vec<PathBuf> = Vec::new();
         /// Weigh the loss by each image's opacity, instead of laying the image on white.
         alpha_mask: bool = false;
         /// Weigh the loss by STEM-masklabel.png beside each image, as OneTrainer does. An image without one counts whole.

@@ -18,7 +18,8 @@ pub const RENAMED: [(&str, &str); 4] = [
     ("num_repeats", "dataset_repeats"),
     ("batch_size", "train_batch_size"),
 ];
-const PATHS: [&str; 4] = ["train_data_dir", "in_json", "conditioning_data_dir", "shared_caption_file"];
+const PATHS: [&str; 5] =
+    ["train_data_dir", "in_json", "conditioning_data_dir", "reference_data_dirs", "shared_caption_file"];
 
 /// A count that may be a fraction.
 #[derive(Clone, Copy, Debug)]

@@ -3,7 +3,7 @@
 use super::definition::options;
 use crate::config::setting::{Signed, choices};
 
-choices!(TimestepSampling { Sigma = "sigma", Uniform = "uniform", Sigmoid = "sigmoid", Shift = "shift", FluxShift = "flux_shift" | "flux2_shift", QwenShift = "qwen_shift", UniformFluxShift = "uniform_flux_shift", UniformQwenShift = "uniform_qwen_shift", LogSnr = "logsnr", QinglongFlux = "qinglong_flux", QinglongQwen = "qinglong_qwen", LognormBlend = "lognorm_blend", });
+choices!(TimestepSampling { Sigma = "sigma", Uniform = "uniform", Sigmoid = "sigmoid", Shift = "shift", FluxShift = "flux_shift" | "flux2_shift", QwenShift = "qwen_shift", Krea2Shift = "krea2_shift", UniformFluxShift = "uniform_flux_shift", UniformQwenShift = "uniform_qwen_shift", UniformKrea2Shift = "uniform_krea2_shift", LogSnr = "logsnr", QinglongFlux = "qinglong_flux", QinglongQwen = "qinglong_qwen", LognormBlend = "lognorm_blend", });
 choices!(PredictionType { Raw = "raw", Additive = "additive", SigmaScaled = "sigma_scaled", });
 choices!(Weighting { None = "none" | "uniform", SigmaSqrt = "sigma_sqrt", LogitNormal = "logit_normal", Mode = "mode", Cosmap = "cosmap", Bell = "bell", HalfBell = "half_bell", Weighted = "weighted", });
 

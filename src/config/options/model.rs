@@ -61,7 +61,7 @@ options! {
         tokenizer: Option<PathBuf> = None;
     }
     "Distilled models" {
-        /// Whether a Z-Image, a Klein or a HiDream was distilled to take few steps. Unset, its name or its folder says.
+        /// Whether a Z-Image, a Klein, a HiDream, a Krea 2 or an ERNIE-Image was distilled to take few steps. Unset, its name or its folder says.
         distilled: Option<bool> = None;
         /// An adapter that undoes the distillation in training, and is in no sample or saved file; or `none`. Unset, the published one for Z-Image Turbo and Flux.1 schnell.
         assistant_lora: Option<PathBuf> = None;

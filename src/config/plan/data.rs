@@ -19,6 +19,8 @@ const MOST_RESOLUTIONS: usize = 16;
 pub struct DataPlan {
     /// `masked_loss` is set, and there are no mask files.
     pub needs_transparency: bool,
+    /// It takes one control, of its image's shape. A model that edits takes any.
+    pub has_control_network: bool,
     /// Never empty. A batch holds the images of one.
     pub datasets: Vec<DatasetPlan>,
     pub batches_per_step: usize,
@@ -133,6 +135,7 @@ impl Options {
         let prior = datasets.first().and_then(|dataset| self.prior(dataset.resolution, problems));
         DataPlan {
             needs_transparency,
+            has_control_network: self.control().is_some(),
             seed: self.length.seed.unwrap_or(0),
             datasets,
             most_images: self.data.max_train_samples.read_if(Need::SpareImages).map_or(usize::MAX, |count| count.0),

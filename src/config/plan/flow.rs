@@ -21,7 +21,9 @@ pub struct FlowPlan {
 
 impl Options {
     pub(super) fn flow(&self, problems: &mut Problems) -> FlowPlan {
-        use TimestepSampling::{FluxShift, LogSnr, QinglongFlux, QinglongQwen, QwenShift, Shift, Sigma, Sigmoid};
+        use TimestepSampling::{
+            FluxShift, Krea2Shift, LogSnr, QinglongFlux, QinglongQwen, QwenShift, Shift, Sigma, Sigmoid,
+        };
 
         let own = &self.flow_matching;
         if *own.discrete_flow_shift == 0.0 {
@@ -52,6 +54,7 @@ impl Options {
                 Shift,
                 FluxShift,
                 QwenShift,
+                Krea2Shift,
                 QinglongFlux,
                 QinglongQwen,
             ])),

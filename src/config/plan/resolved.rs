@@ -146,7 +146,8 @@ impl Options {
         ];
         let existing =
             paths_or_ids.into_iter().flatten().chain(model.base_weights.value_mut()).filter(|path| path.exists());
-        for path in paths.into_iter().flatten().chain(existing).chain(self.watching.validation_image.value_mut()) {
+        let lists = [self.watching.validation_image.value_mut(), self.augmentation.reference_data_dirs.value_mut()];
+        for path in paths.into_iter().flatten().chain(existing).chain(lists.into_iter().flatten()) {
             *path = path::absolute(&*path).unwrap_or_else(|_| path.clone());
         }
         self

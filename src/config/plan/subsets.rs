@@ -34,9 +34,23 @@ pub struct SubsetPlan {
     pub mask_folder: Option<PathBuf>,
     pub has_masks_beside: bool,
     pub controls: Option<Controls>,
+    /// Those with further controls.
+    pub reference_folders: Vec<PathBuf>,
     pub handling: Handling,
     /// The share of its images in the validation set, and the seed that chooses them.
     pub validation_set: (f64, u64),
+}
+
+impl SubsetPlan {
+    /// Those that hold its controls, in their order, each with its option.
+    pub fn control_folders(&self) -> impl Iterator<Item = (&PathBuf, &'static str)> {
+        let first = if let Some(Controls::Folder(folder)) = &self.controls { Some(folder) } else { None };
+        let others = self.reference_folders.iter().filter(|_| self.controls.is_some());
+        first
+            .map(|folder| (folder, "conditioning_data_dir"))
+            .into_iter()
+            .chain(others.map(|folder| (folder, "reference_data_dirs")))
+    }
 }
 
 #[derive(Clone, PartialEq)]
@@ -199,6 +213,10 @@ impl Options {
                 .read()
                 .filter(|_| self.augmentation.masked_loss.read()),
             controls: self.controls(),
+            reference_folders: self.augmentation.reference_data_dirs.read_if(When::holds(
+                self.controls().is_some(),
+                "where the images have no first control, as conditioning_data_dir gives",
+            )),
             handling: Handling {
                 captions: CaptionPlan { adds_trigger: !is_regularisation, ..self.captions() },
                 flip: self.augmentation.flip_aug.read(),

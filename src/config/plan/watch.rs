@@ -64,7 +64,7 @@ impl Options {
             distilled_guidance: None,
             sampler: self.watching.sample_sampler.read().nearest(problems),
             schedule: self.watching.sample_schedule.read(),
-            control: None,
+            controls: Vec::new(),
             place: String::new(),
         }
     }
@@ -82,7 +82,7 @@ impl Options {
         own.sample_sampler.read_if(&sampled);
         own.sample_schedule.read_if(&sampled);
         let reads_controls = is_paired || self.control().is_some();
-        match (self.control(), prompts.iter().find(|prompt| prompt.control.is_some() != reads_controls)) {
+        match (self.control(), prompts.iter().find(|prompt| prompt.controls.is_empty() == reads_controls)) {
             (Some(_), Some(bare)) => problems.warn(format!(
                 "No control image is given for {}, so it shows only the base model. Use validation_image, or --cn in sample_prompts.",
                 bare.place
@@ -130,9 +130,9 @@ impl Options {
         let usual = self.usual_prompt(size, problems);
         let listed = file.iter().flat_map(|prompts| prompts.load(&usual, &mut Reader::new(problems)));
         let plain = (0..texts.len().max(images.len())).zip(texts.iter().cycle()).flat_map(|(index, text)| {
-            let control = images.get(index).or(images.first()).cloned();
+            let controls = Vec::from_iter(images.get(index).or(images.first()).cloned());
             let prompt =
-                SamplePrompt { text: text.clone(), control, place: "validation_prompt".into(), ..usual.clone() };
+                SamplePrompt { text: text.clone(), controls, place: "validation_prompt".into(), ..usual.clone() };
             std::iter::repeat_n(prompt, copies.0)
         });
         let mut prompts = Vec::from_iter(listed.chain(plain));

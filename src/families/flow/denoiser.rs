@@ -16,6 +16,8 @@ pub struct FlowConventions {
     pub schedule: FlowSchedule,
     /// It trains on the mean of an image's latents, and not on a sample of them. So does every pair of images.
     pub trains_on_means: bool,
+    /// Latents along the side of a token.
+    pub token_side: usize,
     /// As in `SigmaSchedule`.
     pub arrange_noise: fn(Size, &[f32]) -> Image,
 }
@@ -33,7 +35,7 @@ impl FlowConventions {
     }
 
     pub fn of(schedule: FlowSchedule) -> Self {
-        Self { schedule, trains_on_means: false, arrange_noise: Image::from_planes }
+        Self { schedule, trains_on_means: false, token_side: patches::SIDE, arrange_noise: Image::from_planes }
     }
 }
 
@@ -52,16 +54,17 @@ impl Denoiser {
 
 impl Model for Denoiser {
     fn loss<'m>(&'m self, step: &Step<'_, 'm>, batch: &[Example], plan: &LossPlan) -> Result<Loss> {
-        loss::loss(step.tape, batch, plan, self.conventions.trains_on_means, |noised| {
+        loss::loss(step.tape, batch, plan, self.conventions, |noised| {
             let conditions = batch.iter().enumerate().map(|(index, example)| {
-                let text = self.encode_text(&step.of_sample(index), &Prompt::Caption(example.caption.clone()))?;
-                Ok((text, example.control.as_ref().map(|control| control.sampled(None))))
+                let text = self.encode_text(&step.of_sample(index), &example.prompt())?;
+                Ok((text, Vec::from_iter(example.controls.iter().map(|control| control.sampled(None)))))
             });
             let conditions = conditions.collect::<Result<Vec<_>>>()?;
-            let inputs = noised.iter().zip(&conditions).map(|(noised, (text, reference))| Input {
+            let inputs = noised.iter().zip(&conditions).map(|(noised, (text, references))| Input {
                 noisy: &noised.input,
-                reference: reference.as_ref(),
+                references,
                 sigma: noised.sigma,
+                next_sigma: noised.sigma,
                 guidance: plan.flow.guidance,
                 text,
             });
@@ -70,17 +73,17 @@ impl Model for Denoiser {
     }
 
     fn sigmas(&self, latents: Size, steps: usize, _: Sampler, schedule: Option<Schedule>) -> SigmaSchedule {
-        let FlowConventions { schedule: own, arrange_noise, .. } = self.conventions;
-        SigmaSchedule { arrange_noise, ..own.sigmas(latents.shrunk(patches::SIDE).area(), steps, schedule) }
+        let FlowConventions { schedule: own, arrange_noise, token_side, .. } = self.conventions;
+        SigmaSchedule { arrange_noise, ..own.sigmas(latents.shrunk(token_side).area(), steps, schedule) }
     }
 
     fn predictor<'m>(&'m self, adapters: &'m Adapters, conditions: Conditions) -> Result<Predictor<'m>> {
-        let Conditions { prompt, control, guidance, .. } = conditions;
-        let prompt = Prompt::Sample(prompt.unwrap_or_default().into());
+        let Conditions { prompt, controls, references, guidance, .. } = conditions;
+        let prompt = Prompt::Sample(prompt.unwrap_or_default().into()).about(references);
         let text = self.encode_text(&Step::plain(&Tape::off(), adapters), &prompt)?;
-        let reference = control.map(|control| control.sampled(None));
-        Ok(Box::new(move |noisy, at| {
-            let input = Input { noisy, reference: reference.as_ref(), sigma: at.sigma, guidance, text: &text };
+        let references = Vec::from_iter(controls.iter().map(|control| control.sampled(None)));
+        Ok(Box::new(move |noisy, at, next_sigma| {
+            let input = Input { noisy, references: &references, sigma: at.sigma, next_sigma, guidance, text: &text };
             self.transformer.forward(&Step::plain(&Tape::off(), adapters), &[input])[0].value.to_vec()
         }))
     }

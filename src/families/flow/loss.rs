@@ -5,13 +5,12 @@ use std::f64::consts::{FRAC_PI_2, PI};
 use rand::Rng;
 use rand_distr::StandardNormal;
 
-use super::{FlowSchedule, shifted};
+use super::{FlowConventions, FlowSchedule, shifted};
 use crate::config::{FlowPlan, LossPlan, LossType, PredictionType, TimestepSampling, Weighting};
 use crate::device::DType;
 use crate::error::Result;
 use crate::families::{Example, timesteps};
 use crate::networks::Image;
-use crate::networks::dit::patches;
 use crate::ops::{Loss, Tape, Var, stack_rows};
 use crate::random::{Key, Purpose};
 
@@ -25,15 +24,15 @@ pub struct Noised {
     target: Image,
 }
 
-/// `predict` gives a row for each latent of each noised example. See `FlowConventions` for `on_means`.
+/// `predict` gives a row for each latent of each noised example.
 pub fn loss(
     tape: &Tape,
     batch: &[Example],
     plan: &LossPlan,
-    on_means: bool,
+    conventions: FlowConventions,
     predict: impl FnOnce(&[Noised]) -> Result<Vec<Var>>,
 ) -> Result<Loss> {
-    let noised: Vec<_> = batch.iter().map(|example| add_noise(example, plan, on_means)).collect();
+    let noised: Vec<_> = batch.iter().map(|example| add_noise(example, plan, conventions)).collect();
     let prediction = stack_rows(tape, predict(&noised)?);
     let shapes =
         batch.iter().zip(&noised).flat_map(|(example, noised)| example.loss_shapes(loss_shape(noised.sigma, plan)));
@@ -43,10 +42,10 @@ pub fn loss(
     Ok(Loss { prediction, targets, shapes, smooth: plan.kind != LossType::L2 })
 }
 
-fn add_noise(example: &Example, plan: &LossPlan, on_means: bool) -> Noised {
+fn add_noise(example: &Example, plan: &LossPlan, conventions: FlowConventions) -> Noised {
     let Example { distribution, key, .. } = example;
-    let clean = distribution.sampled((!on_means && example.control.is_none()).then_some(*key));
-    let sigma = draw_sigma(plan, clean.size.shrunk(patches::SIDE).area(), *key).max(LEAST_SIGMA) as f32;
+    let clean = distribution.sampled((!conventions.trains_on_means && example.controls.is_empty()).then_some(*key));
+    let sigma = draw_sigma(plan, clean.size.shrunk(conventions.token_side).area(), *key).max(LEAST_SIGMA) as f32;
 
     let mut generator = key.generator(Purpose::Perturbation);
     let perturbation = plan.perturbation.sample(&mut generator);
@@ -78,7 +77,8 @@ pub(super) fn draw_sigma(plan: &LossPlan, tokens: usize, key: Key) -> f64 {
 pub(super) fn level(plan: &FlowPlan, tokens: usize, uniform: f64, normal: f64) -> f64 {
     let sigmoid = |x: f64| (1.0 + (-x).exp()).recip();
     let middling = sigmoid(plan.sigmoid_scale * normal);
-    let [of_flux, of_qwen] = [FlowSchedule::BY_SIZE, FlowSchedule::QWEN_IMAGES].map(|own| own.shift(tokens as f64));
+    let [of_flux, of_qwen, of_krea] =
+        [FlowSchedule::BY_SIZE, FlowSchedule::QWEN_IMAGES, FlowSchedule::KREAS].map(|own| own.shift(tokens as f64));
     let of_log_snr = |mean: f64, deviation: f64| sigmoid(-(mean + deviation * normal) / 2.0);
     match plan.sampling {
         TimestepSampling::Uniform => uniform,
@@ -86,6 +86,8 @@ pub(super) fn level(plan: &FlowPlan, tokens: usize, uniform: f64, normal: f64) -
         TimestepSampling::Shift => shifted(middling, plan.shift),
         TimestepSampling::FluxShift => shifted(middling, of_flux),
         TimestepSampling::QwenShift => shifted(middling, of_qwen),
+        TimestepSampling::Krea2Shift => shifted(middling, of_krea),
+        TimestepSampling::UniformKrea2Shift => shifted(uniform, of_krea),
         TimestepSampling::UniformFluxShift => shifted(uniform, of_flux),
         TimestepSampling::UniformQwenShift => shifted(uniform, of_qwen),
         TimestepSampling::LogSnr => of_log_snr(plan.logit_mean, plan.logit_deviation),

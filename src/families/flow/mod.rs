@@ -12,7 +12,7 @@ pub mod single_file;
 mod tests;
 
 pub use denoiser::{Denoiser, FlowConventions};
-pub use pipeline::{Pipeline, Targets, block_of, lycoris_targets, rotary_axes};
+pub use pipeline::{Pipeline, Targets, block_of, lycoris_targets, rotary_axes, under_original_names};
 pub use schedule::{FlowSchedule, Levels};
 
 /// Moves `sigma` towards noise, for a `shift` above 1.

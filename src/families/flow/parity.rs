@@ -4,18 +4,39 @@ use std::path::Path;
 
 use super::{Denoiser, Pipeline};
 use crate::adapters::{Network, Target};
+use crate::components::Components;
 use crate::config::Precision;
 use crate::device::DType;
+use crate::error::Result;
+use crate::families::Registration;
 use crate::families::parity::{Trial, compare_gradients, components, images, loader, values};
-use crate::families::{Checkpoint, Family, Prompt, flux2, hidream, qwen_image, z_image};
+use crate::families::{
+    Checkpoint, Family, Prompt, anima, chroma, ernie, flux2, flux3, hidream, krea2, qwen_image, qwen_image21, z_image,
+};
+use crate::networks::Reference;
 use crate::networks::dit::Input;
 use crate::nn::{Loader, Step};
 use crate::ops::{Loss, SquareSum, Tape, stack_rows};
 use crate::testing::{assert_close, fixture, fixture_path, on_each_device, step_plan};
 use crate::weights::{Saved, Weights};
 
+type Open = fn(&Components) -> Result<Pipeline>;
+
 /// Each family after Flux.1, and the most tokens of a text in its fixtures.
-const FLOW: [(&str, usize); 5] = [("klein", 48), ("flux2", 96), ("z-image", 48), ("qwen-image", 48), ("hidream", 24)];
+pub const FLOW: [(&str, usize, &Registration, Open); 12] = [
+    ("klein", 48, &flux2::KLEIN, flux2::open_klein),
+    ("flux2", 96, &flux2::FAMILY, flux2::open),
+    ("z-image", 48, &z_image::FAMILY, z_image::open),
+    ("qwen-image", 48, &qwen_image::FAMILY, qwen_image::open),
+    ("hidream", 24, &hidream::FAMILY, hidream::open),
+    ("krea2", 12, &krea2::FAMILY, krea2::open),
+    ("qwen-image-2.1", 128, &qwen_image21::FAMILY, qwen_image21::open),
+    ("qwen-image-edit", 128, &qwen_image::FAMILY, qwen_image::open),
+    ("anima", 24, &anima::FAMILY, anima::open),
+    ("flux3", 96, &flux3::KLEIN, flux3::open),
+    ("chroma", 24, &chroma::FAMILY, chroma::open),
+    ("ernie-image", 128, &ernie::FAMILY, ernie::open),
+];
 
 pub struct Stepped {
     pub prediction: Vec<f32>,
@@ -35,18 +56,23 @@ pub fn step(
     let plan = step_plan(&format!("network_weights = {adapter:?}\ndim_from_weights = true")).network;
     let network = Network::new(&loader.device, targets, &plan, 0).unwrap();
     let prompts: Vec<String> = serde_json::from_str(&expected.metadata["prompts"]).unwrap();
-    let references = if expected.has("reference") { images(expected, "reference") } else { Vec::new() };
+    let [references, pixels] =
+        ["reference", "seen"].map(|kind| Vec::from_iter(expected.under(kind).map(|(name, _)| images(expected, name))));
+    let seen = Vec::from_iter(pixels.iter().map(|own| Reference::from(crate::sample::to_rgb(&own[0]).unwrap())));
+    let references = [0, 1].map(|index| Vec::from_iter(references.iter().map(|own| own[index].clone())));
     let sigmas = expected.get("sigmas").map_or(vec![0.037, 0.801], |sigmas| sigmas.to_vec());
 
     let tape = Tape::recording(usize::MAX);
     let noisy = images(expected, "noisy");
     let step = Step::plain(&tape, &network.adapters);
-    let texts =
-        Vec::from_iter(prompts.into_iter().map(|text| model.encode_text(&step, &Prompt::Caption(text)).unwrap()));
+    let texts = Vec::from_iter(
+        prompts.into_iter().map(|text| model.encode_text(&step, &Prompt::Caption(text).about(&seen)).unwrap()),
+    );
     let inputs = [0, 1].map(|index| Input {
         noisy: &noisy[index],
-        reference: references.get(index),
+        references: &references[index],
         sigma: sigmas[index],
+        next_sigma: sigmas[index],
         guidance: 2.5,
         text: &texts[index],
     });
@@ -68,16 +94,8 @@ impl Stepped {
 }
 
 fn open(name: &str) -> Pipeline {
-    let (_, length) = FLOW.into_iter().find(|&(family, _)| family == name).unwrap();
-    let of = |family| components(&family, &fixture_path("flow").join(name), &format!("max_sequence_length = {length}"));
-    let opened = match name {
-        "klein" => flux2::open_klein(&of(flux2::KLEIN)),
-        "flux2" => flux2::open(&of(flux2::FAMILY)),
-        "z-image" => z_image::open(&of(z_image::FAMILY)),
-        "qwen-image" => qwen_image::open(&of(qwen_image::FAMILY)),
-        _ => hidream::open(&of(hidream::FAMILY)),
-    };
-    opened.unwrap()
+    let (_, length, family, open) = FLOW.into_iter().find(|&(own, ..)| own == name).unwrap();
+    open(&components(family, &fixture_path("flow").join(name), &format!("max_sequence_length = {length}"))).unwrap()
 }
 
 pub fn denoiser(family: &Pipeline, loader: &Loader) -> Denoiser {
@@ -91,12 +109,19 @@ pub fn compare_flow(name: &str, trial: &Trial) {
     let expected = fixture(&format!("flow/{name}-step.safetensors"));
     let targets = Checkpoint::check(Box::new(family)).unwrap().targets;
     let adapter = format!("flow/{name}-lora.safetensors");
-    step(&model, &targets, &fixture_path(&adapter), &expected, &loader, trial.loss_scale).compare(&expected, trial);
+    let mut stepped = step(&model, &targets, &fixture_path(&adapter), &expected, &loader, trial.loss_scale);
+    // The fixtures have LyCORIS's names, whatever the family's own are.
+    for gradient in &mut stepped.gradients {
+        let (module, ending) = gradient.name.split_once('.').unwrap();
+        let path = &targets.iter().find(|target| target.name == module).unwrap().site.path;
+        gradient.name = format!("{}.{ending}", path.replace('.', "_").replacen("transformer", "lycoris", 1));
+    }
+    stepped.compare(&expected, trial);
 }
 
 on_each_device! {
     fn the_flow_vaes_encode_what_diffusers_trains_on(device) {
-        for (name, _) in FLOW {
+        for (name, ..) in FLOW {
             let family = open(name);
             let expected = fixture(&format!("flow/{name}-step.safetensors"));
             for tiles in [1, 3] {

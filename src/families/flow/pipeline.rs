@@ -39,11 +39,11 @@ pub fn block_of(weights: &Weights, path: &str, list: &str, stage: usize) -> Opti
 /// `originals` gives the paths that a single file has, where those differ.
 pub fn lycoris_targets(lists: &'static [(&'static str, Option<usize>)], originals: KeyMap) -> Targets {
     Box::new(move |weights, site| {
-        // A router's weight is no layer to diffusers, which could not load an adapter for it.
-        let path = site.path.strip_prefix("transformer.").filter(|path| !path.ends_with(".gate"))?;
+        // HiDream's router is no layer to diffusers, which could not load an adapter for it.
+        let path = site.path.strip_prefix("transformer.").filter(|path| !path.ends_with(".ff_i.gate"))?;
         let list = lists.iter().find(|(list, _)| path.starts_with(list));
         let layer = match list {
-            Some(_) if path.contains(".attn") || path.contains(".attention.") => Layer::Attention,
+            Some(_) if path.contains(".attn") || path.contains("attention.") => Layer::Attention,
             Some(_) => Layer::Transformer,
             None => Layer::Ends,
         };
@@ -55,6 +55,21 @@ pub fn lycoris_targets(lists: &'static [(&'static str, Option<usize>)], original
             false => (format!("lycoris_{path}"), Some(layer), Naming::Usual),
         };
         Some(Target { name: name.replace('.', "_"), part: Part::Denoiser, layer, block, site, naming, original })
+    })
+}
+
+/// For a family that ComfyUI knows only by its own paths. `in_blocks` is how the layers of its blocks are named.
+pub fn under_original_names(usual: Targets, in_blocks: Naming) -> Targets {
+    Box::new(move |weights, site| {
+        let target = usual(weights, site)?;
+        let path = target.original.as_deref().or(target.site.path.strip_prefix("transformer."))?;
+        let name = format!("lora_unet_{}", path.replace('.', "_"));
+        let naming = match target.layer {
+            None => return Some(target),
+            Some(Layer::Ends) if in_blocks == Naming::Original => Naming::OnlyKohyas(name.clone()),
+            Some(_) => in_blocks.clone(),
+        };
+        Some(Target { name, naming, ..target })
     })
 }
 

@@ -63,6 +63,8 @@ impl FlowSchedule {
     pub const QWEN_IMAGES: Self =
         Self { max_shift: 0.9, max_image_seq_len: 8192.0, shift_terminal: Some(0.02), ..Self::BY_SIZE };
 
+    pub const KREAS: Self = Self { max_image_seq_len: 6400.0, ..Self::BY_SIZE };
+
     pub fn shifted_by(shift: f64) -> Self {
         Self { shift, ..Self::UNSHIFTED }
     }
@@ -76,7 +78,7 @@ impl FlowSchedule {
         Self { levels, ..self }
     }
 
-    pub(super) fn in_comfyui(self, shift: f64, levels: f64) -> Self {
+    pub fn in_comfyui(self, shift: f64, levels: f64) -> Self {
         Self { comfyui: Some((shift, levels)), ..self }
     }
 

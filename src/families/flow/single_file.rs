@@ -4,14 +4,14 @@ use crate::components::Components;
 use crate::config::Assistant;
 use crate::weights::{Stored, Weights};
 
-/// `file` with each layer whose name ends in `joined` cut into three `parts`.
-pub fn split_qkv(mut file: Weights, joined: &str, parts: [&str; 3]) -> Weights {
+/// `file` with each layer whose name ends in `joined` cut into equal `parts`.
+pub fn split<const N: usize>(mut file: Weights, joined: &str, parts: [&str; N]) -> Weights {
     let is_joined = |name: &String, stored: &mut Stored| {
         name.rsplit_once('.').is_some_and(|(layer, _)| layer.ends_with(joined))
-            && stored.shape.first().is_some_and(|rows| rows % 3 == 0)
+            && stored.shape.first().is_some_and(|rows| rows % N == 0)
     };
     for (name, stored) in Vec::from_iter(file.tensors.extract_if(.., is_joined)) {
-        file.tensors.extend((0..).zip(parts).map(|(index, part)| (name.replace(joined, part), stored.part(index, 3))));
+        file.tensors.extend((0..).zip(parts).map(|(index, part)| (name.replace(joined, part), stored.part(index, N))));
     }
     file
 }

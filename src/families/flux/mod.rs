@@ -1,21 +1,22 @@
 //! Flux.1 dev, schnell and Kontext (Black Forest Labs, arXiv 2506.15742), as diffusers' `FluxPipeline`.
 //! Kontext has dev's layers, so any of them reads a reference image if it is given one.
 
-mod names;
+pub(super) mod names;
 #[cfg(test)]
 pub mod parity;
-mod targets;
+pub(super) mod targets;
 mod text;
-mod transformer;
+pub(super) mod transformer;
 
 use serde::Deserialize;
 
 use super::flow::{self, FlowConventions, FlowSchedule, Pipeline};
 use super::{FamilySpec, Guidance, PublishedSize, Registration};
-use crate::components::{Component, Components, SCHEDULER, Source, UsualFile};
+use crate::components::{Component, Components, Found, SCHEDULER, Source, UsualFile};
 use crate::config::{AdapterLayout, Need, PartOption};
 use crate::error::Result;
 use crate::networks::vae::VaeConfig;
+use crate::nn::RotaryAxes;
 use crate::weights::{Weights, unpack};
 use text::{CLIP, T5};
 use transformer::Transformer;
@@ -29,7 +30,7 @@ pub const FAMILY: Registration = Registration {
         "FluxKontextPipeline",
         "FluxKontextInpaintPipeline",
     ],
-    is_in: |file| TRANSFORMER.inside(file).is_some(),
+    is_in: |file| TRANSFORMER.inside(file).is_some() && !(super::chroma::FAMILY.is_in)(file),
     components: &[TRANSFORMER, VAE, CLIP, T5],
     open: |components| Ok(Box::new(open(components)?)),
     sizes: &[PublishedSize {
@@ -43,7 +44,7 @@ const TRANSFORMER: Component = Component {
     marks: &["double_blocks.0.img_mod.lin.weight", "single_transformer_blocks.0.proj_mlp.weight"],
     ..Component::TRANSFORMER
 };
-const VAE: Component = Component { options: &[PartOption::Ae, PartOption::Vae], ..Component::FLUX_VAE };
+pub(super) const VAE: Component = Component { options: &[PartOption::Ae, PartOption::Vae], ..Component::FLUX_VAE };
 pub(super) const USUAL_VAE: VaeConfig =
     VaeConfig { latent_scale: 0.3611, latent_shift: 0.1159, ..VaeConfig::unscaled(16) };
 const ASSISTANT: UsualFile = UsualFile {
@@ -51,7 +52,7 @@ const ASSISTANT: UsualFile = UsualFile {
     id: "ostris/FLUX.1-schnell-training-adapter/pytorch_lora_weights.safetensors",
 };
 /// Those of diffusers' script.
-const USUAL_LAYERS: &str = "attn.to_q,attn.to_k,attn.to_v,attn.to_out.0,attn.add_q_proj,attn.add_k_proj,\
+pub(super) const USUAL_LAYERS: &str = "attn.to_q,attn.to_k,attn.to_v,attn.to_out.0,attn.add_q_proj,attn.add_k_proj,\
     attn.add_v_proj,attn.to_add_out,ff.net.0.proj,ff.net.2,ff_context.net.0.proj,ff_context.net.2";
 
 #[derive(Default, Deserialize)]
@@ -59,14 +60,18 @@ struct Config {
     axes_dims_rope: Option<[usize; 3]>,
 }
 
+pub(super) fn rotary_axes(found: &Found, own: &Weights) -> Result<RotaryAxes> {
+    let head_width = own.get("transformer_blocks.0.attn.norm_q.weight")?.count();
+    let of_side = own.number("rotary_side")?.unwrap_or(head_width * 7 / 16).min(head_width / 2);
+    let widths = found.config::<Config>()?.axes_dims_rope.unwrap_or([head_width - 2 * of_side, of_side, of_side]);
+    flow::rotary_axes(found, &widths, head_width, 10_000.0)
+}
+
 pub(super) fn open(components: &Components) -> Result<Pipeline> {
     let plan = &components.plan;
     let found = components.get(TRANSFORMER);
     let own = names::ours(found.weights.clone());
-    let head_width = own.get("transformer_blocks.0.attn.norm_q.weight")?.count();
-    let of_side = own.number("rotary_side")?.unwrap_or(head_width * 7 / 16).min(head_width / 2);
-    let widths = found.config::<Config>()?.axes_dims_rope.unwrap_or([head_width - 2 * of_side, of_side, of_side]);
-    let axes = flow::rotary_axes(found, &widths, head_width, 10_000.0)?;
+    let axes = rotary_axes(found, &own)?;
     let is_schnell = !own.has("time_text_embed.guidance_embedder.");
     let schedule = if is_schnell { FlowSchedule::UNSHIFTED } else { FlowSchedule::BY_SIZE };
     let names = names::map(own.count("transformer_blocks"), own.count("single_transformer_blocks"));

@@ -100,8 +100,8 @@ impl TextEncoder for Context {
 
 fn weighted_ids(text: &Prompt, words: impl Fn(&str) -> Result<Vec<u32>>) -> Result<(Vec<u32>, Vec<f32>)> {
     match text {
-        Prompt::Caption(caption) => Ok((words(caption)?, Vec::new())),
         Prompt::Sample(text) => Ok(prompt::chunks(text, usize::MAX, words)?.concat().into_iter().unzip()),
+        _ => Ok((words(text.text())?, Vec::new())),
     }
 }
 

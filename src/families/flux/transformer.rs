@@ -18,26 +18,38 @@ pub struct Transformer {
     final_layer: FinalLayer,
 }
 
-fn double_block(at: &Builder, widths: Widths) -> Result<DoubleBlock> {
+/// One of a double block's two, without its modulation.
+pub fn stream(
+    at: &Builder,
+    StreamNames { attention: names, feed, .. }: &StreamNames,
+    widths: Widths,
+) -> Result<Stream> {
     let attention = at.at("attn");
     let width = widths.model;
-    let stream = |StreamNames { modulation, attention: names, feed, .. }: &StreamNames| -> Result<_> {
-        let modulation = Linear::new(&at.at(modulation), width, 6 * width)?;
-        let qkv = Linear::joined(&attention, names.joined, &names.qkv.map(|name| (name, width)), width)?;
-        let attention = Attention::after(qkv, &attention, names, widths)?;
-        Ok((modulation, Stream { attention, feed: Box::new(Mlp::with_gelu(&at.at(feed), width)?) }))
+    let qkv = Linear::joined(&attention, names.joined, &names.qkv.map(|name| (name, width)), width)?;
+    let attention = Attention::after(qkv, &attention, names, widths)?;
+    Ok(Stream { attention, feed: Box::new(Mlp::with_gelu(&at.at(feed), width)?) })
+}
+
+fn double_block(at: &Builder, widths: Widths) -> Result<DoubleBlock> {
+    let modulated = |names: &StreamNames| -> Result<_> {
+        Ok((Linear::new(&at.at(names.modulation), widths.model, 6 * widths.model)?, stream(at, names, widths)?))
     };
-    let (of_text, text) = stream(&STREAMS[0])?;
-    let (of_image, image) = stream(&STREAMS[1])?;
+    let (of_text, text) = modulated(&STREAMS[0])?;
+    let (of_image, image) = modulated(&STREAMS[1])?;
     Ok(DoubleBlock { modulations: [of_text, of_image], streams: [text, image] })
 }
 
-fn single_block(at: &Builder, widths: Widths) -> Result<(Linear, Parallel)> {
+/// A single block without its modulation.
+pub fn parallel(at: &Builder, widths: Widths) -> Result<Parallel> {
     let width = widths.model;
     let hidden = at.tensor("proj_mlp.weight", &[None, Some(width)])?.shape[0];
     let parts = Vec::from_iter(WIDEN.1.into_iter().zip([width, width, width, hidden]));
-    let modulation = Linear::new(&at.at("norm.linear"), width, 3 * width)?;
-    Ok((modulation, Parallel::new(at, Linear::joined(at, WIDEN.0, &parts, width)?, Hidden::Gelu, "proj_out", widths)?))
+    Parallel::new(at, Linear::joined(at, WIDEN.0, &parts, width)?, Hidden::Gelu, "proj_out", widths)
+}
+
+fn single_block(at: &Builder, widths: Widths) -> Result<(Linear, Parallel)> {
+    Ok((Linear::new(&at.at("norm.linear"), widths.model, 3 * widths.model)?, parallel(at, widths)?))
 }
 
 impl Transformer {

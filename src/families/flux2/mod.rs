@@ -39,7 +39,7 @@ pub const KLEIN: Registration = Registration {
 };
 
 const TRANSFORMER: Component = Component { marks: &["double_stream_modulation_img."], ..Component::TRANSFORMER };
-const VAE: Component = Component {
+pub(super) const VAE: Component = Component {
     usual_file: |_| {
         let names = &["flux2vae", "flux2ae", "fullencodersmalldecoder"];
         Some(UsualFile { names, id: "Comfy-Org/flux2-dev/split_files/vae/flux2-vae.safetensors" })
@@ -141,7 +141,7 @@ fn assemble(
     let usual = llm.llm(kind, components.plan.text_length.unwrap_or(512))?;
     let reading = Reading { chat: Some(chat), padding: Padding::WithItsToken, depths: depths.into(), ..usual };
     let text_width = depths.len() * reading.check()?;
-    let vae = vae(components)?;
+    let vae = vae(components, None)?;
     let spec = FamilySpec {
         meets: match guidance {
             Guidance::Told => &[Need::FlowMatching, Need::TextLength, Need::DistilledGuidance],
@@ -158,13 +158,18 @@ fn assemble(
         FlowConventions::usual(components, FlowSchedule::BY_SIZE, 2.02_f64.exp(), 1e4)?.schedule.with(Levels::Fitted);
     Ok(Pipeline {
         spec,
-        conventions: FlowConventions { schedule, trains_on_means: true, arrange_noise: patches::from_planes },
+        conventions: conventions(schedule),
         vae,
         text: vec![TextSource::layerwise(&[llm], reading.length, reading)],
         targets: targets(&own),
         weights: found.placed(own),
         transformer: Box::new(move |at| Ok(Box::new(Transformer::new(at, spec.latent_channels, text_width, &axes)?))),
     })
+}
+
+/// Of each family that has this VAE.
+pub(super) fn conventions(schedule: FlowSchedule) -> FlowConventions {
+    FlowConventions { trains_on_means: true, arrange_noise: patches::from_planes, ..FlowConventions::of(schedule) }
 }
 
 fn targets(weights: &Weights) -> Targets {
@@ -183,11 +188,11 @@ fn targets(weights: &Weights) -> Targets {
     })
 }
 
-/// The statistics are those that a batch norm over tokens has kept.
-fn vae(components: &Components) -> Result<Autoencoder> {
+/// The statistics are those that a batch norm over tokens has kept. An `epsilon` beats the config's.
+pub(super) fn vae(components: &Components, epsilon: Option<f32>) -> Result<Autoencoder> {
     let found = components.get(Component::VAE);
     let usual = found.vae(VaeConfig::unscaled(32))?;
-    let batch_norm_eps = found.config::<Vae>()?.batch_norm_eps.unwrap_or(1e-4);
+    let batch_norm_eps = epsilon.or(found.config::<Vae>()?.batch_norm_eps).unwrap_or(1e-4);
     let means = found.weights.get("bn.running_mean")?.to_vec();
     let variances = found.weights.get("bn.running_var")?.to_vec();
     let deviations = Vec::from_iter(variances.iter().map(|variance| (variance + batch_norm_eps).sqrt()));

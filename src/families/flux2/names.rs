@@ -1,6 +1,6 @@
 //! The transformer's names: diffusers', and Black Forest Labs', which single files have.
 
-use crate::families::flow::single_file::{split_qkv, with_scales};
+use crate::families::flow::single_file::{split, with_scales};
 use crate::networks::dit::{IMAGE, TEXT};
 use crate::weights::{KeyMap, Weights};
 
@@ -58,5 +58,5 @@ pub fn ours(file: Weights) -> Weights {
     let map = map(file.count("double_blocks"), file.count("single_blocks"));
     let mut own = with_scales(file).renamed(|name| map.ours(name).or(Some(name.to_owned())));
     own.tensors.entry(format!("{LAST_MODULATION}.weight")).and_modify(|stored| *stored = stored.with_halves_swapped());
-    split_qkv(split_qkv(own, TEXT.joined, TEXT.qkv), IMAGE.joined, IMAGE.qkv)
+    split(split(own, TEXT.joined, TEXT.qkv), IMAGE.joined, IMAGE.qkv)
 }

@@ -4,7 +4,7 @@
 use crate::error::Result;
 use crate::networks::dit::*;
 use crate::nn::{Builder, Linear, RotaryAxes, Step};
-use crate::ops::{Activation, Var, activate, join_columns, stack_rows};
+use crate::ops::{Activation, Var, activate, stack_rows};
 
 /// How far apart the images of one sample are, along the first axis.
 const IMAGE_SPACING: isize = 10;
@@ -70,8 +70,7 @@ impl Stages for Transformer {
             single: Modulation::new(chunks(step, of_single, &temb)),
         };
 
-        let text =
-            input.text[1..].iter().fold(input.text[0].clone(), |text, next| join_columns(step.tape, &text, next));
+        let text = input.joined_text(step);
         let images = input.images();
         let text_tokens = text.value.rows();
         let places = images.iter().zip(0..).flat_map(|(image, number)| {

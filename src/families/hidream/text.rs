@@ -4,7 +4,7 @@ use crate::components::{Component, Components, LlmKind, UsualFile};
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::networks::clip::{self, Clip, ClipConfig};
-use crate::networks::layerwise::{Embeddings, Layerwise, Tokens};
+use crate::networks::layerwise::{self, Embeddings, Layerwise, Tokens};
 use crate::networks::llm::{Padding, Reading};
 use crate::networks::t5::LayerwiseT5;
 use crate::nn::{Adapters, Loader, Step};
@@ -90,7 +90,8 @@ impl Encoders {
 
     /// From a text encoded on the meta device.
     pub fn sizes(&self) -> Result<TextSizes> {
-        let outputs = self.encode(&Loader::new(&Device::cpu().meta(), Policy::FULL), &[""])?.remove(0);
+        let outputs =
+            self.encode(&Loader::new(&Device::cpu().meta(), Policy::FULL), &[layerwise::Text::plain("")])?.remove(0);
         let Text { pooled: [first, second], t5, llama } = Text::of(&outputs);
         let pooled = first.width + second.width;
         Ok(TextSizes { pooled, t5: t5.width, llama: llama[0].width, llama_layers: llama.len() })
@@ -98,7 +99,7 @@ impl Encoders {
 }
 
 impl Layerwise for Encoders {
-    fn encode(&self, loader: &Loader, texts: &[&str]) -> Result<Vec<Embeddings>> {
+    fn encode(&self, loader: &Loader, texts: &[layerwise::Text]) -> Result<Vec<Embeddings>> {
         let mut outputs = vec![Vec::new(); texts.len()];
         let adapters = Adapters::default();
         for config in &self.clips {
@@ -107,7 +108,7 @@ impl Layerwise for Encoders {
                 let tape = Tape::off();
                 let step = Step::plain(&tape, &adapters);
                 let reading = clip::Reading { chunks: 1, skipped_layers: 1 };
-                let encoded = clip.encode(&step, &[config.tokenizer.words(text)?], reading);
+                let encoded = clip.encode(&step, &[config.tokenizer.words(text.words)?], reading);
                 outputs.push(Tokens::download(&clip.pool(&step, &encoded).value)?);
             }
         }
@@ -117,6 +118,6 @@ impl Layerwise for Encoders {
     }
 
     fn truncates(&self, text: &str) -> bool {
-        self.llama.truncates(text) || self.t5.tokenizer.words(text).is_ok_and(|words| words.len() >= self.t5.length)
+        self.llama.truncates(text) || self.t5.truncates(text)
     }
 }

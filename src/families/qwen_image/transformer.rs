@@ -4,7 +4,7 @@ use crate::error::Result;
 use crate::networks::dit::*;
 use crate::networks::embedding::Perceptron;
 use crate::nn::{Builder, Linear, RmsNorm, RotaryAxes, Step};
-use crate::ops::{Activation, Var, activate, stack_rows};
+use crate::ops::{Activation, Var, activate, split_rows, stack_rows};
 
 pub struct Transformer {
     embedders: Embedders,
@@ -13,10 +13,18 @@ pub struct Transformer {
     text_in: Linear,
     blocks: Vec<DoubleBlock>,
     final_layer: FinalLayer,
+    has_clean_references: bool,
 }
 
 impl Transformer {
-    pub fn new(builder: &Builder, channels: usize, text_width: usize, axes: &RotaryAxes) -> Result<Self> {
+    /// If it `has_clean_references`, their tokens are modulated as at sigma 0.
+    pub fn new(
+        builder: &Builder,
+        channels: usize,
+        text_width: usize,
+        axes: &RotaryAxes,
+        has_clean_references: bool,
+    ) -> Result<Self> {
         let embedders = Embedders::new(&builder.at("img_in"), channels, Order::ByChannel, axes)?;
         let outer = builder.delicate();
         let width = embedders.width();
@@ -37,34 +45,56 @@ impl Transformer {
             blocks: builder.list("transformer_blocks").iter().map(block).collect::<Result<_>>()?,
             final_layer: FinalLayer::usual(builder, &embedders)?,
             embedders,
+            has_clean_references,
         })
     }
 }
 
-impl Stages for Transformer {
-    type Extra = ();
+/// The tokens of the references, where they have a timestep of their own.
+pub struct Clean {
+    tokens: usize,
+    temb: Var,
+}
 
-    fn embed(&self, step: &Step, input: &Input) -> (Var, (Sample, ())) {
-        let time = self.time.forward(step, &self.embedders.timestep(input.sigma), None);
+impl Stages for Transformer {
+    type Extra = Option<Clean>;
+
+    fn embed(&self, step: &Step, input: &Input) -> (Var, (Sample, Option<Clean>)) {
+        let temb_at = |sigma| {
+            activate(step.tape, &self.time.forward(step, &self.embedders.timestep(sigma), None), Activation::Silu)
+        };
         let text = self.text_in.forward(step, &self.text_norm.forward(step, &input.text[0]));
-        let grid = input.noisy.size.shrunk(patches::SIDE);
         let text_tokens = text.value.rows();
-        let [up, left] = [grid.height, grid.width].map(|side| side.div_ceil(2).cast_signed());
-        let places = patches::places(input.noisy.size).map(|[row, column]| [0, row - up, column - left]);
-        // The text runs along the diagonal, from just beyond the image.
-        let words = ((grid.height.max(grid.width) / 2).cast_signed()..).take(text_tokens).map(|word| [word; 3]);
-        let positions = Vec::from_iter(words.chain(places));
-        let tokens = stack_rows(step.tape, vec![text, self.embedders.tokens(step, &[input.noisy])]);
-        let temb = activate(step.tape, &time, Activation::Silu);
-        (tokens, (self.embedders.sample(step, text_tokens, temb, &positions), ()))
+        let images = input.images();
+        let grids = Vec::from_iter(images.iter().map(|image| image.size.shrunk(patches::SIDE)));
+        let places = (0..)
+            .zip(&grids)
+            .flat_map(|(number, &grid)| patches::from_middle(grid).map(move |[row, column]| [number, row, column]));
+        // The text runs along the diagonal, from just beyond the images.
+        let beyond = grids.iter().map(|grid| grid.height.max(grid.width) / 2).max().unwrap_or(0);
+        let words = (beyond.cast_signed()..).take(text_tokens).map(|word| [word; 3]);
+        let sample =
+            self.embedders.sample(step, text_tokens, temb_at(input.sigma), &Vec::from_iter(words.chain(places)));
+
+        let tokens = grids[1..].iter().map(|grid| grid.area()).sum();
+        let clean =
+            (self.has_clean_references && tokens > 0).then(|| Clean { tokens, temb: step.tape.share(temb_at(0.0)) });
+        (stack_rows(step.tape, vec![text, self.embedders.tokens(step, &images)]), (sample, clean))
     }
 
     fn blocks(&self) -> usize {
         self.blocks.len()
     }
 
-    fn block(&self, index: usize, step: &Step, x: &Var, (sample, ()): &(Sample, ())) -> Var {
-        self.blocks[index].forward(step, x, sample)
+    fn block(&self, index: usize, step: &Step, x: &Var, (sample, clean): &(Sample, Option<Clean>)) -> Var {
+        let block = &self.blocks[index];
+        let Some(clean) = clean else { return block.forward(step, x, sample) };
+        let parts = [(0, &sample.temb), (1, &sample.temb), (1, &clean.temb)];
+        let modulations =
+            parts.map(|(stream, temb)| StreamModulation::new(chunks(step, &block.modulations[stream], temb)));
+        let noisy_tokens = x.value.rows() - sample.text_tokens - clean.tokens;
+        let x = split_rows(step.tape, x, &[sample.text_tokens, noisy_tokens, clean.tokens]);
+        joint(step, &parts.map(|(stream, _)| &block.streams[stream]), &x, &modulations, sample)
     }
 
     fn final_layer(&self) -> &FinalLayer {

@@ -31,20 +31,26 @@ impl Default for Config {
 
 pub fn open(found: &Found) -> Result<Autoencoder> {
     let Config { latents_mean, latents_std } = found.config()?;
-    let config = VaeConfig { groups: 0, has_quant_convs: true, ..VaeConfig::unscaled(latents_mean.len()) };
-    let vae = Autoencoder::new(found.placed(for_images(from_wans_names(found.weights.clone()))), config)?;
-    vae.with_statistics(Statistics::of_channels(&latents_mean, &latents_std))
+    let video = from_wans_names(found.weights.clone());
+    with_statistics(found.placed(for_images(level_names(&video), video)), &latents_mean, &latents_std)
 }
 
-/// A single file has them.
-fn from_wans_names(file: Weights) -> Weights {
-    const RESNET: [(&str, &str); 5] = [
-        ("norm1", "residual.0"),
-        ("conv1", "residual.2"),
-        ("norm2", "residual.3"),
-        ("conv2", "residual.6"),
-        ("conv_shortcut", "shortcut"),
-    ];
+pub fn with_statistics(weights: Weights, means: &[f32], deviations: &[f32]) -> Result<Autoencoder> {
+    let config = VaeConfig { groups: 0, has_quant_convs: true, ..VaeConfig::unscaled(means.len()) };
+    Autoencoder::new(weights, config)?.with_statistics(Statistics::of_channels(means, deviations))
+}
+
+/// diffusers' names, and Wan's.
+pub const RESNET: [(&str, &str); 5] = [
+    ("norm1", "residual.0"),
+    ("conv1", "residual.2"),
+    ("norm2", "residual.3"),
+    ("conv2", "residual.6"),
+    ("conv_shortcut", "shortcut"),
+];
+
+/// The same for the layers outside the levels.
+pub fn wans_ends() -> KeyMap {
     let mut map = KeyMap::default();
     map.add("quant_conv", "conv1");
     map.add("post_quant_conv", "conv2");
@@ -64,6 +70,12 @@ fn from_wans_names(file: Weights) -> Weights {
             );
         }
     }
+    map
+}
+
+/// A single file has them.
+fn from_wans_names(file: Weights) -> Weights {
+    let mut map = wans_ends();
     for index in 0..file.count("encoder.downsamples") {
         map.add_block(&format!("encoder.down_blocks.{index}"), &format!("encoder.downsamples.{index}"), &RESNET);
     }
@@ -90,8 +102,13 @@ fn levels(file: &Weights, list: &str) -> Vec<(String, usize, Option<usize>)> {
     (0..file.count(list)).map(place).collect()
 }
 
-fn for_images(video: Weights) -> Weights {
-    let names = names(&video);
+/// `names` gives those of `Autoencoder` for its levels.
+pub fn for_images(mut names: KeyMap, video: Weights) -> Weights {
+    for half in ["encoder", "decoder"] {
+        names.add(format!("{half}.conv_norm_out"), format!("{half}.norm_out"));
+        let attention = format!("{half}.mid_block.attentions.0");
+        names.add_block(&attention, &attention, &[("group_norm", "norm"), ("to_out.0", "proj")]);
+    }
     let tensors = video.tensors.iter().filter(|(name, _)| !name.contains(".time_conv.")).flat_map(|(name, stored)| {
         let stored = first_frame(name, stored);
         let name = names.ours(name).unwrap_or_else(|| name.clone());
@@ -114,13 +131,8 @@ fn first_frame(name: &str, stored: &Stored) -> Stored {
     }
 }
 
-fn names(video: &Weights) -> KeyMap {
+fn level_names(video: &Weights) -> KeyMap {
     let mut map = KeyMap::default();
-    for half in ["encoder", "decoder"] {
-        map.add(format!("{half}.conv_norm_out"), format!("{half}.norm_out"));
-        let attention = format!("{half}.mid_block.attentions.0");
-        map.add_block(&attention, &attention, &[("group_norm", "norm"), ("to_out.0", "proj")]);
-    }
     for level in 0..video.count("decoder.up_blocks") {
         let resampler = format!("decoder.up_blocks.{level}.upsamplers.0");
         map.add(format!("{resampler}.conv"), format!("{resampler}.resample.1"));

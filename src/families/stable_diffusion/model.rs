@@ -87,7 +87,7 @@ impl Model for Denoiser {
         }
         let (captions, sizes): (Vec<_>, Vec<_>) =
             batch.iter().map(|example| (example.caption.as_str(), sizes(example.framing))).unzip();
-        let controls = Image::controls(batch.iter().flat_map(|example| &example.control), &self.device, self.dtype);
+        let controls = Image::controls(batch.iter().flat_map(|example| &example.controls), &self.device, self.dtype);
         let step = &Step { controls: controls.as_ref(), ..*step };
         let prediction = self.predict(step, &inputs, &timesteps, &self.encode_text(step, &captions)?, &sizes).pixels;
         let targets = Image::upload(&targets, &self.device, DType::F32).pixels.value;
@@ -102,10 +102,10 @@ impl Model for Denoiser {
     }
 
     fn predictor<'m>(&'m self, adapters: &'m Adapters, conditions: Conditions) -> Result<Predictor<'m>> {
-        let Conditions { prompt, size, control, .. } = conditions;
+        let Conditions { prompt, size, controls, .. } = conditions;
         let text = self.encode_prompt(adapters, prompt)?;
-        let controls = Image::controls(control.into_iter(), &self.device, self.dtype);
-        Ok(Box::new(move |latents, at| {
+        let controls = Image::controls(controls.iter().map(|control| &**control), &self.device, self.dtype);
+        Ok(Box::new(move |latents, at, _| {
             let tape = Tape::off();
             let of_clean = at.sigma.hypot(1.0).recip();
             let noisy = [latents.scaled(of_clean)];

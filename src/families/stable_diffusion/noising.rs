@@ -186,7 +186,8 @@ mod tests {
             let key = Key::new(0, sample, 0);
             let framing = Framing::whole(size);
             let example = Example {
-                control: None,
+                controls: Vec::new(),
+                references: Vec::new(),
                 distribution: distribution.clone(),
                 caption: String::new(),
                 framing,

@@ -29,7 +29,6 @@ impl Block {
     }
 
     pub fn forward(&self, step: &Step, x: &Var, time: &Var, rotary: &Rotary) -> Var {
-        let Attention { qkv, norms, out } = &self.attention;
         let scales_and_gates = self.modulation.as_ref().map(|modulation| chunks::<4>(step, modulation, time));
         let branch = |index: usize, x: &Var, layers: &dyn Fn(&Var) -> Var| {
             let [before, after] = &self.norms[index];
@@ -40,8 +39,7 @@ impl Block {
                 None => add(step.tape, x, &added, 1.0),
             }
         };
-        let attend = |x: &Var| out.forward(step, &rotary.attend(step, vec![(qkv.forward(step, x), norms)]).remove(0));
-        let x = branch(0, x, &attend);
+        let x = branch(0, x, &|x| self.attention.alone(step, x, rotary));
         branch(1, &x, &|x| self.feed.forward(step, x))
     }
 }

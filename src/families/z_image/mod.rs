@@ -7,7 +7,7 @@ mod transformer;
 use serde::Deserialize;
 
 use super::flow::{self, FlowConventions, FlowSchedule, Pipeline, single_file};
-use super::{FamilySpec, Guidance, PublishedSize, Registration, TextSource, flux};
+use super::{FamilySpec, Guidance, PublishedSize, Registration, TextSource, flux, qwen_image};
 use crate::components::{Component, Components, LlmKind, SCHEDULER, UsualFile};
 use crate::config::{Block, Need};
 use crate::error::Result;
@@ -75,8 +75,7 @@ pub(super) fn open(components: &Components) -> Result<Pipeline> {
     let is_distilled = is_turbo(components, own.get("x_pad_token")?.count())?;
     let llm = components.get(LLM);
     let usual = llm.llm(LlmKind::Qwen3, components.plan.text_length.unwrap_or(512))?;
-    let chat = |text: &str| format!("<|im_start|>user\n{text}<|im_end|>\n<|im_start|>assistant\n");
-    let reading = Reading { chat: Some(chat), depths: vec![usual.llm.layers() - 1], ..usual };
+    let reading = Reading { chat: Some(qwen_image::user_turn), depths: vec![usual.llm.layers() - 1], ..usual };
     let text_width = reading.check()?;
     let vae = components.get(Component::VAE).vae(flux::USUAL_VAE)?;
     let usual = FamilySpec::usual(FAMILY.name, "z-image", "https://github.com/Tongyi-MAI/Z-Image", &vae);

@@ -1,6 +1,6 @@
 //! The transformer's names in a single file.
 
-use crate::families::flow::single_file::split_qkv;
+use crate::families::flow::single_file::split;
 use crate::networks::dit::IMAGE;
 use crate::weights::{KeyMap, Weights};
 
@@ -28,5 +28,5 @@ pub fn ours(file: Weights) -> Weights {
     for (_, token) in own.tensors.iter_mut().filter(|(name, _)| name.ends_with("_pad_token")) {
         token.shape = vec![1, token.count()];
     }
-    split_qkv(own, IMAGE.joined, IMAGE.qkv)
+    split(own, IMAGE.joined, IMAGE.qkv)
 }

@@ -2,6 +2,8 @@
 //!
 //! Their activations can overflow fp16, so all are wide. Products and attention scale what they read.
 
+use std::borrow::Borrow;
+
 use super::feed::{Feed, Hidden};
 use crate::device::DType;
 use crate::error::Result;
@@ -15,7 +17,7 @@ pub const EPSILON: f32 = 1e-6;
 /// What blocks need to know of one sample.
 pub struct Sample {
     pub text_tokens: usize,
-    /// One wide row, from the timestep and whatever else conditions the model, after its activation.
+    /// One wide row, from the timestep and whatever else conditions the model, after any activation.
     pub temb: Var,
     pub rotary: Rotary,
 }
@@ -39,20 +41,41 @@ pub fn chunks<const N: usize>(step: &Step, layer: &Linear, temb: &Var) -> [Var; 
 }
 
 /// Of one branch of a block.
+#[derive(Clone)]
 pub struct Modulation {
-    shift: Var,
+    shift: Option<Var>,
     scale: Var,
     gate: Var,
 }
 
 impl Modulation {
     pub fn new([shift, scale, gate]: [Var; 3]) -> Self {
-        Self { shift, scale, gate }
+        Self { shift: Some(shift), scale, gate }
+    }
+
+    pub fn unshifted(scale: Var, gate: Var) -> Self {
+        Self { shift: None, scale, gate }
     }
 
     fn before(&self, step: &Step, x: &Var) -> Var {
-        modulated(step, x, Some(&self.shift), &self.scale)
+        modulated(step, x, self.shift.as_ref(), &self.scale)
     }
+
+    /// `x`, plus the gated result of `layers` on its modulated norm.
+    pub fn around(&self, step: &Step, x: &Var, layers: impl FnOnce(&Var) -> Var) -> Var {
+        add_gated(step.tape, x, &layers(&self.before(step, x)), &self.gate)
+    }
+}
+
+/// As `Modulation::around`, where runs of so many tokens each have their own, and share the `layers`.
+pub fn around_runs(step: &Step, x: &Var, runs: &[(usize, Modulation)], layers: impl FnOnce(&Var) -> Var) -> Var {
+    let lengths = Vec::from_iter(runs.iter().map(|&(length, _)| length));
+    let parts = split_rows(step.tape, x, &lengths);
+    let each = || runs.iter().map(|(_, modulation)| modulation).zip(&parts);
+    let normal = stack_rows(step.tape, each().map(|(modulation, x)| modulation.before(step, x)).collect());
+    let results = split_rows(step.tape, &layers(&normal), &lengths);
+    let left = each().zip(&results).map(|((modulation, x), result)| add_gated(step.tape, x, result, &modulation.gate));
+    stack_rows(step.tape, left.collect())
 }
 
 pub struct StreamModulation {
@@ -62,7 +85,7 @@ pub struct StreamModulation {
 
 impl StreamModulation {
     pub fn new([shift, scale, gate, feed @ ..]: [Var; 6]) -> Self {
-        Self { attention: Modulation { shift, scale, gate }, feed: Modulation::new(feed) }
+        Self { attention: Modulation::new([shift, scale, gate]), feed: Modulation::new(feed) }
     }
 }
 
@@ -117,6 +140,38 @@ impl Attention {
         let out = Linear::new(&builder.at(names.out), widths.model, widths.model)?;
         Ok(Self { qkv, norms: widths.norms(builder, names)?, out })
     }
+
+    /// Where each token of `x` sees every other, and no others.
+    pub fn alone(&self, step: &Step, x: &Var, rotary: &Rotary) -> Var {
+        let attended = rotary.attend(step, vec![(self.qkv.forward(step, x), &self.norms)]).remove(0);
+        self.out.forward(step, &attended)
+    }
+}
+
+/// Attention from some tokens to others.
+pub struct CrossAttention {
+    queries: Linear,
+    keys_and_values: Linear,
+    norms: HeadNorms,
+    out: Linear,
+}
+
+impl CrossAttention {
+    pub fn new(builder: &Builder, names: &AttentionNames, widths: Widths, context_width: usize) -> Result<Self> {
+        let width = widths.model;
+        Ok(Self {
+            queries: Linear::new(&builder.at(names.qkv[0]), width, width)?,
+            keys_and_values: Linear::fused(builder, &names.qkv[1..], context_width, width)?,
+            norms: widths.norms(builder, names)?,
+            out: Linear::new(&builder.at(names.out), width, width)?,
+        })
+    }
+
+    /// Each with its positions.
+    pub fn forward(&self, step: &Step, (x, rotary): (&Var, &Rotary), context: (&Var, &Rotary)) -> Var {
+        let shared = (self.keys_and_values.forward(step, context.0), context.1);
+        self.out.forward(step, &rotary.attend_to(step, self.queries.forward(step, x), shared, &self.norms))
+    }
 }
 
 /// Attention, and then a feed-forward layer, for some of the tokens.
@@ -126,16 +181,21 @@ pub struct Stream {
 }
 
 /// Each stream has its own tokens, in `x`, and its own modulation. They meet in attention.
-pub fn joint(step: &Step, streams: &[Stream], x: &[Var], modulations: &[StreamModulation], sample: &Sample) -> Var {
-    let each = || streams.iter().zip(x).zip(modulations);
+pub fn joint(
+    step: &Step,
+    streams: &[impl Borrow<Stream>],
+    x: &[Var],
+    modulations: &[StreamModulation],
+    sample: &Sample,
+) -> Var {
+    let each = || streams.iter().map(Borrow::<Stream>::borrow).zip(x).zip(modulations);
     let entered = each().map(|((Stream { attention, .. }, x), modulation)| {
         (attention.qkv.forward(step, &modulation.attention.before(step, x)), &attention.norms)
     });
     let attended = sample.rotary.attend(step, entered.collect());
     let left = each().zip(attended).map(|(((stream, x), modulation), attended)| {
         let x = add_gated(step.tape, x, &stream.attention.out.forward(step, &attended), &modulation.attention.gate);
-        let fed = stream.feed.forward(step, &modulation.feed.before(step, &x));
-        add_gated(step.tape, &x, &fed, &modulation.feed.gate)
+        modulation.feed.around(step, &x, |x| stream.feed.forward(step, x))
     });
     stack_rows(step.tape, left.collect())
 }

@@ -7,7 +7,7 @@ use crate::error::Result;
 use crate::networks::embedding::{Perceptron, timestep_embedding};
 use crate::networks::{Image, Size};
 use crate::nn::{Builder, Linear, RotaryAxes, Step};
-use crate::ops::{Var, convert, pick_rows};
+use crate::ops::{Var, convert, pick_rows, split_columns};
 
 /// Of the sinusoidal embedding of a sigma or a guidance scale.
 pub const TIMESTEP_WIDTH: usize = 256;
@@ -16,6 +16,8 @@ pub const TIMESTEP_WIDTH: usize = 256;
 pub struct Embedders {
     image: Linear,
     order: Order,
+    /// The order and the channels of the prediction.
+    leaving: (Order, usize),
     axes: RotaryAxes,
     /// That of the norms of queries and keys.
     pub norm_width: usize,
@@ -26,9 +28,20 @@ pub struct Embedders {
 impl Embedders {
     /// `builder` is at the layer that reads patches of latents with this many `channels`.
     pub fn new(builder: &Builder, channels: usize, order: Order, axes: &RotaryAxes) -> Result<Self> {
-        let image = Linear::new(&builder.delicate(), channels * patches::AREA, None)?;
-        let device = builder.device().clone();
-        Ok(Self { image, order, axes: axes.clone(), norm_width: axes.head_width(), device, wide: builder.wide_dtype() })
+        Ok(Self {
+            image: Linear::new(&builder.delicate(), channels * order.side().pow(2), None)?,
+            order,
+            leaving: (order, channels),
+            axes: axes.clone(),
+            norm_width: axes.head_width(),
+            device: builder.device().clone(),
+            wide: builder.wide_dtype(),
+        })
+    }
+
+    /// For a model whose prediction has another order, or fewer channels.
+    pub fn leaving(self, order: Order, channels: usize) -> Self {
+        Self { leaving: (order, channels), ..self }
     }
 
     pub fn width(&self) -> usize {
@@ -37,8 +50,11 @@ impl Embedders {
 
     /// For a sigma or a guidance scale.
     pub fn timestep(&self, number: f32) -> Var {
-        let values = Vec::from_iter(timestep_embedding(number * 1000.0, TIMESTEP_WIDTH));
-        self.device.upload(&values, TIMESTEP_WIDTH, self.wide).into()
+        self.row(timestep_embedding(number * 1000.0, TIMESTEP_WIDTH).collect())
+    }
+
+    pub fn row(&self, values: Vec<f32>) -> Var {
+        self.device.upload(&values, values.len(), self.wide).into()
     }
 
     pub fn tokens(&self, step: &Step, images: &[&Image]) -> Var {
@@ -79,10 +95,12 @@ pub enum Makes {
     Scale,
 }
 
+/// Normalises and modulates tokens, given `Sample::temb`.
+type LastNorm = Box<dyn Fn(&Step, &Var, &Var) -> Var>;
+
 /// Turns the noisy image's tokens into its prediction.
 pub struct FinalLayer {
-    modulation: Linear,
-    makes: Makes,
+    norm: LastNorm,
     out: Linear,
     order: Order,
     sign: f32,
@@ -93,8 +111,36 @@ impl FinalLayer {
     pub fn new(builder: &Builder, names: [&str; 2], makes: Makes, inputs: usize, first: &Embedders) -> Result<Self> {
         let count = if makes == Makes::Scale { 1 } else { 2 };
         let modulation = Linear::new(&builder.delicate().at(names[0]), inputs, count * first.width())?;
-        let out = Linear::new(&builder.delicate().at(names[1]), first.width(), first.image.inputs())?;
-        Ok(Self { modulation, makes, out, order: first.order, sign: 1.0 })
+        let norm = move |step: &Step, x: &Var, temb: &Var| {
+            if makes == Makes::Scale {
+                let [scale] = chunks(step, &modulation, temb);
+                return modulated(step, x, None, &scale);
+            }
+            let [first, second] = chunks(step, &modulation, temb);
+            let [scale, shift] = if makes == Makes::ScaleAndShift { [first, second] } else { [second, first] };
+            modulated(step, x, Some(&shift), &scale)
+        };
+        Self::after(norm, &builder.at(names[1]), first)
+    }
+
+    /// With a `norm` of the family's own. `builder` is at the last layer.
+    pub fn after(
+        norm: impl Fn(&Step, &Var, &Var) -> Var + 'static,
+        builder: &Builder,
+        first: &Embedders,
+    ) -> Result<Self> {
+        let (order, channels) = first.leaving;
+        let out = Linear::new(&builder.delicate(), first.width(), channels * order.side().pow(2))?;
+        Ok(Self { norm: Box::new(norm), out, order, sign: 1.0 })
+    }
+
+    /// For a family whose `Sample::temb` is the last shift and scale themselves, in fp32.
+    pub fn told_shift_and_scale(builder: &Builder, first: &Embedders) -> Result<Self> {
+        let norm = |step: &Step, x: &Var, both: &Var| {
+            let [shift, scale] = split_columns(step.tape, both, [x.value.columns(); 2]);
+            modulated(step, x, Some(&shift), &scale)
+        };
+        Self::after(norm, builder, first)
     }
 
     /// diffusers' `AdaLayerNormContinuous`, and the layer after it.
@@ -108,15 +154,8 @@ impl FinalLayer {
     }
 
     pub(super) fn forward(&self, step: &Step, x: &Var, sample: &Sample, size: Size) -> Var {
-        let (scale, shift) = if self.makes == Makes::Scale {
-            let [scale] = chunks(step, &self.modulation, &sample.temb);
-            (scale, None)
-        } else {
-            let [first, second] = chunks(step, &self.modulation, &sample.temb);
-            if self.makes == Makes::ScaleAndShift { (first, Some(second)) } else { (second, Some(first)) }
-        };
-        let noisy = sample.text_tokens..sample.text_tokens + size.shrunk(patches::SIDE).area();
-        let normal = modulated(step, &pick_rows(step.tape, x, vec![noisy]), shift.as_ref(), &scale);
+        let noisy = sample.text_tokens..sample.text_tokens + size.shrunk(self.order.side()).area();
+        let normal = (self.norm)(step, &pick_rows(step.tape, x, vec![noisy]), &sample.temb);
         let tokens = convert(step.tape, &self.out.forward(step, &normal), DType::F32);
         patches::unpack(step.tape, &tokens, self.order, size, self.sign)
     }

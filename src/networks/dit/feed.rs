@@ -10,24 +10,30 @@ pub trait Feed {
 
 #[derive(Clone, Copy)]
 pub enum Hidden {
+    /// With a hyperbolic tangent.
     Gelu,
+    ExactGelu,
     /// SwiGLU: the SiLU of the first half, times the second.
     Gated,
+    /// The same with the exact GELU.
+    GatedByGelu,
 }
 
 impl Hidden {
     /// What is left of `width` values.
     pub fn width(self, width: usize) -> usize {
         match self {
-            Self::Gelu => width,
-            Self::Gated => width / 2,
+            Self::Gelu | Self::ExactGelu => width,
+            Self::Gated | Self::GatedByGelu => width / 2,
         }
     }
 
     pub fn activate(self, step: &Step, x: &Var) -> Var {
         match self {
             Self::Gelu => activate(step.tape, x, Activation::TanhGelu),
+            Self::ExactGelu => activate(step.tape, x, Activation::Gelu),
             Self::Gated => activate_half(step.tape, x, Activation::Silu, Gate::First),
+            Self::GatedByGelu => activate_half(step.tape, x, Activation::Gelu, Gate::First),
         }
     }
 }

@@ -9,14 +9,16 @@ use super::blocks::Sample;
 use super::ends::FinalLayer;
 use crate::networks::Image;
 use crate::nn::Step;
-use crate::ops::{Var, split_rows, stack_rows};
+use crate::ops::{Var, join_columns, split_rows, stack_rows};
 
 /// One image to denoise.
 pub struct Input<'a> {
     pub noisy: &'a Image,
-    /// The latents of the image that is edited.
-    pub reference: Option<&'a Image>,
+    /// The latents of the images that are edited, each at its own size.
+    pub references: &'a [Image],
     pub sigma: f32,
+    /// Where the sampler's step ends. In training it is `sigma`.
+    pub next_sigma: f32,
     pub guidance: f32,
     /// As the family's text encoders give it.
     pub text: &'a [Var],
@@ -25,7 +27,12 @@ pub struct Input<'a> {
 impl Input<'_> {
     /// In the order of their tokens.
     pub fn images(&self) -> Vec<&Image> {
-        [self.noisy].into_iter().chain(self.reference).collect()
+        [self.noisy].into_iter().chain(self.references).collect()
+    }
+
+    /// The outputs of the text encoder, side by side.
+    pub fn joined_text(&self, step: &Step) -> Var {
+        self.text[1..].iter().fold(self.text[0].clone(), |text, next| join_columns(step.tape, &text, next))
     }
 }
 
@@ -39,7 +46,7 @@ pub trait Stages {
     /// What its blocks need to know of a sample, beside what all need.
     type Extra;
 
-    fn embed(&self, step: &Step, input: &Input) -> (Var, (Sample, Self::Extra));
+    fn embed<'m>(&'m self, step: &Step<'_, 'm>, input: &Input) -> (Var, (Sample, Self::Extra));
     fn blocks(&self) -> usize;
     /// It leaves as many tokens as it is given.
     fn block(&self, index: usize, step: &Step, x: &Var, sample: &(Sample, Self::Extra)) -> Var;

@@ -13,9 +13,8 @@ use crate::nn::RotaryAxes;
 const LONGEST_TEXT: usize = 2048;
 
 pub struct Config {
+    /// Some pairs may follow the row or the column of an image's token.
     pub axes: RotaryAxes,
-    /// The same, where some pairs follow the row or the column of an image's token.
-    pub spatial_axes: RotaryAxes,
     pub epsilon: f32,
     /// Of the whole model. Its file may hold fewer.
     pub layers: Option<usize>,
@@ -51,6 +50,11 @@ struct Rope {
     /// The pairs that follow time, rows and columns.
     mrope_section: Option<[usize; 3]>,
     mrope_interleaved: bool,
+    /// YaRN's. Where its two scales agree, it leaves the scores' scale alone.
+    beta_fast: Option<f64>,
+    beta_slow: Option<f64>,
+    mscale: Option<f64>,
+    mscale_all_dim: Option<f64>,
 }
 
 impl Rope {
@@ -70,6 +74,17 @@ impl Rope {
         let kept =
             ((rotations - self.low_freq_factor) / (self.high_freq_factor - self.low_freq_factor)).clamp(0.0, 1.0);
         speed * (kept + (1.0 - kept) / self.factor)
+    }
+
+    /// YaRN (Peng et al., arXiv 2309.00071) does the same, but blends by each pair's number.
+    fn slowed_by_number(&self, pair: usize, speed: f64, base: f64, head_width: f64) -> f64 {
+        let pair_with = |rotations: f64| {
+            head_width * (self.original_max_position_embeddings / (rotations * TAU)).ln() / (2.0 * base.ln())
+        };
+        let first = pair_with(self.beta_fast.unwrap_or(32.0)).floor().max(0.0);
+        let last = pair_with(self.beta_slow.unwrap_or(1.0)).ceil().min(head_width - 1.0);
+        let slowed = ((pair as f64 - first) / (last - first).max(1e-3)).clamp(0.0, 1.0);
+        speed * (1.0 - slowed + slowed / self.factor)
     }
 }
 
@@ -92,14 +107,18 @@ impl Config {
             return Err(unsupported(format!("{} and heads of {head_width}", file.hidden_act)));
         }
         let rope = file.rope_parameters.or(file.rope_scaling).unwrap_or_default();
-        let axes = RotaryAxes::new(&[head_width.into()], rope.rope_theta.or(file.rope_theta).unwrap_or(10_000.0));
+        let base = rope.rope_theta.or(file.rope_theta).unwrap_or(10_000.0);
+        let axes = RotaryAxes::new(&[head_width.into()], base);
         let axes = match rope.rope_type.as_deref().or(rope.old_type.as_deref()) {
             // In a text without images, the three axes of `mrope` have one position.
             None | Some("default" | "mrope") => axes,
-            Some("llama3") => axes.with_speeds(|speed| rope.slowed(speed)),
+            Some("llama3") => axes.with_speeds(|_, speed| rope.slowed(speed)),
+            Some("yarn") if rope.mscale.is_some() && rope.mscale == rope.mscale_all_dim => {
+                axes.with_speeds(|pair, speed| rope.slowed_by_number(pair, speed, base, head_width.into()))
+            }
             Some(other) => return Err(unsupported(format!("rotary positions of the kind {other}"))),
         };
-        let spatial_axes = axes.clone().with_axes(|pair| rope.axis_of(pair));
-        Ok(Self { axes, spatial_axes, epsilon: file.rms_norm_eps, layers: file.num_hidden_layers })
+        let axes = axes.with_axes(|pair| rope.axis_of(pair));
+        Ok(Self { axes, epsilon: file.rms_norm_eps, layers: file.num_hidden_layers })
     }
 }

@@ -52,7 +52,7 @@ impl Generator {
             layers: layers.collect::<Result<_>>()?,
             norm: RmsNorm::with_epsilon(&builder.at("norm"), width, config.epsilon)?,
             head: Linear::new(&builder.at(HEAD).delicate(), width, None)?,
-            axes: config.spatial_axes.clone(),
+            axes: config.axes.clone(),
             device: builder.device().clone(),
             dtype: builder.wide_dtype(),
         })

@@ -7,6 +7,7 @@ mod generator;
 mod layer;
 mod names;
 mod reading;
+mod seeing;
 #[cfg(test)]
 mod tests;
 mod tokenizer;
@@ -15,6 +16,7 @@ mod vocabulary;
 pub use generator::{Generator, ImageTokens, Part, Sequence};
 pub use names::ours;
 pub use reading::{Padding, Reading};
+pub use seeing::{Seeing, Tower};
 pub use tokenizer::Tokenizer;
 
 use super::layerwise::{Tokens, pass};
@@ -27,14 +29,27 @@ use layer::Layer;
 use names::{EMBEDDING, HEAD};
 
 /// A text's ids. Those outside `words` are padding, which no token sees.
+#[derive(Default)]
 pub struct Framed {
     pub ids: Vec<u32>,
     pub words: std::ops::Range<usize>,
+    /// Of each token: in time, and as a row and a column. A word has the same for all three.
+    positions: Vec<[isize; 3]>,
+    images: Vec<Seen>,
+}
+
+/// The tokens of an image, which take the place of those from `first` on.
+struct Seen {
+    first: usize,
+    embeddings: Tokens,
+    /// Each is added after one of the first layers.
+    additions: Vec<Tokens>,
 }
 
 pub struct Llm {
     weights: Weights,
     config: Config,
+    has_last_norm: bool,
 }
 
 impl Llm {
@@ -49,7 +64,12 @@ impl Llm {
                 *stored = paired(stored, config.axes.head_width());
             }
         }
-        Ok(Self { weights, config })
+        Ok(Self { weights, config, has_last_norm: true })
+    }
+
+    /// For a family that reads the last layer as it is.
+    pub fn without_last_norm(self) -> Self {
+        Self { has_last_norm: false, ..self }
     }
 
     /// The language model in `file`, with its head. One that has none uses its embeddings.
@@ -88,15 +108,24 @@ impl Llm {
         let wide = builder.wide_dtype();
         let embedding = self.weights.get(EMBEDDING)?;
         let mut hidden = Vec::from_iter(texts.iter().map(|text| Tokens::embed(embedding, &text.ids, device)));
-        let longest = texts.iter().map(|text| text.ids.len()).max().unwrap_or(0);
-        let positions = Vec::from_iter((0..longest).map(|place| [place.cast_signed()]));
+        for (tokens, text) in hidden.iter_mut().zip(texts) {
+            for Seen { first, embeddings, .. } in &text.images {
+                tokens.values_from(*first).zip(&embeddings.values).for_each(|(value, seen)| *value = *seen);
+            }
+        }
         let axes = &self.config.axes;
-        let rotary = axes.at(device, &positions, axes.head_width());
+        let rotaries = Vec::from_iter(texts.iter().map(|text| axes.at(device, &text.positions, axes.head_width())));
         let mut outputs = vec![Vec::new(); texts.len()];
         for depth in 1..=depths.last().copied().unwrap_or(0) {
             let layer = Layer::new(&builder.at("layers").at(depth - 1), width, &self.config)?;
-            pass(&mut hidden, device, wide, |step, x, index| layer.forward(step, x, &rotary, &texts[index].words))?;
-            if depth == self.config.layers.unwrap_or(self.layers()) {
+            pass(&mut hidden, device, wide, |step, x, at| layer.forward(step, x, &rotaries[at], &texts[at].words))?;
+            for (tokens, text) in hidden.iter_mut().zip(texts) {
+                for Seen { first, additions, .. } in &text.images {
+                    let added = additions.get(depth - 1).into_iter().flat_map(|addition| &addition.values);
+                    tokens.values_from(*first).zip(added).for_each(|(value, added)| *value += added);
+                }
+            }
+            if self.has_last_norm && depth == self.config.layers.unwrap_or(self.layers()) {
                 let norm = RmsNorm::with_epsilon(&builder.at("norm"), width, self.config.epsilon)?;
                 pass(&mut hidden, device, wide, |step, x, _| norm.forward(step, x))?;
             }

@@ -2,7 +2,7 @@
 
 use super::{Framed, Llm, Tokenizer};
 use crate::error::{Error, Result};
-use crate::networks::layerwise::{Embeddings, Layerwise, Tokens};
+use crate::networks::layerwise::{Embeddings, Layerwise, Text, Tokens};
 use crate::nn::Loader;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -11,6 +11,8 @@ pub enum Padding {
     None,
     WithItsToken,
     WithEndMarks,
+    /// With its token, after the words, up to a multiple of this. The padding all has position 1.
+    ToMultipleOf(usize),
 }
 
 pub struct Reading {
@@ -21,6 +23,8 @@ pub struct Reading {
     /// The first tokens, which the transformer is not given, and the most after them.
     pub dropped: usize,
     pub length: usize,
+    /// The last tokens, which a text that is cut keeps.
+    pub closing: usize,
     pub padding: Padding,
     /// As `Llm::encode` takes them.
     pub depths: Vec<usize>,
@@ -37,7 +41,9 @@ impl Reading {
         let what = match self.depths.last() {
             _ if known < tokens => format!("{model} knows {known} tokens, and {words} has {tokens}"),
             _ if self.pad().is_none() => format!("{words} names no token to pad with"),
-            _ if self.ids("")?.len() <= self.dropped => format!("{words} cuts the chat into too few tokens"),
+            _ if self.dropped > 0 && self.ids("")?.len() <= self.dropped => {
+                format!("{words} cuts the chat into too few tokens")
+            }
             Some(depth) if (1..=layers).contains(depth) => return Ok(width),
             _ => format!("{model} has only {layers} layers"),
         };
@@ -47,7 +53,7 @@ impl Reading {
     fn pad(&self) -> Option<u32> {
         match self.padding {
             Padding::None => Some(0),
-            Padding::WithItsToken => self.tokenizer.padding,
+            Padding::WithItsToken | Padding::ToMultipleOf(_) => self.tokenizer.padding,
             Padding::WithEndMarks => self.tokenizer.end,
         }
     }
@@ -62,18 +68,30 @@ impl Reading {
     pub(super) fn frame(&self, text: &str, as_longest: bool) -> Result<Framed> {
         let mut ids = self.ids(text)?;
         let most = self.dropped + self.length;
-        ids.resize(if as_longest { most } else { ids.len().min(most) }, 0);
-        let padding = vec![self.pad().unwrap_or(0); if self.padding == Padding::None { 0 } else { most - ids.len() }];
-        let first = if self.tokenizer.pads_left { padding.len() } else { 0 };
-        Ok(Framed { words: first..first + ids.len(), ids: [&padding[..first], &ids, &padding[first..]].concat() })
+        let closing = self.closing.min(self.length);
+        if ids.len() > most {
+            ids.drain(most - closing..ids.len() - closing);
+        }
+        ids.resize(if as_longest { most } else { ids.len().max(1) }, 0);
+        let (length, pads_left) = match self.padding {
+            Padding::None => (ids.len(), false),
+            Padding::ToMultipleOf(grain) => (ids.len().next_multiple_of(grain).min(most), false),
+            _ => (most, self.tokenizer.pads_left),
+        };
+        let padding = vec![self.pad().unwrap_or(0); length - ids.len()];
+        let first = if pads_left { padding.len() } else { 0 };
+        let words = first..first + ids.len();
+        let is_at_one = |place| matches!(self.padding, Padding::ToMultipleOf(_)) && !words.contains(&place);
+        let positions = (0..length).map(|place| [if is_at_one(place) { 1 } else { place.cast_signed() }; 3]).collect();
+        Ok(Framed { ids: [&padding[..first], &ids, &padding[first..]].concat(), words, positions, images: Vec::new() })
     }
 }
 
 impl Layerwise for Reading {
-    fn encode(&self, loader: &Loader, texts: &[&str]) -> Result<Vec<Embeddings>> {
-        let framed = texts.iter().map(|text| self.frame(text, loader.device.is_meta()));
+    fn encode(&self, loader: &Loader, texts: &[Text]) -> Result<Vec<Embeddings>> {
+        let framed = texts.iter().map(|text| self.frame(text.words, loader.device.is_meta()));
         let outputs = self.llm.encode(loader, &framed.collect::<Result<Vec<_>>>()?, &self.depths)?;
-        let kept = |layers: Vec<Tokens>| layers.into_iter().map(|tokens| tokens.without_first(self.dropped)).collect();
+        let kept = |layers: Vec<Tokens>| layers.iter().map(|tokens| tokens.rows(self.dropped..tokens.rows)).collect();
         Ok(outputs.into_iter().map(kept).collect())
     }
 

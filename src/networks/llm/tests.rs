@@ -24,6 +24,7 @@ fn the_real_smollm2_matches() {
             format!("<|im_start|>system\nDraw.<|im_end|>\n<|im_start|>user\n{text}<|im_end|>\n<|im_start|>assistant\n")
         }),
         dropped: 0,
+        closing: 0,
         length: 64,
         padding: Padding::WithItsToken,
         depths: vec![1, 15, 30],
@@ -34,7 +35,12 @@ fn the_real_smollm2_matches() {
         let framed = reading.frame(&text, false).unwrap();
         assert_eq!(framed.ids[framed.words], ids, "{text:?}");
     }
-    let layers = reading.encode(&Loader::new(&Device::cpu(), Policy::FULL), &[&file.metadata["prompt"]]).unwrap();
+    let layers = reading
+        .encode(
+            &Loader::new(&Device::cpu(), Policy::FULL),
+            &[crate::networks::layerwise::Text::plain(&file.metadata["prompt"])],
+        )
+        .unwrap();
     for (depth, tokens) in reading.depths.iter().map(usize::to_string).zip(&layers[0]) {
         let every_seventh = Vec::from_iter(tokens.values.iter().copied().step_by(7));
         assert_close(&depth, &every_seventh, &file.get(&depth).unwrap().to_vec(), 1e-4);

@@ -2,7 +2,7 @@
 
 use super::{Block, T5, Tokenizer, frame};
 use crate::error::Result;
-use crate::networks::layerwise::{Tokens, pass};
+use crate::networks::layerwise::{Text, Tokens, pass};
 use crate::nn::{Loader, RmsNorm};
 use crate::precision::Role;
 use crate::weights::Weights;
@@ -16,7 +16,7 @@ pub struct LayerwiseT5 {
 }
 
 impl LayerwiseT5 {
-    pub fn encode(&self, loader: &Loader, texts: &[&str]) -> Result<Vec<Tokens>> {
+    pub fn encode(&self, loader: &Loader, texts: &[Text]) -> Result<Vec<Tokens>> {
         // The whole is only run on the meta device, which checks its tensors. Each block is loaded in its turn.
         let meta = Loader::new(&loader.device.meta(), loader.policy);
         let mut t5 = T5::new(&meta.builder(&self.weights, self.path, Role::Ordinary), self.tokenizer.size())?;
@@ -25,7 +25,7 @@ impl LayerwiseT5 {
         t5.final_norm = RmsNorm::new(&encoder.at("final_layer_norm"), t5.width())?;
         let device = &t5.embeddings.device;
         let dtype = t5.embeddings.dtype;
-        let words = texts.iter().map(|text| self.tokenizer.words(text)).collect::<Result<Vec<_>>>()?;
+        let words = texts.iter().map(|text| self.tokenizer.words(text.words)).collect::<Result<Vec<_>>>()?;
         let embed = |words: &Vec<u32>| Tokens::embed(&t5.embeddings.tokens, &frame(words, self.length, true), device);
         let mut hidden = Vec::from_iter(words.iter().map(embed));
         let biases = t5.biases(self.length);
@@ -35,5 +35,9 @@ impl LayerwiseT5 {
             pass(&mut hidden, device, dtype, |step, x, text| block.forward(step, x, &biases, seen(text)))?;
         }
         pass(&mut hidden, device, dtype, |step, x, _| t5.final_norm.forward(step, x)).map(|()| hidden)
+    }
+
+    pub fn truncates(&self, text: &str) -> bool {
+        self.tokenizer.words(text).is_ok_and(|words| words.len() >= self.length)
     }
 }

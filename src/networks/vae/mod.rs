@@ -1,6 +1,7 @@
 //! The autoencoder of every family (Rombach et al., arXiv 2112.10752), as diffusers' `AutoencoderKL`. It never trains.
 
 pub mod names;
+mod shortcut;
 mod stack;
 
 use super::Image;
@@ -87,6 +88,12 @@ impl Autoencoder {
         Ok(Self { statistics, ..self })
     }
 
+    /// With opacity, it is given opaque images, and those that it makes are laid on white.
+    fn channels(&self) -> usize {
+        let first = self.weights.tensors.get("vae.encoder.conv_in.weight");
+        COLOURS + usize::from(first.is_some_and(|first| first.shape.get(1) == Some(&(COLOURS + 1))))
+    }
+
     /// All that decides what it computes.
     pub fn cache_key(&self, cache: &Cache) -> String {
         format!("{} {:?} {:?}", cache.hash(&self.weights), self.config, self.statistics)
@@ -96,7 +103,7 @@ impl Autoencoder {
         let builder = loader.builder(&self.weights, "vae", Role::Wide);
         let half = builder.at("encoder");
         let moments = 2 * self.config.latent_channels;
-        let mut stack = Stack::new(&builder, self.config.groups, COLOURS);
+        let mut stack = Stack::new(&builder, self.config.groups, self.channels());
         stack.conv(&half.at("conv_in"), None, 3, Resize::Keep)?;
         stack.levels(&half.list("down_blocks"), "downsamplers.0.conv", Resize::Halve { pad: 0 })?;
         stack.middle(&half.at("mid_block"))?;
@@ -104,7 +111,12 @@ impl Autoencoder {
         if self.config.has_quant_convs {
             stack.conv(&builder.at("quant_conv"), Some(moments), 1, Resize::Keep)?;
         }
-        Ok(Encoder { stack, config: self.config, statistics: self.statistics.clone() })
+        Ok(Encoder {
+            stack,
+            config: self.config,
+            statistics: self.statistics.clone(),
+            has_opacity: self.channels() > COLOURS,
+        })
     }
 
     pub fn decoder(&self, loader: &Loader) -> Result<Decoder> {
@@ -117,8 +129,13 @@ impl Autoencoder {
         stack.conv(&half.at("conv_in"), None, 3, Resize::Keep)?;
         stack.middle(&half.at("mid_block"))?;
         stack.levels(&half.list("up_blocks"), "upsamplers.0.conv", Resize::Double { exactly: None })?;
-        stack.end(&half, COLOURS)?;
-        Ok(Decoder { stack, config: self.config, statistics: self.statistics.clone() })
+        stack.end(&half, self.channels())?;
+        Ok(Decoder {
+            stack,
+            config: self.config,
+            statistics: self.statistics.clone(),
+            has_opacity: self.channels() > COLOURS,
+        })
     }
 }
 
@@ -126,13 +143,18 @@ pub struct Encoder {
     stack: Stack,
     config: VaeConfig,
     statistics: Statistics,
+    has_opacity: bool,
 }
 
 impl Encoder {
     /// For each latent, its channels' means and then their deviations, in the model's scale.
     pub fn encode(&self, image: &Image) -> Result<Image> {
         let VaeConfig { latent_channels, latent_scale, latent_shift, .. } = self.config;
-        Ok(self.statistics.change(self.stack.forward(image.clone())?, |value, channel, [mean, deviation]| {
+        let mut image = image.clone();
+        if self.has_opacity {
+            image.values.chunks_mut(image.channels).for_each(|pixel| pixel[COLOURS] = 1.0);
+        }
+        Ok(self.statistics.change(self.stack.forward(image)?, |value, channel, [mean, deviation]| {
             if channel < latent_channels {
                 ((value - latent_shift) * latent_scale - mean) / deviation
             } else {
@@ -146,6 +168,7 @@ pub struct Decoder {
     stack: Stack,
     config: VaeConfig,
     statistics: Statistics,
+    has_opacity: bool,
 }
 
 impl Decoder {
@@ -154,6 +177,11 @@ impl Decoder {
         let unscale = |value: f32, _, [mean, deviation]: [f32; 2]| {
             (value * deviation + mean) * latent_scale.recip() + latent_shift
         };
-        self.stack.forward(self.statistics.change(latents.clone(), unscale))
+        let mut image = self.stack.forward(self.statistics.change(latents.clone(), unscale))?;
+        for pixel in image.values.chunks_mut(image.channels).filter(|_| self.has_opacity) {
+            let opacity = pixel[COLOURS].clamp(-1.0, 1.0).midpoint(1.0);
+            pixel[..COLOURS].iter_mut().for_each(|colour| *colour = 1.0 + opacity * (colour.clamp(-1.0, 1.0) - 1.0));
+        }
+        Ok(image)
     }
 }

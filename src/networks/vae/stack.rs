@@ -1,16 +1,29 @@
 //! The layers of either half of the autoencoder.
 
+use super::shortcut::Shortcut;
 use crate::device::{DType, Device};
 use crate::error::Result;
 use crate::networks::Image;
+use crate::networks::dit::patches::AREA;
 use crate::networks::resnet::{Resnet, ResnetStyle};
 use crate::nn::{Adapters, Builder, Conv, FeatureNorm, Linear, Resize, Step, Tiles};
 use crate::ops::{Activation, Heads, Tape, attention};
 
 enum Layer {
-    Conv { norm: Option<FeatureNorm>, conv: Conv, resize: Resize },
+    Conv {
+        norm: Option<FeatureNorm>,
+        conv: Conv,
+        resize: Resize,
+    },
     Resnet(Box<Resnet>),
-    Attention { norm: FeatureNorm, qkv: Box<Linear>, out: Linear },
+    Attention {
+        norm: FeatureNorm,
+        qkv: Box<Linear>,
+        out: Linear,
+    },
+    /// Keeps its input for the next `Merge`.
+    Fork,
+    Merge(Box<Shortcut>),
 }
 
 pub struct Stack {
@@ -48,10 +61,15 @@ impl Stack {
     /// Each level but the last ends in its `resampler`.
     pub fn levels(&mut self, levels: &[Builder], resampler: &str, resize: Resize) -> Result<()> {
         for (index, level) in levels.iter().enumerate() {
+            let resize = if index + 1 < levels.len() { resize } else { Resize::Keep };
+            let inputs = self.width * if matches!(resize, Resize::Halve { .. }) { AREA } else { 1 };
+            let mix = level.optional("shortcut").map(|at| Linear::new(&at, inputs, None)).transpose()?;
+            self.layers.extend(mix.is_some().then_some(Layer::Fork));
             level.list("resnets").iter().try_for_each(|resnet| self.resnet(resnet))?;
             if index + 1 < levels.len() {
                 self.conv(&level.at(resampler), None, 3, resize)?;
             }
+            self.layers.extend(mix.map(|mix| Layer::Merge(Box::new(Shortcut { mix, resize }))));
         }
         Ok(())
     }
@@ -84,7 +102,15 @@ impl Stack {
         let halvings =
             self.layers.iter().filter(|layer| matches!(layer, Layer::Conv { resize: Resize::Halve { .. }, .. }));
         let input = Tiles::split(&Image::upload(&[input], &self.device, self.dtype), self.tiles, 1 << halvings.count());
+        let mut forked = Vec::new();
         let output = self.layers.iter().try_fold(input, |x, layer| match layer {
+            Layer::Fork => {
+                forked.push(x.clone());
+                Ok(x)
+            }
+            Layer::Merge(shortcut) => {
+                Ok(forked.drain(..).fold(x, |x, kept| x.plus(step, kept, |tile| shortcut.forward(step, tile))))
+            }
             Layer::Conv { norm, conv, resize } => x.convolve(step, norm.as_ref(), conv, *resize, None),
             Layer::Resnet(resnet) => resnet.forward_in_tiles(step, x),
             Layer::Attention { norm, qkv, out } => {

@@ -7,11 +7,15 @@ mod inner_norm;
 mod names;
 mod norm;
 mod patches;
+mod projector;
+mod qwen;
 
 pub use classifier::Classifier;
 pub use names::{ours, with_paired_heads};
 pub use norm::Norm;
 pub use patches::{Normalisation, Patch, in_squares};
+pub use projector::Projector;
+pub use qwen::{QwenConfig, QwenTower};
 
 use image::RgbImage;
 
@@ -117,7 +121,7 @@ impl Vit {
     /// Half of a head is rotated by a patch's row, and half by its column, each times `scale`.
     pub fn rotary(&self, patches: &[Patch], scale: f64) -> Rotary {
         let head_width = self.width() / self.config.heads;
-        let axes = RotaryAxes::new(&[head_width / 2; 2], ROTARY_BASE).with_speeds(|speed| speed * scale);
+        let axes = RotaryAxes::new(&[head_width / 2; 2], ROTARY_BASE).with_speeds(|_, speed| speed * scale);
         let places = std::iter::repeat_n(&[0, 0], self.class_tokens()).chain(patches);
         axes.at(&self.device, &Vec::from_iter(places.map(|patch| patch.map(usize::cast_signed))), head_width)
     }

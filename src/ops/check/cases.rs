@@ -174,6 +174,7 @@ pub fn all() -> Vec<Case> {
         rms_norm(),
         placed_heads(Some(1e-6)),
         placed_heads(None),
+        heads_turned_by_halves(),
         biased_attention(),
         modulation(),
         layout(),
@@ -192,6 +193,7 @@ pub fn all() -> Vec<Case> {
     cases.extend([Code::Fp8, Code::Int8, Code::Nf4].map(quantised));
     cases.extend([Activation::Gelu, Activation::Identity].map(|kind| activation(kind, Gate::Second)));
     cases.extend([activation(Activation::Silu, Gate::First), activation(Activation::Tanh, Gate::None), gathered()]);
+    cases.push(activation(Activation::Sigmoid, Gate::Second));
     cases
 }
 
@@ -261,7 +263,7 @@ fn quantised(code: Code) -> Case {
             let device = x[0].var.value.device();
             let dtype = x[0].var.value.dtype();
             let both = coded(device, code, &weights, inputs, dtype);
-            ops::product(tape, &x[0].var, Layer::new(Weight::Frozen(both.part(1, 2)), None, None, dtype), None)
+            ops::product(tape, &x[0].var, Layer::new(Weight::Frozen(both.part(1..2, 2)), None, None, dtype), None)
         },
         move |x| x[0].clone().matmul(second.clone().autodiff().transpose()),
     )
@@ -492,6 +494,27 @@ fn placed_heads(epsilon: Option<f32>) -> Case {
     )
 }
 
+/// Queries alone, in three heads.
+fn heads_turned_by_halves() -> Case {
+    let rows = 7;
+    let head = 16;
+    case(
+        "heads turned by halves",
+        &[values(rows, 3 * head), input(Role::Fp32, 2, head), input(Role::Fp32, rows, 2 * head)],
+        move |tape, x| {
+            let stream = (x[0].var.clone(), weight(&x[1..2], DType::F32));
+            ops::place_heads(tape, &[stream], 3 * head, &x[2].var.value, Some(1e-6))
+        },
+        move |x| {
+            let normal = by_root_mean_square(x[0].clone().reshape([rows * 3, head])) * x[1].clone().narrow(0, 0, 1);
+            let swapped = Plain::cat(normal.clone().split(head / 2, 1).into_iter().rev().collect(), 1);
+            let rope = x[2].clone().reshape([rows, 1, 2 * head]).split(head, 2);
+            let term = |values: Plain, index: usize| values.reshape([rows, 3, head]) * rope[index].clone();
+            (term(normal, 0) + term(swapped, 1)).reshape([rows, 3 * head])
+        },
+    )
+}
+
 fn biased_attention() -> Case {
     let tokens = 70;
     let count = 2;
@@ -561,6 +584,7 @@ fn activate(x: Plain, kind: Activation) -> Plain {
         Activation::Identity => x,
         Activation::InverseRoot => x.sqrt().recip(),
         Activation::Tanh => tanh(x),
+        Activation::Sigmoid => sigmoid(x),
         Activation::Relu => relu(x),
         Activation::Silu => silu(x),
         Activation::Gelu => gelu(x),

@@ -61,6 +61,12 @@ pub fn with_activation(kind: Activation, x: &[f32], out: &mut [f32], each: impl 
                 *out = each(*out, x * gate, x.mul_add(gate * (1.0 - gate) * cubic.mul_add(3.0, linear), gate));
             }
         }
+        Activation::Sigmoid => {
+            for (out, &x) in pairs {
+                let value = 0.5 + 0.5 * (0.5 * x).tanh();
+                *out = each(*out, value, value * (1.0 - value));
+            }
+        }
         Activation::Tanh => {
             for (out, &x) in pairs {
                 let value = x.tanh();

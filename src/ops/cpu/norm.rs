@@ -101,6 +101,7 @@ impl CpuKernel for HeadNorm<'_> {
         let [x, gains, rope] = [self.x, self.gains, self.rope].map(Tensor::host);
         let gradient = self.gradient.map(Tensor::host);
         let count = gains.columns as f32;
+        let rotation = if self.is_by_halves() { rotation_of_halves } else { rotation };
         fill_spans(
             self.out,
             gains.columns,
@@ -132,6 +133,18 @@ impl CpuKernel for HeadNorm<'_> {
 fn rotation(values: &mut [f32], rope: &[f32], sign: f32) {
     for ([a, b], &[cosine, sine]) in values.as_chunks_mut().0.iter_mut().zip(rope.as_chunks().0) {
         (*a, *b) = (*a * cosine - *b * sine * sign, *b * cosine + *a * sine * sign);
+    }
+}
+
+/// The same, for pairs whose values lie half a group apart.
+fn rotation_of_halves(values: &mut [f32], rope: &[f32], sign: f32) {
+    let half = values.len() / 2;
+    let (own, other) = rope.split_at(values.len());
+    for (low, high) in (0..half).zip(half..) {
+        let [to_low, to_high] = if sign > 0.0 { [other[low], other[high]] } else { [other[high], other[low]] };
+        let [a, b] = [values[low], values[high]];
+        values[low] = a * own[low] + b * to_low;
+        values[high] = b * own[high] + a * to_high;
     }
 }
 

@@ -91,6 +91,7 @@ impl GpuKernel for HeadNorm<'_> {
                 epsilon.unwrap_or_default(),
                 epsilon.is_some(),
                 gradient.is_some(),
+                self.is_by_halves(),
                 x.dtype().element(),
             )
         };

@@ -115,10 +115,17 @@ pub struct HeadNorm<'a> {
     pub gains: &'a Tensor,
     /// Without one, nothing is divided.
     pub epsilon: Option<f32>,
-    /// For each row, the cosine and the sine of each pair in a group.
+    /// For each row, the cosine and the sine of each pair of neighbours in a group. If it is two groups wide, each value
+    /// is instead paired with the one half a group away: the first group weighs it, and the second that other value.
     pub rope: &'a Tensor,
     pub gradient: Option<&'a Tensor>,
     pub out: &'a Tensor,
+}
+
+impl HeadNorm<'_> {
+    pub fn is_by_halves(&self) -> bool {
+        self.rope.columns() > self.gains.columns()
+    }
 }
 
 /// `out = x * factors + addend`, where `factors` is one row of fp32.

@@ -1,5 +1,7 @@
 //! Changes of a dataset's captions. Each is an edit that `tags --undo` can take back too.
 
+use std::collections::HashSet;
+
 use axum::Json;
 use serde::Deserialize;
 use serde_json::json;
@@ -34,10 +36,7 @@ pub async fn write(app: Shared, Id(id): Id, Sent(new): Sent<NewCaption>) -> Repl
     let edit = Edit::begin(&gallery.folder, format!("the caption of {}", new.name)).map_err(Failure::conflict)?;
     let now = image.read_caption()?;
     if now != new.was && now != new.caption {
-        let why = format!(
-            "The caption of {} was changed elsewhere meanwhile. Copy your text, and load the page again.",
-            new.name
-        );
+        let why = format!("The caption of {} was changed elsewhere meanwhile.", new.name);
         return Err(Failure::conflict(Error::input(why)));
     }
     if now != new.caption {
@@ -71,10 +70,12 @@ pub async fn edit_tags(app: Shared, Id(id): Id, Sent(asked): Sent<TagEdit>) -> R
     };
     let _turn = app.caption_edits.lock().await;
     let gallery = datasets::gallery(&app, id)?;
-    let images = match &asked.names {
+    let mut images = match &asked.names {
         Some(names) => gallery.chosen(names)?,
         None => gallery.images.iter().collect(),
     };
+    let mut files = HashSet::new();
+    images.retain(|image| files.insert(&image.caption));
     let captions = images.iter().copied().map(FolderImage::read_caption).collect::<Result<Vec<_>>>()?;
     let changed = change.write(&gallery.folder, images.into_iter().zip(&captions)).map_err(Failure::conflict)?;
     Ok(Json(json!({"changed": changed})))
@@ -85,6 +86,9 @@ pub async fn undo(app: Shared, Id(id): Id) -> Reply {
     let gallery = datasets::gallery(&app, id)?;
     gallery.check_is_whole()?;
     let undone = caption::undo(&gallery.folder).map_err(Failure::conflict)?;
+    let nothing =
+        || Failure::conflict(Error::input("There is no change of captions to undo. Deleted images are in the bin."));
+    let undone = undone.ok_or_else(nothing)?;
     let changed_since = Vec::from_iter(undone.changed_since.iter().map(|file| gallery.name_of(file)));
     Ok(Json(json!({"restored": undone.restored, "changed_since": changed_since})))
 }

@@ -70,7 +70,7 @@ pub async fn draft(app: Shared, Sent(wishes): Sent<Wishes>) -> Reply {
     let mut arguments =
         vec!["init".into(), flag("model", &wishes.model), flag("purpose", &wishes.purpose), flag("out", &out)];
     arguments.extend(wishes.device.flags());
-    arguments.extend(gallery.flags(is_edit));
+    arguments.extend(gallery.flags(is_edit)?);
     arguments.extend(wishes.prompt.filter(|text| !text.trim().is_empty()).map(|text| flag("validation_prompt", text)));
     arguments.extend(wishes.trigger_word.filter(|word| !word.trim().is_empty()).map(|word| flag("trigger_word", word)));
     arguments.extend(wishes.distilled.map(|is_distilled| flag("distilled", is_distilled.to_string())));
@@ -84,7 +84,7 @@ pub async fn draft(app: Shared, Sent(wishes): Sent<Wishes>) -> Reply {
     arguments.push(gallery.folder.display().to_string());
     app.queue.ask(&arguments).map_err(|error| error.renaming(&out, ConfigText::ORIGIN))?;
 
-    let mut config = Queue::read_config(&out)?;
+    let (mut config, _) = Queue::read_config(&out)?;
     config.set("output_name", name_of(&gallery.folder));
     // The queue gives each run a folder, and the run plans for the memory that is free when it starts.
     config.remove("output_dir");
@@ -120,7 +120,8 @@ pub struct Config {
 
 pub async fn check(app: Shared, Sent(Config { config }): Sent<Config>) -> Reply {
     let _turn = app.checks.acquire().await;
-    Ok(Json(app.queue.check(app.queue.parse_config(&config)?)?.plan))
+    let (config, warnings) = app.queue.parse_config(&config)?;
+    Ok(Json(app.queue.check(config, &warnings)?.plan))
 }
 
 #[derive(Deserialize)]
@@ -140,7 +141,7 @@ pub async fn import(app: Shared, Asked(Named { name }): Asked<Named>, body: Body
     let imported = app.queue.ask(&arguments).map_err(|error| error.renaming(&file, &name))?;
 
     let renamed = |text: &str| text.replace(&*file.to_string_lossy(), &name);
-    let config = ConfigText::parse(&renamed(&Queue::read_config(&out)?.to_string()))?;
+    let config = ConfigText::parse(&renamed(&Queue::read_config(&out)?.0.to_string()))?;
     let remarks = |key: &str| {
         Vec::from_iter(imported[key].as_array().into_iter().flatten().filter_map(|text| text.as_str()).map(renamed))
     };

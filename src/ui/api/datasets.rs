@@ -137,11 +137,12 @@ pub async fn show(app: Shared, Id(id): Id) -> Reply {
     let describe_image = |(image, caption): (&FolderImage, &Result<String, Error>)| {
         let mut own = file(&gallery.folder, &image.path);
         own["caption"] = caption.as_deref().unwrap_or_default().into();
+        let controls = Vec::from_iter(image.controls.iter().map(|control| file(&gallery.folder, control)));
         let more = [
             ("problem", caption.as_ref().err().map(|error| error.to_string().into())),
             ("stand_in", image.stand_in.clone().map(Value::from)),
             ("mask", image.mask.as_ref().map(|mask| file(&gallery.folder, mask))),
-            ("control", image.control.as_ref().map(|control| file(&gallery.folder, control))),
+            ("controls", (!controls.is_empty()).then(|| controls.into())),
         ];
         more.into_iter().filter_map(|(key, value)| Some((key, value?))).for_each(|(key, value)| own[key] = value);
         own
@@ -172,7 +173,7 @@ pub struct UploadedFile {
 
 /// The body is the file.
 pub async fn receive_file(app: Shared, Id(id): Id, Asked(file): Asked<UploadedFile>, body: Body) -> Reply {
-    let name = below(&file.name)?;
+    let name = upload::path_of(&file.name)?;
     let Some(limit) = upload::limit_of(&name) else {
         return Ok(Json(json!({"left_out": upload::why_left_out(&name)})));
     };
@@ -251,7 +252,7 @@ pub async fn check(app: Shared, Id(id): Id, Sent(Check { resolution }): Sent<Che
         let _ = jobs::discard(&app, job);
     }
     let mut arguments = vec![flag("train_data_dir", &gallery.folder), flag("resolution", resolution.to_string())];
-    arguments.extend(gallery.flags(true));
+    arguments.extend(gallery.flags(true)?);
     let job = Job { subject: Some(id), arguments, ..Job::new(Kind::Dataset, name, app.queue.directory.clone()) };
     jobs::add(&app, job, None)
 }

@@ -78,6 +78,6 @@ pub async fn demo(app: Shared, Sent(OnDevice { device }): Sent<OnDevice>) -> Rep
     let devices = device.options()?.devices();
     config.set("backend", devices.backend.to_string());
     config.set("device", devices.first().index as i64);
-    let runs = app.queue.add_runs(vec![app.queue.check(config)?])?;
+    let runs = app.queue.add_runs(vec![app.queue.check(config, &[])?])?;
     created(json!({"id": runs.first().map(|run| run.id)}))
 }

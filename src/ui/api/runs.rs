@@ -32,8 +32,10 @@ pub struct NewRun {
 
 pub async fn add(app: Shared, Sent(NewRun { config, sweep }): Sent<NewRun>) -> Reply<Created> {
     let _turn = app.checks.acquire().await;
-    let configs = sweep.configs(app.queue.parse_config(&config)?)?;
-    let candidates = configs.into_iter().map(|config| app.queue.check(config)).collect::<Result<Vec<_>>>()?;
+    let (config, warnings) = app.queue.parse_config(&config)?;
+    let configs = sweep.configs(config)?;
+    let candidates =
+        configs.into_iter().map(|config| app.queue.check(config, &warnings)).collect::<Result<Vec<_>>>()?;
     let warnings = candidates.first().map(|first| first.plan["warnings"].clone());
     let ids = Vec::from_iter(app.queue.add_runs(candidates)?.into_iter().map(|run| run.id));
     created(json!({"id": ids.first(), "ids": ids, "warnings": warnings}))

@@ -32,8 +32,9 @@ pub struct Trial {
     height: Option<u16>,
     steps: Option<u16>,
     cfg: Option<f32>,
-    /// The name of an image that `receive_control` has stored.
-    control: Option<String>,
+    /// The names of images that `receive_control` has stored.
+    #[serde(default)]
+    controls: Vec<String>,
 }
 
 fn control_file(app: &App, run: &Job, name: &str) -> Reply<PathBuf> {
@@ -82,10 +83,11 @@ pub async fn add(app: Shared, Id(id): Id, Sent(trial): Sent<Trial>) -> Reply<Cre
             options.get(option).filter(|&own| usual.get(option) != Some(own)).map(|own| flag(option, text_of(own))),
         );
     }
-    let control = trial.control.map(|name| control_file(&app, &run, &name)).transpose()?;
-    let control = control.map(|file| file.display().to_string()).or(list("validation_image").into_iter().next());
+    for name in &trial.controls {
+        arguments.push(flag("control_image", control_file(&app, &run, name)?));
+    }
     let settings = [
-        ("control_image", control),
+        ("control_image", list("validation_image").into_iter().next().filter(|_| trial.controls.is_empty())),
         ("negative", trial.negative),
         ("seed", Some(trial.seed.to_string())),
         ("width", trial.width.map(|width| width.to_string())),

@@ -51,7 +51,7 @@
 
 /** @typedef {{name: string, version: string}} ImageFile */
 /**
- * @typedef {ImageFile & {caption: string, stand_in?: string, problem?: string, mask?: ImageFile, control?: ImageFile}}
+ * @typedef {ImageFile & {caption: string, stand_in?: string, problem?: string, mask?: ImageFile, controls?: ImageFile[]}}
  *   DatasetImage
  */
 /** @typedef {{id: number, name: string, path: string, is_in_workspace: boolean}} DatasetFolder */

@@ -43,3 +43,11 @@ export function date(seconds) {
 export function fileName(path) {
   return path.split(/[/\\]/).at(-1) ?? path;
 }
+
+/**
+ * The values in a field that takes several. A comma with no space after it may be a decimal one, and parts nothing.
+ * @param {string} text
+ */
+export function valuesIn(text) {
+  return text.split(/,?(?:\s+|$)/).filter(Boolean);
+}

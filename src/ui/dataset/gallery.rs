@@ -1,11 +1,11 @@
 //! The images of a dataset's folder, but for what links lead to outside the allowed folders.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
 use walkdir::WalkDir;
 
-use crate::data::{CaptionFiles, FolderImage, is_part_of_layout};
+use crate::data::{CaptionFiles, FolderImage, is_conditioning_folder, is_part_of_layout};
 use crate::error::{Error, Problems, Result};
 use crate::paths::name_of;
 use crate::queue::flag;
@@ -31,7 +31,7 @@ impl Gallery {
         images.retain(|image| is_inside(&image.path) && is_inside(&image.caption));
         for image in &mut images {
             image.mask = image.mask.take().filter(is_inside);
-            image.control = image.control.take().filter(is_inside);
+            image.controls.retain(is_inside);
         }
         let mut gallery = Self {
             folder: folder.to_owned(),
@@ -40,7 +40,17 @@ impl Gallery {
             link_out: links.into_iter().min(),
         };
         gallery.warnings.extend(gallery.check_is_whole().err().map(|error| error.to_string()));
+        gallery.warnings.extend(gallery.shared_captions());
         Ok(gallery)
+    }
+
+    fn shared_captions(&self) -> Vec<String> {
+        let mut owners = HashMap::new();
+        let warning = |(path, caption): (&Path, _)| {
+            let other = self.name_of(&owners.insert(caption, path.to_owned())?);
+            Some(format!("{other} and {} share one caption, and both train.", self.name_of(path)))
+        };
+        self.images.iter().map(|image| (image.path.as_path(), &image.caption)).filter_map(warning).collect()
     }
 
     /// For a command that reads the folder itself, and would follow any link.
@@ -69,37 +79,49 @@ impl Gallery {
     }
 
     pub fn has_pairs(&self) -> bool {
-        self.images.iter().any(|image| image.control.is_some())
+        self.images.iter().any(|image| !image.controls.is_empty())
     }
 
     /// The flags under which all that the gallery shows trains: with its masks, and if `with_pairs` its controls.
-    pub fn flags(&self, with_pairs: bool) -> Vec<String> {
+    pub fn flags(&self, with_pairs: bool) -> Result<Vec<String>> {
         let is_nested = |image: &FolderImage| {
             let inner = image.path.parent().filter(|inner| *inner != self.folder);
             inner.is_some_and(|inner| !is_part_of_layout(inner) || inner.parent() != Some(&self.folder))
         };
         let mut flags = Vec::from_iter(self.images.iter().any(is_nested).then(|| flag("include_subfolders", "true")));
-        // A file that lies beside its image gives no folder.
-        let folder_of = |file: fn(&FolderImage) -> Option<&PathBuf>| {
-            let in_folder = |image: &FolderImage| {
-                Some(file(image)?.parent().filter(|&own| Some(own) != image.path.parent()).map(Path::to_owned))
-            };
-            self.images.iter().find_map(in_folder)
-        };
-        let controls = folder_of(|image| image.control.as_ref()).filter(|_| with_pairs);
+        let controls = if with_pairs { self.place_of("controls", |image| image.controls.first())? } else { None };
         match &controls {
             Some(Some(folder)) => flags.push(flag("conditioning_data_dir", folder)),
             Some(None) => flags.push(flag("controls_beside_images", "true")),
             None => {}
         }
-        match folder_of(|image| image.mask.as_ref()) {
+        match self.place_of("masks", |image| image.mask.as_ref())? {
             // One option names the folder of either.
             Some(Some(_)) if controls.is_some() => {}
             Some(Some(folder)) => flags.extend([flag("conditioning_data_dir", folder), flag("masked_loss", "true")]),
             Some(None) => flags.push(flag("masks_beside_images", "true")),
             None => {}
         }
-        flags
+        Ok(flags)
+    }
+
+    /// The one place of all those files, if there are any: their folder, or `None` beside their images.
+    fn place_of(&self, what: &str, file: fn(&FolderImage) -> Option<&PathBuf>) -> Result<Option<Option<&Path>>> {
+        let place = |image| {
+            let mut above = file(image)?.ancestors().take_while(|&folder| folder != self.folder);
+            Some(above.find(|folder| is_conditioning_folder(folder)))
+        };
+        let mut places = BTreeSet::from_iter(self.images.iter().filter_map(place));
+        if places.len() > 1 {
+            let name = |place: &Option<&Path>| {
+                place.map_or("beside their images".into(), |folder| format!("in {}", self.name_of(folder)))
+            };
+            return Err(Error::input(format!(
+                "Some {what} lie {}, and a run reads them from one place. Move them into one folder {what} at the top of the dataset, with a subfolder for each folder of images.",
+                Vec::from_iter(places.iter().take(2).map(name)).join(" and others ")
+            )));
+        }
+        Ok(places.pop_first())
     }
 }
 

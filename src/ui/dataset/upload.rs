@@ -51,6 +51,12 @@ fn is_litter(file: &Path) -> bool {
     file.iter().any(|part| is_litter(&part.to_string_lossy()))
 }
 
+/// Where the file that an upload or a zip calls `name` goes.
+pub fn path_of(name: &str) -> Reply<PathBuf> {
+    // macOS keeps a folder's icon under this name, which is no plain one. With a dot, it is litter like the rest.
+    below(&name.replace("Icon\r", ".Icon"))
+}
+
 /// The most bytes that `file` may have. `None` if it is of no use to a dataset.
 pub fn limit_of(file: &Path) -> Option<u64> {
     match file {
@@ -94,22 +100,29 @@ pub fn finish(dataset: &Path, upload: &Path, roots: &Roots) -> Reply<Added> {
 fn add_all(dataset: &Path, upload: &Path, roots: &Roots) -> Reply<Added> {
     let mut added = Added::default();
     let (zips, loose) = files_under(upload).into_iter().partition::<Vec<_>, _>(|file| is_zip(file));
-    let mut lots = vec![(upload.to_owned(), loose)];
+    let mut groups = Vec::new();
     for (number, zip) in zips.iter().enumerate() {
         let unpacked = upload.join(format!(".zip-{number}"));
         unzip(zip, &unpacked, &mut added)?;
-        lots.push((unpacked.clone(), files_under(&unpacked)));
+        groups.extend(by_stem(&unpacked, files_under(&unpacked)));
     }
-    for (folder, files) in lots {
-        add(dataset, &top_folder(folder, &files), &files, roots, &mut added)?;
+    for (stem, files) in by_stem(upload, loose) {
+        // A caption that was dropped beside a zip is for the image in there.
+        let has_image = files.iter().any(|file| is_main_image(&file.inside));
+        match groups.iter_mut().find(|(own, _)| !has_image && *own == stem) {
+            Some((_, group)) => group.extend(files),
+            None => groups.push((stem, files)),
+        }
     }
-    Ok(added)
+    add(dataset, &groups, roots, &mut added).map(|()| added)
 }
 
 fn unzip(zip: &Path, into: &Path, added: &mut Added) -> Reply<()> {
     let name = name_of(zip);
     let damaged = |cause: &dyn std::fmt::Display| {
-        Failure::input(format!("{name} cannot be unpacked: {cause}. Unpack it yourself, and drop its folder."))
+        Failure::input(format!(
+            "{name} cannot be unpacked: {cause}. Nothing was added. Unpack it yourself, and drop its folder."
+        ))
     };
     let file = File::open(zip).map_err(|cause| damaged(&cause))?;
     let packed_bytes = file.metadata().map_err(|cause| damaged(&cause))?.len();
@@ -126,7 +139,7 @@ fn unzip(zip: &Path, into: &Path, added: &mut Added) -> Reply<()> {
         if entry.is_dir() {
             continue;
         }
-        let path = below(&written).map_err(|_| damaged(&format!("its entry {written:?} leads outside it")))?;
+        let path = path_of(&written).map_err(|_| damaged(&format!("its entry {written:?} leads outside it")))?;
         let Some(limit) = limit_of(&path).filter(|_| !is_zip(&path) && !entry.is_symlink()) else {
             added.left_out.extend(why_left_out(&path));
             continue;
@@ -160,55 +173,74 @@ fn top_folder(mut top: PathBuf, files: &[PathBuf]) -> PathBuf {
     top
 }
 
-/// The folder and the stem, in lower case, of the image that the file at `inside` belongs to.
-fn owner_of(inside: &Path) -> (PathBuf, String) {
-    let folder = inside.parent().unwrap_or(inside);
-    let folder = folder.parent().filter(|_| is_conditioning_folder(folder)).unwrap_or(folder);
-    (folder.to_owned(), owners_stem(&name_of(inside)).0.to_lowercase())
+/// A file that waits, and its path inside the dataset.
+struct Waiting {
+    path: PathBuf,
+    inside: PathBuf,
+}
+
+/// Those that must keep one stem, with that stem in lower case: images, their captions, masks and controls.
+type Group = (String, Vec<Waiting>);
+
+fn by_stem(folder: &Path, files: Vec<PathBuf>) -> Vec<Group> {
+    let top = top_folder(folder.to_owned(), &files);
+    let mut groups = BTreeMap::<_, Vec<_>>::new();
+    for path in files {
+        let inside = path.strip_prefix(&top).unwrap_or(&path).to_owned();
+        groups.entry(stem_of(&path)).or_default().push(Waiting { path, inside });
+    }
+    groups.into_iter().collect()
+}
+
+fn stem_of(file: &Path) -> String {
+    owners_stem(&name_of(file)).0.to_lowercase()
 }
 
 /// Whether the file at `inside` trains, and is no caption, mask or control.
 fn is_main_image(inside: &Path) -> bool {
     let name = name_of(inside);
-    is_image(inside)
-        && owners_stem(&name).1.rfind('.') == Some(0)
-        && !inside.parent().is_some_and(is_conditioning_folder)
+    is_image(inside) && owners_stem(&name).1.rfind('.') == Some(0) && !inside.ancestors().any(is_conditioning_folder)
 }
 
-fn add(dataset: &Path, top: &Path, files: &[PathBuf], roots: &Roots, added: &mut Added) -> Reply<()> {
+/// `inside` with that `number` after its stem, unless that is 1.
+fn numbered(inside: &Path, number: usize) -> PathBuf {
+    let name = name_of(inside);
+    let (stem, rest) = owners_stem(&name);
+    if number == 1 { inside.to_owned() } else { inside.with_file_name(format!("{stem}-{number}{rest}")) }
+}
+
+fn add(dataset: &Path, groups: &[Group], roots: &Roots, added: &mut Added) -> Reply<()> {
+    // Images that share these would share a caption.
+    let folder_and_stem = |inside: &Path| inside.with_file_name(stem_of(inside));
     let there = files_under(dataset);
     let there = there.iter().filter_map(|file| file.strip_prefix(dataset).ok());
-    let mut taken = HashSet::<_>::from_iter(there.filter(|inside| is_main_image(inside)).map(owner_of));
-    let mut groups = BTreeMap::<_, Vec<_>>::new();
-    for inside in files.iter().filter_map(|file| file.strip_prefix(top).ok()) {
-        groups.entry(owner_of(inside)).or_default().push(inside);
-    }
-    let owners = HashSet::<_>::from_iter(groups.keys().cloned());
+    let mut taken = HashSet::<_>::from_iter(there.filter(|inside| is_main_image(inside)).map(folder_and_stem));
+    let coming = HashSet::<_>::from_iter(groups.iter().map(|(stem, _)| stem.as_str()));
 
-    for ((folder, stem), group) in groups {
-        let suffix = |number: usize| if number == 1 { String::new() } else { format!("-{number}") };
-        let place = |inside: &Path, number: usize| {
-            let name = name_of(inside);
-            let (own_stem, rest) = owners_stem(&name);
-            dataset.join(inside).with_file_name(format!("{own_stem}{}{rest}", suffix(number)))
-        };
-        let owner = |number: usize| (folder.clone(), format!("{stem}{}", suffix(number)));
-        let images = Vec::from_iter(group.iter().filter(|inside| is_main_image(inside)));
-        let suits = |&number: &usize| match taken.contains(&owner(number)) {
-            true => images.iter().all(|inside| is_copy(&top.join(inside), &place(inside, number))),
-            false => number == 1 || !owners.contains(&owner(number)),
+    for (stem, files) in groups {
+        let images = Vec::from_iter(files.iter().filter(|file| is_main_image(&file.inside)));
+        let suits = |&number: &usize| {
+            let place = |file: &Waiting| dataset.join(numbered(&file.inside, number));
+            let is_there = |file: &Waiting| is_copy(&file.path, &place(file));
+            let is_free = |file: &Waiting| {
+                !place(file).exists() && !taken.contains(&folder_and_stem(&numbered(&file.inside, number)))
+            };
+            let is_anothers = number > 1 && coming.contains(format!("{stem}-{number}").as_str());
+            images.iter().all(|image| is_there(image))
+                || !is_anothers
+                    && images.iter().all(|image| is_free(image) || is_there(image))
+                    && files.iter().all(|file| !place(file).exists() || is_there(file))
         };
         let number = (1..).find(suits).unwrap_or(1);
-        taken.extend((!images.is_empty()).then(|| owner(number)));
+        taken.extend(images.iter().map(|image| folder_and_stem(&numbered(&image.inside, number))));
 
-        for inside in &group {
-            let file = top.join(inside);
-            let place = roots.admit(place(inside, number))?;
+        for Waiting { path, inside } in files {
+            let place = roots.admit(dataset.join(numbered(inside, number)))?;
             if !place.exists() {
-                move_file(&file, &place)?;
+                move_file(path, &place)?;
                 added.images += usize::from(is_main_image(inside));
                 added.renamed += usize::from(is_main_image(inside) && number > 1);
-            } else if is_copy(&file, &place) {
+            } else if is_copy(path, &place) {
                 added.repeated += 1;
             } else {
                 added.left_out.push(format!("The dataset has another {}, which stays.", name_below(dataset, &place)));

@@ -42,13 +42,29 @@ fn an_upload_replaces_nothing_and_keeps_each_caption_with_its_image() {
     assert_eq!(names(&shown), ["A-3.jpg", "a-2.png", "a.png"]);
     let [renamed, _, original] = [0, 1, 2].map(|index| &shown["images"][index]);
     assert_eq!([&renamed["caption"], &renamed["mask"]["name"]], ["third", "A-3-masklabel.png"]);
-    assert_eq!([&original["caption"], &original["control"]["name"]], ["first", "control/a.png"]);
+    assert_eq!([&original["caption"], &original["controls"][0]["name"]], ["first", "control/a.png"]);
 
     let added = server.upload(&dataset, &[("a.txt", b"other"), ("a-2.txt", b"late")]).json();
     assert!(added["left_out"][0].as_str().unwrap().contains("another a.txt"));
     assert_eq!(fs::read(studio.path("work/datasets/cats/a.txt")).unwrap(), b"first");
     assert_eq!(fs::read(studio.path("work/datasets/cats/a-2.txt")).unwrap(), b"late");
     assert_eq!(server.post("datasets", json!({"name": "cats"})).json()["name"], "cats-2");
+}
+
+#[test]
+fn images_that_share_a_caption_are_both_shown_and_it_stays_with_the_last() {
+    let studio = Studio::new();
+    let [first, second, ..] = images(&studio);
+    let server = Server::start(&studio);
+    let dataset = server.add_dataset(json!({"name": "cats"}));
+    server.upload(&dataset, &[("a.jpg", &first), ("a.png", &second), ("a.txt", b"a cat")]).json();
+    let shown = server.get(&dataset);
+    assert_eq!(names(&shown), ["a.jpg", "a.png"]);
+    assert!(shown["warnings"][0].as_str().unwrap().contains("both train"));
+    server.post(&format!("{dataset}/undo"), json!({})).refuses(409, &["no change of captions"]);
+    assert_eq!(server.post(&format!("{dataset}/tags"), json!({"add": "ohwx"})).json()["changed"], 1);
+    server.post(&format!("{dataset}/bin"), json!({"names": ["a.jpg"]})).json();
+    assert_eq!(server.get(&dataset)["images"][0]["caption"], "a cat, ohwx");
 }
 
 #[test]
@@ -138,4 +154,55 @@ fn any_format_is_shown_as_a_small_jpeg() {
     let answer = server.fetch(&format!("{}/image?name=a.tiff&side=100", server.add_dataset(json!({"path": "photos"}))));
     let shown = image::load_from_memory_with_format(&answer.bytes, image::ImageFormat::Jpeg).unwrap();
     assert_eq!((shown.width(), shown.height(), answer.header("content-type")), (100, 50, "image/jpeg"));
+}
+
+#[test]
+fn a_caption_or_a_mask_never_lands_on_another_image() {
+    let studio = Studio::new();
+    let [first, second, third, fourth] = images(&studio);
+    let server = Server::start(&studio);
+    let dataset = server.add_dataset(json!({"name": "cats"}));
+    server
+        .upload(&dataset, &[("1.png", &first), ("2.txt", b"stale"), ("inner/3.png", &first), ("masks/3.png", &first)])
+        .json();
+    let zip = zip_of(&[("cats/1.png", &second), ("cats/Icon\r", b"")]);
+    let more: [(&str, &[u8]); 6] = [
+        ("a.zip", &zip),
+        ("1.txt", b"second"),
+        ("2.png", &third),
+        ("2.txt", b"third"),
+        ("inner/3.png", &fourth),
+        ("masks/3.png", &third),
+    ];
+    assert_eq!(server.upload(&dataset, &more).json()["left_out"], json!([]));
+    let shown = server.get(&dataset);
+    let each =
+        shown["images"].as_array().unwrap().iter().map(|own| json!([own["name"], own["caption"], own["mask"]["name"]]));
+    let expected = json!([
+        ["1-2.png", "second", null],
+        ["1.png", "", null],
+        ["2-2.png", "third", null],
+        ["inner/3-2.png", "", "masks/3-2.png"],
+        ["inner/3.png", "", "masks/3.png"],
+    ]);
+    assert_eq!(Value::from_iter(each), expected);
+}
+
+#[test]
+fn the_masks_that_are_shown_are_those_that_would_train() {
+    let studio = Studio::new();
+    let server = Server::start(&studio);
+    ["a/1", "a/masks/1", "b/1", "b/masks/1"].iter().for_each(|name| studio.image(&format!("apart/{name}.png"), 32, 32));
+    let apart = server.add_dataset(json!({"path": "apart"}));
+    server
+        .post(&format!("{apart}/check"), json!({"resolution": 32}))
+        .refuses(422, &["a/masks", "b/masks", "one folder"]);
+
+    ["a/1", "masks/a/1", "b/1", "masks/b/1"]
+        .iter()
+        .for_each(|name| studio.image(&format!("together/{name}.png"), 32, 32));
+    let together = server.add_dataset(json!({"path": "together"}));
+    assert_eq!(server.get(&together)["images"][1]["mask"]["name"], "masks/b/1.png");
+    let job = server.post(&format!("{together}/check"), json!({"resolution": 32})).json();
+    server.ends(&format!("jobs/{}", job["id"]), "finished");
 }

@@ -78,6 +78,8 @@ fn the_demo_is_one_click_and_ends_with_its_best_checkpoint_in_comfyui() {
     wait_for_images(&browser, "#samples img", 20);
     assert_eq!(server.get("runs/1")["warnings"], json!([]));
 
+    // The driver scrolls a button only as far as under the top bar.
+    browser.value("scrollTo(0, 0)");
     browser.click_on(BUTTON, "Extend");
     browser.fill("dialog input", &format!("100000{ENTER}"));
     browser.wait_for(".figures", "Time left");
@@ -85,6 +87,7 @@ fn the_demo_is_one_click_and_ends_with_its_best_checkpoint_in_comfyui() {
     browser.click_on(BUTTON, "Save now");
     browser.wait("all('#checkpoints li').length == 3");
     wait_for_images(&browser, "#samples img", 24);
+    browser.value("scrollTo(0, 0)");
     browser.click_on(BUTTON, "Stop");
     browser.wait_for("#notices", "goes on after step");
     browser.click_on(BUTTON, "Resume");
@@ -144,6 +147,7 @@ fn a_dropped_folder_becomes_a_dataset_that_is_captioned_edited_and_weeded() {
 
     // One image has a control and the others have none.
     browser.wait_for("#check .bad", "control");
+    browser.wait_for("[data-name='smiley-2.png'] .flaws", "would stop a run");
     browser.click("[data-name='smiley-1.png'] input");
     browser.click_on(BUTTON, "Delete");
     browser.wait_for("#gallery .flaws", "over a third is cropped");
@@ -162,6 +166,12 @@ fn a_dropped_folder_becomes_a_dataset_that_is_captioned_edited_and_weeded() {
     assert!(!caption("smiley-4").contains("ohwx"));
     browser.click_on(BUTTON, "Undo");
     browser.wait("all('#gallery textarea')[0].value == 'a wink, yellow'");
+
+    studio.write("work/datasets/smileys/smiley-3.txt", "from elsewhere");
+    browser.fill("[data-name='smiley-3.png'] textarea", &format!("a wink{TAB}"));
+    browser.click_on(BUTTON, "Keep mine");
+    browser.wait_for("[data-name='smiley-3.png'] .status", "Saved");
+    assert_eq!(caption("smiley-3"), "a wink");
 
     browser.click_on(BUTTON, "Write captions");
     browser.fill("#captioner", "tagger");
@@ -199,12 +209,17 @@ fn a_new_run_is_drafted_checked_as_it_is_typed_swept_and_compared() {
     let browser = open(&server.address, &server, &dataset);
     browser.click_on(BUTTON, "Train on this");
     browser.wait_for("#plan", "600");
+    browser.fill("#options [type=search]", "trigger");
+    browser.fill("#option-trigger_word", "earlier");
+    browser.wait("all('#toml')[0].value.includes('earlier')");
+    browser.fill("#options [type=search]", "network");
     browser.fill("#wishes [name=trigger_word]", "ohwx");
     browser.wait("all('#toml')[0].value.includes('trigger_word = \"ohwx\"')");
 
     browser.fill("#option-network_dim", "many");
     browser.wait_for("#option-network_dim-messages", "must be a whole number");
     browser.fill("#option-network_dim", "4");
+    browser.fill("#options [type=search]", "max_train");
     browser.fill("#option-max_train_steps", "3");
     browser.fill("#options [type=search]", "warm");
     browser.wait_for(".option", "lr_warmup_steps");
@@ -224,6 +239,9 @@ fn a_new_run_is_drafted_checked_as_it_is_typed_swept_and_compared() {
     // It holds the device, so that the others wait.
     server.passes_step(&server.queue(&demo_config(&studio, "max_train_steps = 1000000")), 0);
     browser.click("#sweep summary");
+    browser.fill("#sweep-values-0", "0,001 0,002");
+    browser.click_on(BUTTON, "Queue 2 runs");
+    browser.wait_for("#refusals", "learning_rate");
     browser.fill("#sweep-values-0", "1e-3, 2e-3");
     browser.click_on(BUTTON, "Queue 2 runs");
     browser.wait("all('#queue .run').length == 3");

@@ -220,7 +220,7 @@ fn a_run_never_shows_or_resumes_the_files_of_a_later_one_with_its_name() {
     let studio = Studio::new();
     let server = Server::start(&studio);
     let [first, second] =
-        [1, 2].map(|seed| server.queue(&config(&studio, &format!("output_dir = 'out'\nseed = {seed}"))));
+        ["out", "img/../out"].map(|folder| server.queue(&config(&studio, &format!("output_dir = '{folder}'"))));
     server.ends(&second, "finished");
     assert_eq!(server.get(&first)["replaced_by"], 2);
     assert_eq!(server.get(&format!("{first}/files"))["checkpoints"], json!([]));
@@ -262,4 +262,46 @@ fn a_checkpoint_is_tried_as_sample_would_and_copied_without_replacing_anything()
     let expected =
         [("last-2.safetensors".into(), fs::read(adapter).unwrap()), ("last.safetensors".into(), b"another".to_vec())];
     assert!(studio.contents("ComfyUI/models/loras") == expected.into());
+}
+
+#[test]
+fn a_resumed_run_follows_its_config_and_takes_no_other_runs_state() {
+    let studio = Studio::new();
+    let server = Server::start(&studio);
+    let route = server
+        .queue(&config(&studio, "output_dir = 'out'\nmax_train_steps = 4\nsave_every_n_steps = 2\nsave_state = true"));
+    server.ends(&route, "finished");
+    let edit = |old: &str, new: &str| {
+        let config = fs::read_to_string(studio.path("work/runs/1-last/config.toml")).unwrap();
+        studio.write("work/runs/1-last/config.toml", config.replace(old, new));
+    };
+    let resumed_after = |steps: u64| {
+        server.post(&format!("{route}/extend"), json!({"steps": steps})).json();
+        server.ends(&route, "finished");
+        let log = server.get(&format!("{route}/log"))["text"].take();
+        log.as_str().unwrap().rsplit("resuming after step ").next().unwrap().lines().next().unwrap().to_owned()
+    };
+    fs::remove_dir_all(studio.path("out/last-state")).unwrap();
+    assert_eq!(resumed_after(5), "4");
+    edit("seed = 1", "seed = 1\nresume = 'out/last-step00000002-state'");
+    assert_eq!([resumed_after(3), resumed_after(4)], ["2", "3"]);
+    edit("output_dir", "output_dir = 'moved' # ");
+    assert_eq!(resumed_after(6), "4");
+    assert_eq!(server.get(&format!("{route}/files"))["checkpoints"][0]["step"], 6);
+
+    studio.run("train run.toml --output_dir moved --max_train_steps 7").ok();
+    server.post(&format!("{route}/extend"), json!({"steps": 9})).refuses(409, &["another run"]);
+}
+
+#[test]
+fn an_extended_controlnet_keeps_its_last_save() {
+    let studio = Studio::new();
+    let server = Server::start(&studio);
+    let controlnet =
+        "network_module = 'controlnet'\nconditioning_data_dir = 'img/2_cat'\noutput_name = 'cn'\noverwrite = true";
+    let route = server.queue(&config(&studio, controlnet));
+    server.ends(&route, "finished");
+    server.post(&format!("{route}/extend"), json!({"steps": 3})).json();
+    server.ends(&route, "finished");
+    assert_eq!(column(&server.get(&format!("{route}/files"))["checkpoints"], "name"), json!(["cn-step00000002", "cn"]));
 }

@@ -24,9 +24,13 @@ enum Family {
     ZImage,
     Qwen,
     HiDream,
+    Krea2,
+    Anima,
+    Chroma,
+    Ernie,
 }
 
-const FAMILIES: [(&str, Family); 7] = [
+const FAMILIES: [(&str, Family); 11] = [
     ("STABLE_DIFFUSION_15", Family::Sd15),
     ("STABLE_DIFFUSION_XL_10_BASE", Family::Sdxl),
     ("FLUX_DEV_1", Family::Flux),
@@ -34,6 +38,10 @@ const FAMILIES: [(&str, Family); 7] = [
     ("Z_IMAGE", Family::ZImage),
     ("QWEN", Family::Qwen),
     ("HI_DREAM_FULL", Family::HiDream),
+    ("KREA_2", Family::Krea2),
+    ("ANIMA", Family::Anima),
+    ("CHROMA_1", Family::Chroma),
+    ("ERNIE", Family::Ernie),
 ];
 const PRECISIONS: [(&str, &str); 3] = [("FLOAT_32|TFLOAT_32", "fp32"), ("FLOAT_16", "fp16"), ("BFLOAT_16", "bf16")];
 const IDLE: &str = "debug_* workspace_dir *cache* offline_mode tensorboard* samples_to_tensorboard prevent_overwrites \
@@ -137,13 +145,14 @@ fn read_model(config: &Section, denoiser: &Section, family: Family) {
             Family::Sd15 => "vae clip_l",
             Family::Sdxl => "vae clip_l clip_g",
             Family::Flux => "vae clip_l t5xxl",
+            Family::Chroma => "vae t5xxl",
             Family::HiDream => "vae clip_l clip_g t5xxl",
             _ => "vae text_encoder",
         };
         parts.split(' ').for_each(|part| out.set(part, base.as_str()));
     }
     let model = own.unwrap_or(base);
-    if matches!(family, Family::Flux2 | Family::ZImage | Family::HiDream) {
+    if matches!(family, Family::Flux2 | Family::ZImage | Family::HiDream | Family::Krea2 | Family::Ernie) {
         out.imply("distilled", is_named_as_distilled(&model));
     }
     out.set("pretrained_model_name_or_path", model);
@@ -265,10 +274,10 @@ fn read_parts(
     let (count, can_train) = match family {
         Family::Sd15 => (1, true),
         Family::Sdxl | Family::Flux => (2, true),
-        Family::Qwen => (1, false),
+        Family::Qwen | Family::Chroma => (1, false),
         Family::HiDream => (4, false),
         // OneTrainer never trains theirs either.
-        Family::Flux2 | Family::ZImage => (0, false),
+        Family::Flux2 | Family::ZImage | Family::Krea2 | Family::Anima | Family::Ernie => (0, false),
     };
     let (mut lrs, mut stop_steps, mut stop_epochs, mut dropout) = (Vec::new(), Vec::new(), Vec::new(), 0.0_f64);
     for part in names[..count].iter().map(|name| config.section(name)) {
@@ -393,7 +402,7 @@ fn read_samples(config: &Section, path: &Path, family: Family) {
             prompt.put_some(own, item.raw(key));
         }
         // OneTrainer's neutral scale is 1, and Z-Image's own is 0.
-        let offset = f64::from(family == Family::ZImage);
+        let offset = f64::from(matches!(family, Family::ZImage | Family::Krea2));
         prompt.put_some(
             "scale",
             item.raw("cfg_scale").as_ref().and_then(f64::read).map(|scale| (scale - offset).max(0.0)),

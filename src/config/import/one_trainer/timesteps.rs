@@ -17,7 +17,12 @@ pub fn translate(config: &Section, family: Family) {
     let [weight, bias] = ["noising_weight", "noising_bias"].map(|key| config.number(key, 0.0));
     let is_dynamic = config.is_on("dynamic_timestep_shifting", false) && !family.is_unet();
     let shift = config.number("timestep_shift", 1.0);
-    let by_size = if family == Family::Qwen { "qwen_shift" } else { "flux_shift" };
+    // With the shift of an image of 1024x1024.
+    let (by_size, usual_shift) = match family {
+        Family::Qwen => ("qwen_shift", 2.0),
+        Family::Krea2 => ("krea2_shift", 0.906_25_f64.exp()),
+        _ => ("flux_shift", 1.15_f64.exp()),
+    };
     let sampling = match (kind.as_str(), family.is_unet(), is_dynamic) {
         ("UNIFORM", true, _) if shift == 1.0 => return,
         ("UNIFORM", false, true) => format!("uniform_{by_size}"),
@@ -38,7 +43,7 @@ pub fn translate(config: &Section, family: Family) {
                     &format!("shifts {kind} as for an image of 1024x1024, whatever its size"),
                 );
             }
-            let shift = if is_dynamic { if family == Family::Qwen { 2.0 } else { 1.15_f64.exp() } } else { shift };
+            let shift = if is_dynamic { usual_shift } else { shift };
             return match stretches(&kind, weight, bias, shift) {
                 Some(density) => out.set("timestep_density", density),
                 None => config.refuse_for("timestep_distribution", &kind, "timestep_sampling"),

@@ -1,7 +1,7 @@
 // One dataset's gallery.
 
 /** @import { Named } from "../parts/upload.js" */
-/** @import { CheckedImage, Dataset, DatasetImage, Job, Visit } from "../types.js" */
+/** @import { CheckedImage, Dataset, DatasetImage, DatasetSummary, Job, Visit } from "../types.js" */
 import { get, poll } from "../api.js";
 import { arrange, h, update } from "../dom.js";
 import { button, heading, select } from "../parts/controls.js";
@@ -16,7 +16,7 @@ import {
 } from "../parts/dataset-dialogs.js";
 import { imageCard } from "../parts/image-card.js";
 import { jobLine } from "../parts/jobs.js";
-import { empty, notice } from "../parts/notices.js";
+import { empty, failureNotices, notice } from "../parts/notices.js";
 import { chooser, onDrop, upload } from "../parts/upload.js";
 import { count, some } from "../words.js";
 
@@ -26,8 +26,31 @@ const TAGS_SHOWN = 16;
 
 /** @param {Visit} visit */
 export async function datasetPage({ path: [, id], signal }) {
-  /** @type {Dataset} */
-  let dataset = await get(`datasets/${id}`);
+  try {
+    return await galleryPage(await get(`datasets/${id}`), signal);
+  } catch (error) {
+    /** @type {DatasetSummary[]} */
+    const all = await get("datasets");
+    const unreadable = all.find((own) => String(own.id) === id && own.problem);
+    if (!unreadable) throw error;
+    return [
+      heading(
+        unreadable.name,
+        button("Remove", () => askToRemove(unreadable)),
+      ),
+      failureNotices(error),
+    ];
+  }
+}
+
+/**
+ * @param {Dataset} first
+ * @param {AbortSignal} signal
+ */
+async function galleryPage(first, signal) {
+  let dataset = first;
+  /** The images that the check's errors name. @type {Set<string>} */
+  let refused = new Set();
   /** @type {Map<string, CheckedImage>} */
   let checked = new Map();
   /** @type {Map<string, ReturnType<typeof imageCard>>} */
@@ -58,8 +81,18 @@ export async function datasetPage({ path: [, id], signal }) {
   const gallery = h("ul", { id: "gallery" });
   const more = button("Show more", () => showMore());
   const nothing = h("div");
-  const check = datasetCheck(dataset.id, signal, (images) => {
+  const remedy = h("div");
+  const check = datasetCheck(dataset.id, signal, (images, problems) => {
     checked = images;
+    const words = problems.join("\n").replaceAll("\\", "/");
+    const isNamed = (/** @type {string} */ name) => [" ", ":"].some((next) => words.includes(`/${name}${next}`));
+    refused = new Set(dataset.images.map((image) => image.name).filter(isNamed));
+    const discard = () => saveAll().then(() => moveToBin(dataset, [...refused], reload));
+    update(
+      remedy,
+      [...refused],
+      () => refused.size > 0 && button(`Move ${some(refused.size, "such image")} to the bin`, discard),
+    );
     renderCards();
   });
 
@@ -79,7 +112,7 @@ export async function datasetPage({ path: [, id], signal }) {
     };
     const card = cards.get(name) ?? imageCard(dataset.id, image, { choose, saved });
     cards.set(name, card);
-    card.show(image, checked.get(name), chosen.has(name));
+    card.show(image, { checked: checked.get(name), isRefused: refused.has(name), isChosen: chosen.has(name) });
     return card.element;
   };
   const renderCards = () => {
@@ -114,7 +147,8 @@ export async function datasetPage({ path: [, id], signal }) {
     /** @param {DatasetImage} image */
     const passes = ({ name, caption, problem }) => {
       if (filter.value === "uncaptioned" && caption.trim()) return false;
-      if (filter.value === "flawed" && !problem && !checked.get(name)?.warnings.length) return false;
+      const isFlawed = problem || refused.has(name) || checked.get(name)?.warnings.length;
+      if (filter.value === "flawed" && !isFlawed) return false;
       return caption.toLowerCase().includes(text) || name.toLowerCase().includes(text);
     };
     matching = dataset.images.filter(passes);
@@ -155,7 +189,7 @@ export async function datasetPage({ path: [, id], signal }) {
   };
   const fetchAgain = async () => {
     await saveAll();
-    dataset = await get(`datasets/${id}`);
+    dataset = await get(`datasets/${dataset.id}`);
     render();
   };
   const reload = async () => {
@@ -206,9 +240,7 @@ export async function datasetPage({ path: [, id], signal }) {
   const actions = [
     chooser("Add images", "files", add),
     button("Write captions", caption),
-    button("Undo", () => saveAll().then(() => undoLastEdit(dataset, reload)), {
-      title: "Take back the last change of captions",
-    }),
+    button("Undo caption change", () => saveAll().then(() => undoLastEdit(dataset, reload))),
     button("Bin", () => showBin(dataset, reload)),
     button("Remove", () => askToRemove(dataset)),
     h("a", { class: "button primary", href: `#/new?dataset=${dataset.id}` }, "Train on this"),
@@ -226,6 +258,7 @@ export async function datasetPage({ path: [, id], signal }) {
     captioning.element,
     warnings,
     check.element,
+    remedy,
     tools,
     tags,
     nothing,

@@ -14,7 +14,14 @@ export const WELL_KNOWN = [
   ["stabilityai/stable-diffusion-xl-base-1.0", "SDXL"],
   ["Tongyi-MAI/Z-Image-Turbo", "Z-Image Turbo"],
   ["black-forest-labs/FLUX.1-dev", "Flux.1 dev, which needs HF_TOKEN"],
+  ["krea/Krea-2-Raw", "Krea 2 Raw"],
+  ["Qwen/Qwen-Image-2.1", "Qwen-Image 2.1"],
   ["Qwen/Qwen-Image", "Qwen-Image"],
+  ["Qwen/Qwen-Image-Edit-2511", "Qwen-Image-Edit 2511"],
+  ["black-forest-labs/flux-3-image-klein-base", "Flux.3 Klein"],
+  ["circlestone-labs/Anima-Base-v1.0-Diffusers", "Anima"],
+  ["lodestones/Chroma1-HD", "Chroma"],
+  ["baidu/ERNIE-Image", "ERNIE-Image"],
   ["stable-diffusion-v1-5/stable-diffusion-v1-5", "SD 1.5"],
 ];
 

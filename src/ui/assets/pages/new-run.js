@@ -37,29 +37,38 @@ export async function newRunPage({ query, signal }) {
   const load = (config, keepsEdits) => {
     hint.hidden = true;
     workbench.hidden = false;
+    fill(refusals);
     return editor.load(config, keepsEdits);
   };
   const draft = debounced(400, async () => {
     const chosen = wishes.chosen();
-    if (!chosen || isAdopted || signal.aborted) return;
+    if (isAdopted || signal.aborted) return;
+    if (!chosen) {
+      workbench.hidden = true;
+      hint.hidden = false;
+      return fill(origin);
+    }
     fill(origin, notice("", "Finding the settings that fit your card…"));
     const isCurrent = () => !isAdopted && JSON.stringify(chosen) === JSON.stringify(wishes.chosen());
     try {
       const { config } = await post("configs/draft", chosen);
       if (!isCurrent()) return;
+      if (editor.isHandWritten()) return offerNewConfig();
       fill(origin);
       await load(config, true);
     } catch (error) {
       if (!isCurrent()) return;
+      if (editor.isHandWritten()) return offerNewConfig();
       // The config of other choices must not be taken for this one's.
       workbench.hidden = true;
       hint.hidden = true;
-      fill(origin, failureNotices(error));
+      fill(origin, failureNotices(error), h("a", { href: `#/datasets/${chosen.dataset}` }, "Open the dataset"));
       if (problemsOf(error).some(({ message }) => message.includes("Set distilled"))) wishes.askIfDistilled();
     }
   });
   const draftNow = () => {
     isAdopted = false;
+    editor.giveUpText();
     wishes.element.hidden = false;
     workbench.hidden = true;
     hint.hidden = false;
@@ -67,10 +76,14 @@ export async function newRunPage({ query, signal }) {
     draft();
     draft.now();
   };
-  const wishes = await wishesForm(query, () => {
-    if (!editor.isHandWritten()) return draft();
+  const offerNewConfig = () => {
     const replace = button("Make a new config", draftNow);
     fill(origin, notice("warning", "You have edited the TOML, so these choices do not change it. ", replace));
+  };
+  const wishes = await wishesForm(query, (decided) => {
+    editor.forget(decided);
+    if (editor.isHandWritten()) offerNewConfig();
+    else draft();
   });
 
   /** @type {(config: string, from: string, more?: HTMLElement[]) => Promise<void>} */
@@ -94,7 +107,10 @@ export async function newRunPage({ query, signal }) {
   };
   onDrop(signal, importFile);
 
+  const refusals = h("div", { id: "refusals", class: "stack" });
+  workbench.addEventListener("input", () => fill(refusals));
   const queueRuns = async () => {
+    fill(refusals);
     await draft.now();
     if (workbench.hidden) return;
     try {
@@ -102,7 +118,7 @@ export async function newRunPage({ query, signal }) {
       sessionStorage.removeItem(UNSENT);
       location.hash = ids.length > 1 ? "#/runs" : `#/runs/${id}`;
     } catch (error) {
-      editor.showVerdict(problemsOf(error));
+      fill(refusals, h("b", {}, "Nothing was queued."), failureNotices(error));
     }
   };
   const start = button("Start training", queueRuns, { id: "start", class: "primary" });
@@ -111,6 +127,7 @@ export async function newRunPage({ query, signal }) {
     "section",
     { class: "card stack" },
     h("div", { class: "job" }, h("h2", { class: "grow" }, "The plan"), start),
+    refusals,
     editor.verdict,
     sweep.element,
   );

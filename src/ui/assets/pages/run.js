@@ -7,11 +7,11 @@ import { h, showCharts, update } from "../dom.js";
 import { checkpointList, recommendation } from "../parts/checkpoints.js";
 import { copyButton } from "../parts/controls.js";
 import { activity, isActive, progressBar, stateBadge, timeLeft } from "../parts/jobs.js";
-import { empty, notice } from "../parts/notices.js";
+import { empty, notice, warningList } from "../parts/notices.js";
 import { allActions } from "../parts/run-actions.js";
 import { sampleGrid } from "../parts/samples.js";
 import { tryTab } from "../parts/try.js";
-import { bytes, count, number } from "../words.js";
+import { bytes, count, number, some } from "../words.js";
 
 const TABS = [
   ["", "Overview"],
@@ -62,7 +62,7 @@ function endNotices(run) {
         later,
         ` has taken this run's output_dir and output_name. Unless it set overwrite, these files are now in ${run.output}.previous-N.`,
       ),
-    run.warnings.map((warning) => notice("warning", warning)),
+    run.warnings.length > 0 && warningList(`The run has ${some(run.warnings.length, "warning")}`, run.warnings),
   ];
 }
 
@@ -112,7 +112,7 @@ async function overviewTab(current, signal) {
       ]);
     });
   await Promise.all([poll(signal, refreshCharts), poll(signal, refreshFiles)]);
-  return [waiting, best, advice, charts, samples, checkpoints];
+  return [waiting, best, advice, samples, charts, checkpoints];
 }
 
 /**

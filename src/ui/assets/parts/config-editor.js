@@ -35,7 +35,7 @@ function planFigures(plan) {
 
 /**
  * @param {Option[]} options
- * @param {(config: string) => void} changed
+ * @param {(config: string) => void} changed It is called only once the user has edited something.
  */
 export function configEditor(options, changed) {
   const text = h("textarea", { id: "toml", spellcheck: "false", wrap: "off", "aria-label": "The config, in TOML" });
@@ -64,6 +64,8 @@ export function configEditor(options, changed) {
       plan && planFigures(plan),
       problems.map((problem) => notice("bad", problem.message)),
       plan?.sample_prompts === 0 && notice("", "The run will make no samples. Give it a prompt, in validation_prompt."),
+      plan?.validation_images === 0 &&
+        notice("", "No image is kept for validation, so no checkpoint is named the best. Choose by the samples."),
       plan?.upload && notice("", `Upload: ${plan.upload}`),
       plan?.warnings.map((warning) => notice("warning", warning)),
       notes,
@@ -94,7 +96,7 @@ export function configEditor(options, changed) {
       // The text is no TOML just now. The check says so, and the form's edits wait for it.
       edits.waiting = { ...set, ...edits.waiting };
     }
-    changed(text.value);
+    if (isHandWritten || Object.keys(edits.all).length) changed(text.value);
     check();
   });
   const touch = () => {
@@ -125,5 +127,12 @@ export function configEditor(options, changed) {
   };
   /** With every edit so far. */
   const config = () => sync.now().then(() => text.value);
-  return { form: form.element, text, verdict, load, config, showVerdict, isHandWritten: () => isHandWritten };
+  /** @param {string[]} names Options that the next config sets anew. */
+  const forget = (names) => {
+    for (const name of names) delete edits.all[name];
+  };
+  const giveUpText = () => {
+    isHandWritten = false;
+  };
+  return { form: form.element, text, verdict, load, config, forget, giveUpText, isHandWritten: () => isHandWritten };
 }

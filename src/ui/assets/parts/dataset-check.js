@@ -6,14 +6,14 @@ import { h, update } from "../dom.js";
 import { some } from "../words.js";
 import { select } from "./controls.js";
 import { activity, isActive } from "./jobs.js";
-import { notice } from "./notices.js";
+import { notice, warningList } from "./notices.js";
 
 const RESOLUTIONS = ["64", "256", "512", "768", "1024", "1536"];
 
 /**
  * @param {number} dataset
  * @param {AbortSignal} signal
- * @param {(images: Map<string, CheckedImage>) => void} show
+ * @param {(images: Map<string, CheckedImage>, problems: string[]) => void} show
  */
 export function datasetCheck(dataset, signal, show) {
   const element = h("div", { id: "check", class: "stack" });
@@ -34,29 +34,19 @@ export function datasetCheck(dataset, signal, show) {
     while (isActive(job)) {
       const text = `Checking the images. ${activity(job)}`;
       // Earlier warnings stay, so that the page does not jump under the user's typing.
-      if (!element.querySelector("details")) update(element, text, () => notice("", text));
+      if (!element.querySelector(".warning, .good")) update(element, text, () => notice("", text));
       await pause(400);
       if (signal.aborted || started !== version) return;
       job = await get(`jobs/${job.id}`);
     }
     /** @type {{images: Record<string, CheckedImage>, warnings: string[]}} */
     const { images, warnings } = await get(`datasets/${dataset}/check`);
-    show(new Map(Object.entries(images)));
+    show(new Map(Object.entries(images)), job.problems);
     if (job.problems.length) return showProblems(job.problems);
-    const summary = h(
-      "summary",
-      {},
-      warnings.length ? `The check has ${some(warnings.length, "warning")}` : "The check found nothing wrong",
-    );
-    const texts = warnings.length ? warnings : ["It looks for duplicates, small images, hard crops and poor captions."];
-    update(element, warnings, () =>
-      h(
-        "details",
-        { class: `notice ${warnings.length ? "warning" : "good"}` },
-        summary,
-        texts.map((text) => h("p", {}, text)),
-      ),
-    );
+    update(element, warnings, () => {
+      if (warnings.length) return warningList(`The check has ${some(warnings.length, "warning")}`, warnings);
+      return notice("good", "The check found no duplicates, small images, hard crops or poor captions.");
+    });
   };
   const due = debounced(2000, async () => {
     if (!signal.aborted) await check().catch((error) => showProblems(problemsOf(error).map((own) => own.message)));

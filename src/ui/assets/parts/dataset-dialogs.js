@@ -1,6 +1,6 @@
 // What can be done to many images at once: captioning, edits of tags, and the bin.
 
-/** @import { Dataset, ImageFile, Machine } from "../types.js" */
+/** @import { Dataset, DatasetFolder, ImageFile, Machine } from "../types.js" */
 import { get, post, remove } from "../api.js";
 import { h } from "../dom.js";
 import { count, some } from "../words.js";
@@ -44,10 +44,10 @@ export async function askToCaption(dataset) {
     field("Captioner", model.element, "A Hub id or a folder. It is downloaded the first time."),
     field("Request", prompt.element, "subject, style, booru, or your own words. A tagger takes none."),
     field("Trigger word", trigger, "If you give one, it leads each caption that is written."),
-    field("Captions that are there", existing, "“Undo” brings them back."),
+    field("Captions that are there", existing, "“Undo caption change” brings them back."),
     device.element,
   ];
-  return ask("Write captions", fields, "Start", () =>
+  return ask(`Write captions for the whole dataset, ${some(dataset.images.length, "image")}`, fields, "Start", () =>
     post(`datasets/${dataset.id}/captioning`, {
       model: model.input.value.trim() || machine.captioner,
       prompt: prompt.input.value.trim() || null,
@@ -141,7 +141,7 @@ export async function showBin(dataset, reload) {
   const shown = dialog("Bin", h("ul", { class: "list" }, rows), h("p", { class: "quiet" }, text));
 }
 
-/** @param {Dataset} dataset */
+/** @param {DatasetFolder} dataset */
 export function askToRemove(dataset) {
   const text = dataset.is_in_workspace
     ? "Its folder moves to the workspace's folder “bin”."

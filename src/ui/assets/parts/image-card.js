@@ -1,7 +1,7 @@
 // One image of the gallery, with its crop, its flaws, and its caption to edit in place.
 
-/** @import { CheckedImage, DatasetImage, ImageFile } from "../types.js" */
-import { address, debounced, problemsOf, put } from "../api.js";
+/** @import { CheckedImage, Dataset, DatasetImage, ImageFile } from "../types.js" */
+import { address, debounced, Failure, get, problemsOf, put } from "../api.js";
 import { h, update } from "../dom.js";
 import { button } from "./controls.js";
 import { viewImages } from "./dialogs.js";
@@ -54,12 +54,24 @@ export function imageCard(dataset, first, { choose, saved }) {
       saved(text);
     } catch (error) {
       status.textContent = "Not saved";
-      toast("bad", problemsOf(error)[0]?.message, " ", button("Try again", saveAgain));
+      const isConflict = error instanceof Failure && error.message.includes("changed elsewhere");
+      const ways = isConflict
+        ? [button("Keep mine", () => settle(true)), button("Use the file's", () => settle(false))]
+        : button("Try again", saveAgain);
+      toast("bad", problemsOf(error)[0]?.message, " ", ways);
     }
   });
   const saveAgain = () => {
     save();
     return save.now();
+  };
+  /** @param {boolean} keepsTyped */
+  const settle = async (keepsTyped) => {
+    /** @type {Dataset} */
+    const { images } = await get(`datasets/${dataset}`);
+    stored = images.find(({ name }) => name === image.name)?.caption ?? stored;
+    if (!keepsTyped) caption.value = stored;
+    await saveAgain();
   };
   caption.addEventListener("input", () => {
     isUnsaved = true;
@@ -85,13 +97,11 @@ export function imageCard(dataset, first, { choose, saved }) {
   const element = h("li", { class: "card image", "data-name": image.name }, pictures, title, caption, flaws);
 
   const renderPictures = () => {
-    /** @type {[ImageFile | undefined, string][]} */
-    const kinds = [
-      [image.control, "control"],
-      [image, ""],
-      [image.mask, "mask"],
+    const files = [
+      ...(image.controls ?? []).map((file) => ({ file, role: "control" })),
+      { file: image, role: "" },
+      ...(image.mask ? [{ file: image.mask, role: "mask" }] : []),
     ];
-    const files = kinds.flatMap(([file, role]) => (file ? [{ file, role }] : []));
     const large = files.map(({ file }) => ({ source: source(dataset, file, 2048), label: file.name }));
     return files.map(({ file, role }, at) => {
       const content = [thumbnail(dataset, file, 448), role ? h("small", {}, role) : crop];
@@ -100,10 +110,9 @@ export function imageCard(dataset, first, { choose, saved }) {
   };
   /**
    * @param {DatasetImage} now
-   * @param {CheckedImage | undefined} checked
-   * @param {boolean} isChosen
+   * @param {{checked: CheckedImage | undefined, isRefused: boolean, isChosen: boolean}} facts
    */
-  const show = (now, checked, isChosen) => {
+  const show = (now, { checked, isRefused, isChosen }) => {
     image = now;
     box.checked = isChosen;
     if (!isUnsaved) {
@@ -113,9 +122,9 @@ export function imageCard(dataset, first, { choose, saved }) {
     caption.placeholder = image.stand_in ? `“${image.stand_in}”, from its folder's name` : "No caption";
     caption.disabled = Boolean(image.problem);
     bucket.textContent = checked ? `${checked.width}×${checked.height}` : "";
-    update(pictures, [image.version, image.mask, image.control], renderPictures);
+    update(pictures, [image.version, image.mask, image.controls], renderPictures);
     update(crop, checked?.crop ?? null, () => checked && cropOutline(checked.crop));
-    const labels = [image.problem, ...(checked?.warnings ?? [])].filter(Boolean);
+    const labels = [image.problem, isRefused && "would stop a run", ...(checked?.warnings ?? [])].filter(Boolean);
     update(flaws, labels, () => labels.map((label) => h("span", { class: "state warning" }, label)));
   };
   return { element, show, save: save.now, isUnsaved: () => isUnsaved };

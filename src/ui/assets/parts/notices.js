@@ -12,6 +12,15 @@ export function notice(tone, ...content) {
   return h("div", { class: `notice ${tone}`, role: tone === "bad" ? "alert" : null }, ...content);
 }
 
+/**
+ * @param {string} summary
+ * @param {string[]} warnings
+ */
+export function warningList(summary, warnings) {
+  const texts = warnings.map((text) => h("p", {}, text));
+  return h("details", { class: "notice warning" }, h("summary", {}, summary), texts);
+}
+
 /** @param {unknown} error */
 export function failureNotices(error) {
   return problemsOf(error).map((problem) => notice("bad", problem.message));

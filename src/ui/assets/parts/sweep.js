@@ -2,6 +2,7 @@
 
 /** @import { Option } from "../types.js" */
 import { h } from "../dom.js";
+import { valuesIn } from "../words.js";
 import { field, inputWithOffers } from "./controls.js";
 
 /**
@@ -22,7 +23,7 @@ export function sweepForm(options, changed) {
   const chosen = () => {
     const named = rows.map(({ name: { input }, values }) => [
       input.value.trim() || input.placeholder,
-      values.value.split(/[\s,]+/).filter(Boolean),
+      valuesIn(values.value),
     ]);
     return Object.fromEntries(named.filter(([, values]) => values?.length));
   };
@@ -34,7 +35,7 @@ export function sweepForm(options, changed) {
     rows.map(({ name, values }) =>
       h("div", { class: "fields" }, field("Option", name.element), field("Values", values)),
     ),
-    h("small", {}, "Each combination is a run, and all have one seed."),
+    h("small", {}, "Put spaces between the values. Each combination is a run, and all have one seed."),
   );
   return { element, chosen };
 }

@@ -1,9 +1,9 @@
 // A prompt box for a run's checkpoints. One checkpoint, strength and prompt give an image, and more give a grid.
 
 /** @import { Job, Machine, RunFiles, Values } from "../types.js" */
-import { address, get, poll, post, put, remove } from "../api.js";
+import { address, get, pause, poll, post, put, remove } from "../api.js";
 import { arrange, fill, h, update } from "../dom.js";
-import { count } from "../words.js";
+import { count, valuesIn } from "../words.js";
 import { button, deviceField, field } from "./controls.js";
 import { viewImages } from "./dialogs.js";
 import { jobLine, viewsById } from "./jobs.js";
@@ -63,7 +63,8 @@ export async function tryTab(run, wanted, signal) {
     name: "strengths",
     value: "1",
     required: true,
-    pattern: "[ ,]*(-?[0-9]*\\.?[0-9]+[ ,]*)+",
+    pattern: " *(-?[0-9]*\\.?[0-9]+,?( +|$))+",
+    title: "Numbers with a decimal point, and spaces between them, such as 0.5 0.8 1",
   });
   const hasControl = "validation_image" in values;
   const [side, otherSide] = hasControl ? [] : String(values.resolution ?? "").split(/[,x ]+/);
@@ -78,21 +79,22 @@ export async function tryTab(run, wanted, signal) {
     cfg: numeric("cfg", undefined, "any"),
   };
   const negative = h("input", { name: "negative" });
-  const control = h("input", { name: "control", type: "file", accept: "image/*" });
+  const control = h("input", { name: "control", type: "file", accept: "image/*", multiple: true });
   const device = deviceField(machine.devices);
   const problems = h("div", { class: "stack" });
 
   const generate = async () => {
-    const file = control.files?.[0];
+    const store = async (/** @type {File} */ file) =>
+      (await put(`runs/${run.id}/control`, file, { name: file.name })).name;
     const given = Object.entries(numbers).filter(([, input]) => input.value !== "");
     await post(`runs/${run.id}/try`, {
       seed: 0,
       ...Object.fromEntries(given.map(([name, input]) => [name, input.valueAsNumber])),
       checkpoints: boxes.filter((box) => box.checked).map((box) => box.value),
-      strengths: strengths.value.split(/[ ,]+/).filter(Boolean).map(Number),
+      strengths: valuesIn(strengths.value).map(Number),
       prompts: prompt.value.split("\n").filter((line) => line.trim()),
       negative: negative.value || null,
-      control: file ? (await put(`runs/${run.id}/control`, file, { name: file.name })).name : null,
+      controls: await Promise.all([...(control.files ?? [])].map(store)),
       device: device.chosen(),
     });
     await refresh();
@@ -125,16 +127,20 @@ export async function tryTab(run, wanted, signal) {
       h("summary", {}, "More"),
       h("div", { class: "fields" }, field("Steps", numbers.steps), field("Guidance", numbers.cfg)),
       field("Negative prompt", negative),
-      field("Control image", control, "For a model that edits, or a ControlNet."),
+      field("Control image", control, "For a ControlNet, or a model that edits, which takes several."),
       device.element,
     ),
     problems,
     h("button", { class: "primary" }, "Generate"),
   );
-  form.addEventListener("submit", (event) => {
+  form.addEventListener("submit", async (event) => {
     event.preventDefault();
+    // The second click of a double one.
+    if (form.ariaBusy) return;
+    form.ariaBusy = "true";
     fill(problems);
-    generate().catch((error) => fill(problems, failureNotices(error)));
+    await Promise.all([generate().catch((error) => fill(problems, failureNotices(error))), pause(400)]);
+    form.ariaBusy = null;
   });
 
   const results = h("ul", { id: "tried" });

@@ -13,9 +13,24 @@ const PURPOSES = [
   ["edit", "An edit", "The change from each control image to its image"],
 ];
 
+/** The options that each choice decides, whatever they were set to before. @type {Record<string, string[]>} */
+const DECIDED = {
+  dataset: ["train_data_dir", "dataset_name", "dataset_config", "conditioning_data_dir"],
+  model: ["pretrained_model_name_or_path", "distilled"],
+  trigger_word: ["trigger_word"],
+  prompt: ["validation_prompt"],
+  distilled: ["distilled"],
+  device: ["backend", "device"],
+};
+
+/** @param {Model} model */
+const isToy = ({ name }) => name === "demo-base.safetensors";
+
 /** @param {Model[]} models */
 function modelChoices(models) {
-  const here = models.map(({ model, name, family }) => h("option", { value: model }, `${name} (${family})`));
+  const here = models.map((own) =>
+    h("option", { value: own.model }, isToy(own) ? "The demo's toy, for 64 px only" : `${own.name} (${own.family})`),
+  );
   const others = WELL_KNOWN.filter(([id]) => models.every(({ model }) => model !== id));
   return [
     h("option", { value: "" }, "Choose a model"),
@@ -30,7 +45,7 @@ function modelChoices(models) {
 
 /**
  * @param {URLSearchParams} query It may name the dataset and the model.
- * @param {() => void} changed
+ * @param {(decided: string[]) => void} changed It gets the options that the changed choice decides.
  */
 export async function wishesForm(query, changed) {
   /** @type {[DatasetSummary[], Models, Machine]} */
@@ -40,7 +55,8 @@ export async function wishesForm(query, changed) {
   const dataset = select([["", "Choose a dataset"], ...named], { name: "dataset" });
   dataset.value = query.get("dataset") ?? (named.length === 1 ? (named[0]?.[0] ?? "") : "");
   const model = h("select", { name: "model" }, modelChoices(models));
-  model.value = query.get("model") ?? (models.length === 1 ? (models[0]?.model ?? "") : "");
+  const real = models.filter((own) => !isToy(own));
+  model.value = query.get("model") ?? (real.length === 1 ? (real[0]?.model ?? "") : "");
   const addFolder = async () => {
     if (!(await askForModelFolder())) return;
     const chosen = model.value;
@@ -48,10 +64,15 @@ export async function wishesForm(query, changed) {
     model.value = chosen;
   };
 
-  const hasPairs = datasets.some(({ id, has_pairs }) => String(id) === dataset.value && has_pairs);
-  const radios = PURPOSES.map(([value]) =>
-    h("input", { type: "radio", name: "purpose", value, checked: value === (hasPairs ? "edit" : "subject") }),
-  );
+  const radios = PURPOSES.map(([value]) => h("input", { type: "radio", name: "purpose", value }));
+  const purpose = () => radios.find((radio) => radio.checked)?.value;
+  const suitPurpose = () => {
+    const hasPairs = datasets.some(({ id, has_pairs }) => String(id) === dataset.value && has_pairs);
+    const suited = hasPairs ? "edit" : purpose() === "style" ? "style" : "subject";
+    for (const radio of radios) radio.checked = radio.value === suited;
+  };
+  suitPurpose();
+  dataset.addEventListener("input", suitPurpose);
   const purposes = PURPOSES.map(([, title, text], at) =>
     h("label", { class: "card" }, radios[at], h("b", {}, title), h("small", {}, text)),
   );
@@ -80,7 +101,7 @@ export async function wishesForm(query, changed) {
 
   const element = h(
     "section",
-    { id: "wishes", class: "card stack", oninput: changed },
+    { id: "wishes", class: "card stack" },
     h(
       "div",
       { class: "fields" },
@@ -92,17 +113,24 @@ export async function wishesForm(query, changed) {
       "div",
       { class: "fields" },
       field("Trigger word", trigger, "A rare word that calls it up in a prompt. It leads each caption."),
-      field("Prompt for samples", prompt, "It is sampled as the run goes on. Without it, the trigger word is."),
+      field(
+        "Prompt for samples",
+        prompt,
+        "It is sampled as the run goes on. Without it, your captions' shared tags are.",
+      ),
       device.element,
       distilledField,
     ),
   );
+  element.addEventListener("input", ({ target }) => {
+    changed(DECIDED[/** @type {HTMLElement} */ (target).getAttribute("name") ?? ""] ?? []);
+  });
   const chosen = () => {
     if (!dataset.value || !model.value) return null;
     return {
       dataset: Number(dataset.value),
       model: model.value,
-      purpose: radios.find((radio) => radio.checked)?.value,
+      purpose: purpose(),
       trigger_word: trigger.value,
       prompt: prompt.value,
       distilled: distilled.value ? distilled.value === "true" : null,
