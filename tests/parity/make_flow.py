@@ -40,6 +40,13 @@ def write_model(family: str) -> None:
                 ("running_mean", "pad_token", "scale_shift_table", "embed_tokens.weight", "embed.weight")
             ):
                 tensor.normal_(0, 0.5)
+            elif (
+                isinstance(network, d.Krea2Transformer2DModel)
+                and tensor.dim() == 1
+                and name.endswith("weight")
+            ):
+                # Its norms add 1 to their weights.
+                tensor.sub_(1)
             elif tensor.numel() > 100_000:
                 # Few values pack well.
                 tensor.copy_(tensor.sign() * tensor.std())
