@@ -28,7 +28,7 @@ pub fn convert(file: &AdapterFile, targets: &[Target], layout: AdapterLayout) ->
     let designs = Vec::from_iter(file.designs.iter().map(unfolded));
     if layout == AdapterLayout::Kohya {
         let (plain, others): (Vec<_>, Vec<_>) = designs.iter().partition(|design| design.is_plain());
-        let joined = join_parts(plain.into_iter().flat_map(tensors_of).collect(), targets);
+        let joined = join_parts(plain.into_iter().flat_map(tensors_of).collect(), layout, targets);
         return arrange(joined.into_iter().chain(others.into_iter().flat_map(tensors_of)).collect(), layout, targets);
     }
     if let Some(design) = designs.iter().find(|design| !diffusers_holds(design)) {
@@ -37,6 +37,7 @@ pub fn convert(file: &AdapterFile, targets: &[Target], layout: AdapterLayout) ->
             design.target.name
         )));
     }
+    let is_plain = designs.iter().all(Design::is_plain);
     let by_path = HashMap::<_, _>::from_iter(designs.iter().map(|design| (&design.target.site.path, design)));
     let own = |target: &Target| by_path.get(&target.site.path).map(|design| tensors_of(design));
     let mut tensors = Vec::new();
@@ -44,6 +45,7 @@ pub fn convert(file: &AdapterFile, targets: &[Target], layout: AdapterLayout) ->
         let of_parts = Vec::from_iter(group.parts().filter_map(|(part, _)| own(part)).flatten());
         match own(group.whole) {
             None => tensors.extend(of_parts),
+            Some(whole) if of_parts.is_empty() && is_plain && group.whole.stays_joined(layout) => tensors.extend(whole),
             Some(whole) if of_parts.is_empty() => {
                 tensors.extend(group.apart().iter().flat_map(|part| part_of(&whole, part)))
             }
@@ -55,6 +57,7 @@ pub fn convert(file: &AdapterFile, targets: &[Target], layout: AdapterLayout) ->
             }
         }
     }
+    let tensors = if is_plain { join_parts(tensors, layout, targets) } else { tensors };
     arrange(tensors, layout, targets)
 }
 

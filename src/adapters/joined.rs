@@ -14,11 +14,21 @@ use super::{Naming, Target};
 use crate::config::AdapterLayout;
 use crate::weights::Saved;
 
+impl Target {
+    /// Whether `layout` has it as one module, if it is a joined layer.
+    pub(super) fn stays_joined(&self, layout: AdapterLayout) -> bool {
+        match layout {
+            AdapterLayout::Kohya => self.naming != Naming::OnlyOthers,
+            AdapterLayout::Diffusers => self.naming == Naming::Original,
+        }
+    }
+}
+
 /// `tensors` are those of plain LoRAs.
-pub fn join_parts(tensors: Vec<Saved>, targets: &[Target]) -> Vec<Saved> {
+pub fn join_parts(tensors: Vec<Saved>, layout: AdapterLayout, targets: &[Target]) -> Vec<Saved> {
     let mut left: BTreeMap<_, _> = tensors.into_iter().map(|saved| (saved.name.clone(), saved)).collect();
     let mut joined = Vec::new();
-    for Target { name, site, .. } in targets.iter().filter(|target| target.naming != Naming::OnlyOthers) {
+    for Target { name, site, .. } in targets.iter().filter(|target| target.stays_joined(layout)) {
         if left.contains_key(&format!("{name}.{ALPHA}")) {
             continue;
         }
@@ -98,8 +108,7 @@ impl<'a> Group<'a> {
 
     /// The layers that get a module in `layout`.
     pub fn in_layout(&self, layout: AdapterLayout) -> Vec<Member<'a>> {
-        let joins = layout == AdapterLayout::Kohya && self.whole.naming != Naming::OnlyOthers;
-        if joins { vec![self.as_one()] } else { self.apart() }
+        if self.whole.stays_joined(layout) { vec![self.as_one()] } else { self.apart() }
     }
 }
 

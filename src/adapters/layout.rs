@@ -30,9 +30,10 @@ pub fn check_layout(layout: AdapterLayout, targets: &[Target], plan: &NetworkPla
     }
     let designs = designs(targets, plan)?;
     let wholes: HashSet<_> = targets.iter().filter_map(|target| Some(&target.site.within.as_ref()?.0)).collect();
-    if let Some(joined) = designs.iter().find(|design| wholes.contains(&design.target.site.path)) {
+    let has_name = |design: &Design| design.is_plain() && design.target.stays_joined(layout);
+    if let Some(joined) = designs.iter().find(|design| wholes.contains(&design.target.site.path) && !has_name(design)) {
         return Err(Error::input(format!(
-            "diffusers' layout has no name for {}, which network_weights holds. Set adapter_layout = \"kohya\".",
+            "diffusers' layout has no name for {}, which is several layers as one. Set adapter_layout = \"kohya\".",
             joined.target.name
         )));
     }

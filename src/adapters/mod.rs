@@ -79,7 +79,7 @@ pub enum Naming {
     Usual,
     /// In diffusers' layout, the names from before PEFT, which diffusers still reads.
     BeforePeft,
-    /// In diffusers' layout, its `original` path, which diffusers translates.
+    /// In diffusers' layout, its `original` path, which diffusers translates. A joined layer stays one.
     Original,
     /// This name in kohya's layout, and none in diffusers'.
     OnlyKohyas(String),

@@ -231,11 +231,8 @@ impl Network {
         let designs = || self.modules.iter().map(|module| &module.design);
         // A DyLoRA's parts stay apart, so that each can be resized.
         let can_join = self.plan.dynamic_unit.is_none() && designs().all(|design| design.is_plain());
-        if output.layout == AdapterLayout::Kohya
-            && can_join
-            && designs().any(|design| design.target.site.within.is_some())
-        {
-            tensors = join_parts(tensors, targets);
+        if can_join && designs().any(|design| design.target.site.within.is_some()) {
+            tensors = join_parts(tensors, output.layout, targets);
         }
         Ok(Export::new(arrange(tensors, output.layout, targets)?, dtype))
     }

@@ -26,6 +26,8 @@ pub struct Component {
     pub tokenizer: Option<&'static str>,
     /// A replacement brings only its weights.
     pub keeps_config: bool,
+    /// The model trains and samples without it.
+    pub is_optional: bool,
     /// The file that goes with a model's, if that lacks it.
     pub usual_file: fn(&Weights) -> Option<UsualFile>,
 }
@@ -105,6 +107,7 @@ impl Component {
             marks: &[""],
             tokenizer: None,
             keeps_config: false,
+            is_optional: false,
             usual_file: |_| None,
         }
     }
@@ -148,6 +151,11 @@ impl Found {
     pub fn config<T: DeserializeOwned + Default>(&self) -> Result<T> {
         let damaged = |cause| self.weights.problem(&format!("has a damaged config.json: {cause}"));
         self.config.as_ref().map_or_else(|| Ok(T::default()), |config| T::deserialize(config).map_err(damaged))
+    }
+
+    /// Whether it comes from a diffusers folder.
+    pub fn has_config(&self) -> bool {
+        self.config.is_some()
     }
 
     /// `weights`, under the paths that this component's layers have.

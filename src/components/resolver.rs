@@ -8,7 +8,7 @@ use super::source::Source;
 use super::usual_files::{Name, UsualFile};
 use crate::config::{ModelPlan, PartOption};
 use crate::error::{Error, Problems, Result};
-use crate::progress::{Progress, Silent};
+use crate::progress::Progress;
 use crate::weights::Location;
 
 /// All of one model's components.
@@ -23,7 +23,8 @@ pub struct Components {
 impl Components {
     /// Those that `source`, the model at `path`, neither holds nor has beside it. It asks nothing of the Hub.
     pub fn missing(wanted: &[Component], source: &Source, path: &Path) -> Vec<(Component, Option<UsualFile>)> {
-        let lacking = wanted.iter().filter(|&&component| !matches!(source.own(component, &Silent), Ok(Some(_))));
+        let lacking =
+            wanted.iter().filter(|&&component| !component.is_optional && source.weights_of(component).is_none());
         let with_usual = lacking.map(|&component| (component, source.usual_file(component)));
         with_usual.filter(|(_, usual)| usual.is_none_or(|usual| usual.beside(path).is_empty())).collect()
     }
@@ -39,14 +40,18 @@ impl Components {
         let mut resolver = Resolver { family, wanted, source: &source, plan, taken: BTreeMap::new(), progress };
         let mut problems = Problems::default();
         problems.keep(resolver.check_options());
-        let found = wanted.iter().filter_map(|&component| problems.keep(resolver.find(component))).collect();
+        let found = wanted.iter().filter_map(|&component| problems.keep(resolver.find(component))?).collect();
         let taken = resolver.taken;
         problems.finish().map(|()| Self { source, plan: plan.clone(), taken, found })
     }
 
-    /// `component` is one of those that were resolved.
+    /// `component` is one of those that were resolved, and is not optional.
     pub fn get(&self, component: Component) -> &Found {
-        self.found.iter().find(|found| found.component.folder == component.folder).expect("the family declares it")
+        self.optional(component).expect("the family declares it")
+    }
+
+    pub fn optional(&self, component: Component) -> Option<&Found> {
+        self.found.iter().find(|found| found.component.folder == component.folder)
     }
 
     /// That of the model's file or folder.
@@ -77,13 +82,16 @@ impl Resolver<'_> {
         Err(Error::input(format!("{option} is set, but {model} is {family}, whose parts are: {own}. Remove it.")))
     }
 
-    fn find(&mut self, component: Component) -> Result<Found> {
+    fn find(&mut self, component: Component) -> Result<Option<Found>> {
         let given = component.options.iter().find_map(|option| Some((*option, self.plan.parts.get(option)?)));
         let (mut found, folder) = match given {
             Some((option, path)) => self.given(component, option, path)?,
             None => match self.source.own(component, self.progress)? {
                 Some(found) => (found, self.source.subfolder(component.folder)),
-                None => self.beside(component)?,
+                None => match self.beside(component) {
+                    Err(_) if component.is_optional => return Ok(None),
+                    beside => beside?,
+                },
             },
         };
         if component.keeps_config && found.is_given {
@@ -92,7 +100,7 @@ impl Resolver<'_> {
         if component.folder.starts_with("text_encoder") || component.tokenizer.is_some() {
             found.tokenizer = self.tokenizer(component, folder)?;
         }
-        Ok(found)
+        Ok(Some(found))
     }
 
     fn beside(&mut self, component: Component) -> Result<(Found, Option<Location>)> {

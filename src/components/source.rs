@@ -10,7 +10,7 @@ use serde_json::Value;
 use super::component::{Component, Found};
 use super::usual_files::UsualFile;
 use crate::error::{Error, Result};
-use crate::progress::Progress;
+use crate::progress::{Progress, Silent};
 use crate::weights::{CONFIG, INDEX, Location, Weights, unpack};
 
 pub const SCHEDULER: &str = "scheduler/scheduler_config.json";
@@ -70,6 +70,11 @@ impl Source {
         let refusal = |what: String| Error::input(format!("{} is {what}. Download it again.", folder.join(name)));
         let file = files.get(name).ok_or_else(|| refusal("missing".into()))?;
         T::deserialize(file).map(Some).map_err(|cause| refusal(format!("damaged: {cause}")))
+    }
+
+    /// `None` if it lacks `component`, or that cannot be read.
+    pub fn weights_of(&self, component: Component) -> Option<Weights> {
+        Some(self.own(component, &Silent).ok()??.weights)
     }
 
     pub(super) fn usual_file(&self, component: Component) -> Option<UsualFile> {

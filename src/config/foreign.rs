@@ -12,7 +12,7 @@ pub enum Treatment {
     Token,
     /// It leaves the adapter as it is, but something that the user asked for does not happen.
     Warn(&'static str),
-    /// It would change the adapter. It is refused when it is switched on, `unless` it has this value.
+    /// It would change the adapter. It is refused when it is switched on, `unless` it has this value, or one of these.
     Refuse { unless: Option<&'static str> },
 }
 
@@ -58,13 +58,13 @@ pub const FOREIGN: &[Foreign] = &[
     Foreign {
         treatment: PLANNED,
         arity: Arity::Switch,
-        names: "gradient_checkpointing cpu_offload_checkpointing lowram highvram lowvram offload split_mode",
+        names: "gradient_checkpointing cpu_offload_checkpointing lowram highvram lowvram offload split_mode vae_disable_cache unsloth_offload_checkpointing",
     },
     Foreign {
         treatment: PLANNED,
         arity: Arity::One,
         names: "vae_batch_size text_encoder_batch_size sample_batch_size blocks_to_swap single_blocks_to_swap \
-            double_blocks_to_swap",
+            double_blocks_to_swap t5xxl_device vae_chunk_size",
     },
     Foreign {
         treatment: ALWAYS,
@@ -83,6 +83,7 @@ pub const FOREIGN: &[Foreign] = &[
     Foreign { treatment: OF_ANOTHER, arity: Arity::Many, names: "schedulefree_wrapper_args show_timesteps_resolution" },
     Foreign { treatment: Treatment::Family("sdxl_base_v1-0"), arity: Arity::Switch, names: "sdxl" },
     Foreign { treatment: Treatment::Family("flux1"), arity: Arity::Switch, names: "flux1_checkbox" },
+    Foreign { treatment: Treatment::Family("sd_v2"), arity: Arity::Switch, names: "v2" },
     Foreign {
         treatment: Treatment::Warn("the last step is always sampled"),
         arity: Arity::Switch,
@@ -116,8 +117,8 @@ pub const FOREIGN: &[Foreign] = &[
     Foreign {
         treatment: Treatment::Refuse { unless: None },
         arity: Arity::Switch,
-        names: "v2 no_token_padding resume_from_huggingface scale_lr do_edm_style_training debug_dataset \
-            train_inpainting do_fp8_training optimizer_schedulefree_wrapper",
+        names: "no_token_padding resume_from_huggingface scale_lr do_edm_style_training debug_dataset \
+            train_inpainting do_fp8_training optimizer_schedulefree_wrapper apply_lg_attn_mask enable_scaled_pos_embed",
     },
     Foreign {
         treatment: Treatment::Refuse { unless: None },
@@ -125,9 +126,10 @@ pub const FOREIGN: &[Foreign] = &[
         names: "dataset_class face_crop_aug_range \
             skip_image_resolution learning_rate_te learning_rate_te1 learning_rate_te2 \
             block_lr loraplus_lr_ratio aspect_ratio_buckets bnb_quantization_config_path text_encoder_out_layers \
-            adam_weight_decay_text_encoder perlin_noise show_timesteps",
+            adam_weight_decay_text_encoder perlin_noise show_timesteps clip_l_dropout_rate clip_g_dropout_rate \
+            t5_dropout_rate pos_emb_random_crop_rate llm_adapter_path llm_adapter_lr self_attn_lr cross_attn_lr mlp_lr mod_lr",
     },
     only("train_text_encoder_frac", "1"),
-    only("model_type", "flux"),
+    only("model_type", "flux or chroma"),
     only("revision", "main"),
 ];

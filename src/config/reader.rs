@@ -69,7 +69,9 @@ impl<'a> Reader<'a> {
             Treatment::Warn(why) => self.problems.warn(format!("{name} does nothing: {why}.")),
             Treatment::Token => options.hub_token = String::read(value),
             Treatment::Family(family) => options.claimed_family = Some((place.clone(), family)),
-            Treatment::Refuse { unless } if !unless.is_some_and(|usual| is_written(value, usual)) => {
+            Treatment::Refuse { unless }
+                if !unless.is_some_and(|usual| usual.split(" or ").any(|own| is_written(value, own))) =>
+            {
                 let fix = unless.map_or("Remove it".to_owned(), |usual| format!("Set it to {usual}"));
                 self.refuse(name, place, format!(
                     "{place} is {value}, which lorakiln does not support, and which would change the adapter. {fix}."

@@ -146,8 +146,9 @@ impl Checkpoint {
     /// Those of all its parts.
     pub fn weights(&self) -> Weights {
         let of_text = self.family.text().iter().flat_map(|source| &source.components).map(|found| &found.weights);
+        let others = [&self.family.vae().weights].into_iter().chain(self.family.sampling_weights());
         let of_adapters = self.own_adapters().map(|file| &file.weights);
-        self.family.identifying_weights().joined(of_text.chain([&self.family.vae().weights]).chain(of_adapters))
+        self.family.identifying_weights().joined(of_text.chain(others).chain(of_adapters))
     }
 
     /// Those of the networks that adapters can change, under their layers' paths.

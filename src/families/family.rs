@@ -23,6 +23,7 @@ pub struct Registration {
     pub pipelines: &'static [&'static str],
     /// Whether a single file holds its denoiser.
     pub is_in: fn(&Weights) -> bool,
+    /// The denoiser comes first.
     pub components: &'static [Component],
     pub open: fn(&Components) -> Result<Box<dyn Family>>,
     pub sizes: &'static [PublishedSize],
@@ -56,6 +57,10 @@ pub trait Family {
     /// The tensors that tell it from other checkpoints, under the names of a diffusers folder. Resume states hold their
     /// fingerprint, so which they are is part of that format.
     fn identifying_weights(&self) -> Weights;
+    /// Those that only sampling reads.
+    fn sampling_weights(&self) -> Option<&Weights> {
+        None
+    }
     fn vae(&self) -> &Autoencoder;
     fn text(&self) -> &[Rc<TextSource>];
     /// `encoders` stand for those of `text`.
@@ -81,7 +86,7 @@ pub trait Family {
 
 fn no_control(family: &str) -> Error {
     Error::input(format!(
-        "Control networks are for SDXL and SD 1.5, and this model is {family}. For the pairs of images \
+        "Control networks are for SDXL, SD 1.5 and SD 2, and this model is {family}. For the pairs of images \
          of a model that edits, set network_module = \"networks.lora\"."
     ))
 }
@@ -98,6 +103,8 @@ pub struct FamilySpec {
     pub patch_side: usize,
     pub latent_channels: usize,
     pub native_side: usize,
+    /// That it has positions for.
+    pub longest_side: usize,
     pub predicts_velocity: bool,
     pub zero_terminal_snr: bool,
     /// Of what options need from a model. The others are named as doing nothing.
@@ -131,6 +138,7 @@ impl FamilySpec {
             patch_side: vae.latent_side * crate::networks::dit::patches::SIDE,
             latent_channels: vae.config.latent_channels,
             native_side: 1024,
+            longest_side: usize::MAX,
             predicts_velocity: true,
             zero_terminal_snr: false,
             meets: &[Need::FlowMatching, Need::TextLength],
@@ -157,7 +165,8 @@ impl FamilySpec {
             ("ss_base_model_version", self.kohya_version.to_owned()),
         ];
         let snr = self.zero_terminal_snr.then(|| ("ss_zero_terminal_snr", "True".to_owned()));
-        entries.into_iter().chain(snr).map(|(key, value)| (key.to_owned(), value))
+        let is_v2 = (self.kohya_version == "sd_v2").then(|| ("ss_v2", "True".to_owned()));
+        entries.into_iter().chain(snr).chain(is_v2).map(|(key, value)| (key.to_owned(), value))
     }
 
     /// Ends a sentence that says that a negative prompt does nothing. `option` sets the guidance scale.
@@ -166,8 +175,12 @@ impl FamilySpec {
         self.guidance.neutral_scale().map_or_else(|| format!("for {}", self.name), above)
     }
 
-    /// Refuses `sides`, set by `option`, that are no whole number of patches.
+    /// Refuses `sides`, set by `option`, that are too long or no whole number of patches.
     pub fn check_sides(self, option: &str, sides: &[usize]) -> Result<()> {
+        let most = self.longest_side;
+        if let Some(side) = sides.iter().find(|&&side| side > most) {
+            return Err(Error::input(format!("{option} is {side}, but for this model must be at most {most}.")));
+        }
         let patch = self.patch_side;
         let Some(side) = sides.iter().find(|side| !side.is_multiple_of(patch)) else { return Ok(()) };
         Err(Error::input(format!("{option} is {side}, but for this model must be a multiple of {patch}.")))

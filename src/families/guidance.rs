@@ -15,6 +15,8 @@ pub enum Guidance {
     FromPrompt,
     /// As usual, and then each token of the prediction gets back the length that it has with the prompt.
     Renormalised,
+    /// As usual, but the last sixteenth of the steps have a scale of at most 3.
+    Eased,
 }
 
 impl Guidance {
@@ -26,9 +28,14 @@ impl Guidance {
     pub fn neutral_scale(self) -> Option<f32> {
         match self {
             Self::None | Self::Told => None,
-            Self::Usual | Self::Renormalised => Some(1.0),
+            Self::Usual | Self::Renormalised | Self::Eased => Some(1.0),
             Self::FromPrompt => Some(0.0),
         }
+    }
+
+    /// For a step that has so many of all the `steps` `after` it.
+    pub fn scale_at(self, scale: f32, after: usize, steps: usize) -> f32 {
+        if self == Self::Eased && after < steps.div_ceil(16) { scale.min(3.0) } else { scale }
     }
 
     /// The prediction to follow at `latents`, from those `with` the prompt and `without`.

@@ -2,8 +2,8 @@
 
 use super::family::Registration;
 use super::flow::parity::{FLOW, compare_flow};
+use super::stable_diffusion::StableDiffusion;
 use super::stable_diffusion::model::Denoiser;
-use super::stable_diffusion::{StableDiffusion, Version};
 use super::*;
 use crate::adapters::{Network, Target};
 use crate::components::{Components, Source};
@@ -46,9 +46,13 @@ pub(super) fn components(family: &Registration, model: &std::path::Path, toml: &
 
 /// The fixture `name`.
 pub(super) fn family(name: &str, toml: &str) -> StableDiffusion {
-    let (family, spec): (_, &Version) =
-        if name.starts_with("sdxl") { (sdxl::FAMILY, &sdxl::VERSION) } else { (sd15::FAMILY, &sd15::VERSION) };
-    StableDiffusion::open(spec, &components(&family, &fixture_path(name), toml)).unwrap()
+    let of = |family: &Registration| components(family, &fixture_path(name), toml);
+    let opened = match name.trim_end_matches(".safetensors") {
+        "sdxl" => StableDiffusion::open(&sdxl::VERSION, &of(&sdxl::FAMILY)),
+        "sd2" => sd2::open(&of(&sd2::FAMILY)),
+        _ => StableDiffusion::open(&sd15::VERSION, &of(&sd15::FAMILY)),
+    };
+    opened.unwrap()
 }
 
 pub(super) fn denoiser(family: &StableDiffusion, loader: &Loader) -> Denoiser {
@@ -71,9 +75,10 @@ pub struct Trial<'a> {
 type Compare = fn(&str, &Trial);
 
 /// Each older family's fixture, and what compares its step.
-const FAMILIES: [(&str, Compare); 5] = [
+const FAMILIES: [(&str, Compare); 6] = [
     ("sdxl", compare_stable_diffusion),
     ("sd15", compare_stable_diffusion),
+    ("sd2", compare_stable_diffusion),
     ("kohya", flux::parity::compare),
     ("masked", flux::parity::compare),
     ("kontext", flux::parity::compare),
@@ -87,7 +92,7 @@ fn compare_every_family(trial: &Trial) {
 }
 
 fn compare_stable_diffusion(name: &str, &Trial { device, precision, loss_scale, bounds }: &Trial) {
-    let (prefix, rank) = if name == "sdxl" { ("", 6) } else { ("sd15-", 2) };
+    let (prefix, rank) = if name == "sdxl" { (String::new(), 6) } else { (format!("{name}-"), 2) };
     let family = family(&format!("{name}.safetensors"), "");
     let adapter = fixture_path(&format!("{prefix}lora.safetensors"));
     let model = denoiser(&family, &loader(device, precision));
@@ -329,22 +334,34 @@ fn weighted_prompts_are_comfyuis() {
 }
 
 #[test]
-fn a_full_size_sd15_file_is_renamed_as_diffusers_renames_it() {
-    let table = crate::weights::unpack(include_bytes!("sd15/layout.tsv.gz"));
+fn a_full_size_file_is_renamed_as_diffusers_renames_it() {
+    check_renaming(&sd15::FAMILY, include_bytes!("sd15/layout.tsv.gz"), 192 + 72);
+    check_renaming(&sd2::FAMILY, include_bytes!("sd2/layout.tsv.gz"), 192 + 138);
+}
+
+/// Each line of the `layout` has a tensor, its shape, and the tensors that diffusers makes of it.
+fn check_renaming(family: &Registration, layout: &[u8], modules: usize) {
+    let table = crate::weights::unpack(layout);
     let (layout, names): (Vec<_>, Vec<_>) = table.lines().map(|line| line.rsplit_once('\t').unwrap()).unzip();
     // Each random tensor has values of its own.
-    let file = Weights::random("SD 1.5", &layout.join("\n"));
+    let file = Weights::random(family.name, &layout.join("\n"));
     let mark = |stored: &crate::weights::Stored| {
         let mut values = [0.0; 2];
         stored.read(0, &mut values);
         values
     };
-    let family = sd15::FAMILY.open(Source::from(file.clone()), &ModelPlan::default(), &Silent).unwrap();
+    let family = family.open(Source::from(file.clone()), &ModelPlan::default(), &Silent).unwrap();
     let weights = family.identifying_weights();
-    for (line, name) in layout.iter().zip(&names) {
-        assert_eq!(mark(weights.get(name).unwrap()), mark(&file.tensors[line.split('\t').next().unwrap()]), "{name}");
+    let mut count = 0;
+    for (line, names) in layout.iter().zip(&names) {
+        let parts = Vec::from_iter(names.split(',').filter(|&name| name != "-"));
+        let whole = &file.tensors[line.split('\t').next().unwrap()];
+        for (index, name) in parts.iter().enumerate() {
+            assert_eq!(mark(weights.get(name).unwrap()), mark(&whole.part(index, parts.len())), "{name}");
+        }
+        count += parts.len();
     }
-    assert_eq!(weights.tensors.len(), names.len());
+    assert_eq!(weights.tensors.len(), count);
     let targets = Checkpoint::check(family).unwrap().targets;
-    assert_eq!(Network::new(&Device::cpu().meta(), &targets, &step_plan("").network, 0).unwrap().modules(), 192 + 72);
+    assert_eq!(Network::new(&Device::cpu().meta(), &targets, &step_plan("").network, 0).unwrap().modules(), modules);
 }

@@ -6,7 +6,8 @@ use serde::Deserialize;
 
 use super::family::{Family, Registration};
 use super::{
-    anima, chroma, ernie, flux, flux2, flux3, hidream, krea2, qwen_image, qwen_image21, refused, sd15, sdxl, z_image,
+    anima, chroma, ernie, flux, flux2, flux3, hidream, ideogram4, krea2, qwen_image, qwen_image21, refused, sd2, sd3,
+    sd15, sdxl, z_image,
 };
 use crate::components::{Components, SCHEDULER, Source};
 use crate::config::ModelPlan;
@@ -29,6 +30,9 @@ pub const FAMILIES: &[Registration] = &[
     flux3::KLEIN,
     chroma::FAMILY,
     ernie::FAMILY,
+    ideogram4::FAMILY,
+    sd3::FAMILY,
+    sd2::FAMILY,
 ];
 
 #[derive(Deserialize)]
@@ -81,7 +85,11 @@ fn of_folder(source: &Source, path: &Path) -> Result<&'static Registration> {
     if source.json(SCHEDULER).is_ok_and(|class| class.is_some_and(|Class { name }| name.starts_with("EDM"))) {
         return Err(refused::refusal(&path.display().to_string(), "an EDM model, such as Playground 2.5 or CosXL"));
     }
-    let family = FAMILIES.iter().find(|family| family.pipelines.contains(&pipeline.as_str()));
+    let fitting = Vec::from_iter(FAMILIES.iter().filter(|family| family.pipelines.contains(&pipeline.as_str())));
+    // Where families share a pipeline, the denoiser tells.
+    let has_denoiser =
+        |family: &&&Registration| source.weights_of(family.components[0]).is_some_and(|own| (family.is_in)(&own));
+    let family = fitting.iter().skip(1).find(has_denoiser).or(fitting.first()).copied();
     family.ok_or_else(|| Error::input(format!("{} holds a {pipeline}. {}.", path.display(), give_a_known_model())))
 }
 

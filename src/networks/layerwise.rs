@@ -65,6 +65,12 @@ impl Tokens {
         Self { rows: range.len(), width: self.width, values: values.to_vec() }
     }
 
+    /// Each value of a token, from each of `layers` in turn. All have one shape.
+    pub fn interleaved(layers: &[Self]) -> Self {
+        let values = (0..layers[0].values.len()).flat_map(|index| layers.iter().map(move |layer| layer.values[index]));
+        Self { rows: layers[0].rows, width: layers.len() * layers[0].width, values: values.collect() }
+    }
+
     /// With zeros after them, if there are fewer `rows`.
     pub fn padded_to(mut self, rows: usize) -> Self {
         self.rows = self.rows.max(rows);

@@ -21,6 +21,7 @@ pub struct RotaryAxes {
     /// For each angle: the axis whose position sets it, and by how much a step.
     speeds: Vec<(usize, f64)>,
     pairing: Pairing,
+    rounds_angles: bool,
 }
 
 impl RotaryAxes {
@@ -29,7 +30,7 @@ impl RotaryAxes {
         let speeds = widths.iter().enumerate().flat_map(|(axis, &width)| {
             (0..width).step_by(2).map(move |index| (axis, base.powf(-(index as f64) / width as f64)))
         });
-        Self { speeds: speeds.collect(), pairing: Pairing::Neighbours }
+        Self { speeds: speeds.collect(), pairing: Pairing::Neighbours, rounds_angles: false }
     }
 
     /// `change` is given each angle's number and its speed.
@@ -42,6 +43,16 @@ impl RotaryAxes {
     pub fn with_axes(mut self, axis_of: impl Fn(usize) -> usize) -> Self {
         self.speeds.iter_mut().enumerate().for_each(|(pair, (axis, _))| *axis = axis_of(pair));
         self
+    }
+
+    /// Time, rows and columns take turns, until each has its count of angles. The rest follow time.
+    pub fn interleaved(self, counts: [usize; 3]) -> Self {
+        self.with_axes(|pair| Some(pair % 3).filter(|&axis| pair / 3 < counts[axis]).unwrap_or(0))
+    }
+
+    /// Rounded to fp32 where PyTorch rounds them. At positions in the ten thousands, a model has learned those errors.
+    pub fn in_fp32(self) -> Self {
+        Self { rounds_angles: true, ..self.with_speeds(|_, speed| (speed.recip() as f32).recip().into()) }
     }
 
     /// `None` unless half a head is a multiple of four values.
@@ -61,6 +72,7 @@ impl RotaryAxes {
         let rope = device.filled(positions.len(), columns, DType::F32, |bytes| {
             for (row, at) in bytemuck::cast_slice_mut::<_, f32>(bytes).chunks_mut(columns).zip(positions) {
                 let angles = self.speeds.iter().map(|&(axis, speed)| at[axis] as f64 * speed);
+                let angles = angles.map(|angle| if self.rounds_angles { f64::from(angle as f32) } else { angle });
                 let turns = Vec::from_iter(angles.map(|angle| [angle.cos() as f32, angle.sin() as f32]));
                 let angle_of: fn(usize, usize) -> usize = match self.pairing {
                     Pairing::Neighbours => {

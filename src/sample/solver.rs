@@ -44,10 +44,11 @@ pub fn denoise(
         None => sample_noise().scaled(sigmas.start),
     };
     let mut multistep = Multistep::default();
-    for &SigmaStep { from, to, carry } in steps {
+    for (&SigmaStep { from, to, carry }, after) in steps.iter().zip((0..steps.len()).rev()) {
         let mut prediction = towards(&latents, from, to)?;
         if let Some(away) = &away {
-            prediction = spec.guidance.apply(request.guidance, &prediction, &away(&latents, from, to)?, &latents);
+            let scale = spec.guidance.scale_at(request.guidance, after, request.steps);
+            prediction = spec.guidance.apply(scale, &prediction, &away(&latents, from, to)?, &latents);
         }
         let values = &mut latents.values;
         let from = from.sigma;

@@ -2,8 +2,9 @@
 
 use super::state::State;
 use super::{files, pivotal, previews, process_group};
-use crate::adapters::{AdapterFile, Encoder, Target, TokenNames, Tokens, check_layout, unmapped_in_diffusers_layout};
+use crate::adapters::{AdapterFile, Target, TokenNames, Tokens, check_layout, unmapped_in_diffusers_layout};
 use crate::cache::Cache;
+use crate::components::Component;
 use crate::config::{
     AdapterLayout, Assistant, Backend, CHUNK_TOKENS, ControlPlan, DataPlan, Need, NetworkPlan, Part, Plan, StepPlan,
     names_layer,
@@ -62,6 +63,7 @@ impl Inputs {
         let introduced = pivotal::introduce(&checkpoint, &plan.step, &mut dataset, &mut previews);
         let token_names = problems.keep(introduced).unwrap_or_default();
         let (plan, checkpoint) = fit_text_length(plan, checkpoint, &dataset, &mut problems)?;
+        check_buckets(&dataset, checkpoint.family.spec(), &mut problems);
         checkpoint.warnings().into_iter().for_each(|warning| problems.warn(warning));
         name_distillation(&plan, &checkpoint, &mut problems);
         let remarks = [&problems.take_remarks(), &dataset.remarks].into_iter().collect();
@@ -180,7 +182,7 @@ fn name_distillation(plan: &Plan, checkpoint: &Checkpoint, problems: &mut Proble
 /// The option is about the last text encoder, which is the large one.
 fn check_text_cache(plan: &StepPlan, checkpoint: &Checkpoint, problems: &mut Problems) {
     let Some(source) = checkpoint.family.text().last().filter(|_| plan.caches_text) else { return };
-    let is_t5 = source.vocabularies.iter().any(|known| known.encoder == Encoder::T5);
+    let is_t5 = source.components.iter().any(|found| found.component.options == Component::T5.options);
     let fix = match (plan.network.tokens.is_some(), is_t5) {
         (true, true) => "enable_t5_ti",
         (true, false) => "train_text_encoder_ti",
@@ -241,6 +243,15 @@ fn check_layer_names(plan: &NetworkPlan, targets: &[Target], problems: &mut Prob
     for name in plan.layer_names.iter().filter(|name| !paths().any(|path| names_layer(name, path))) {
         problems.refuse("lora_layers", format!(
             "lora_layers holds {name}, which ends the name of no layer that can be adapted. Use names such as to_q, attn2.to_k, to_out.0, ff.net.2 or conv1."
+        ));
+    }
+}
+
+fn check_buckets(dataset: &Dataset, spec: FamilySpec, problems: &mut Problems) {
+    let FamilySpec { name, longest_side, .. } = spec;
+    if let Some(size) = dataset.buckets().into_keys().find(|size| size.width.max(size.height) > longest_side) {
+        problems.refuse("resolution", format!(
+            "Some images would train at {size}, and this {name} takes sides of at most {longest_side}. Lower resolution or max_bucket_reso."
         ));
     }
 }

@@ -20,7 +20,7 @@ use crate::testing::{assert_close, copy_folder, fixture_path, on_each_device, op
 use crate::weights::{Export, NETWORK_FILE, Saved, Weights, peak};
 
 /// Each family's folder and adapter.
-const FAMILIES: [[&str; 2]; 12] = [
+const FAMILIES: [[&str; 2]; 14] = [
     ["flux/dev", "flux/diffusers.safetensors"],
     ["flow/klein", "flow/klein-lora.safetensors"],
     ["flow/flux2", "flow/flux2-lora.safetensors"],
@@ -33,6 +33,8 @@ const FAMILIES: [[&str; 2]; 12] = [
     ["flow/flux3", "flow/flux3-lora.safetensors"],
     ["flow/chroma", "flow/chroma-lora.safetensors"],
     ["flow/ernie-image", "flow/ernie-image-lora.safetensors"],
+    ["flow/ideogram4", "flow/ideogram4-lora.safetensors"],
+    ["flow/sd3", "flow/sd3-lora.safetensors"],
 ];
 
 /// The layers that make q, k, v and the feed-forward's hidden values, and what their weights are multiplied by.

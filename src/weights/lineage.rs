@@ -3,10 +3,11 @@
 use super::Weights;
 
 /// Parts of names that only one family has, with `_` for dots. The first family that fits wins.
-const MARKS: [(&str, &[&str]); 12] = [
+const MARKS: [(&str, &[&str]); 13] = [
     ("Anima", &["llm_adapter_", "_self_attn_output_proj", "adaln_modulation_self_attn"]),
     ("Qwen-Image 2.1", &["txt_in_text_norm", "_img_mlp_gate_"]),
     ("ERNIE-Image", &["_self_attention_to_"]),
+    ("Ideogram 4", &["embed_image_indicator", "_attention_o_"]),
     ("Flux.3", &["mode_blocks_"]),
     ("Chroma", &["distilled_guidance_layer"]),
     ("Krea 2", &["txtfusion_", "text_fusion_", "_attn_to_gate", "_attn_wq"]),
@@ -40,10 +41,11 @@ const UNET_MARKS: [(&str, &[&str]); 3] = [
 ];
 
 /// How `ss_base_model_version` or `modelspec.architecture` starts.
-const STATED: [(&str, &[&str]); 17] = [
+const STATED: [(&str, &[&str]); 18] = [
     ("Anima", &["anima"]),
     ("Qwen-Image 2.1", &["qwen-image-2.1", "qwen_image_2.1", "qwen_image_21"]),
     ("ERNIE-Image", &["ernie"]),
+    ("Ideogram 4", &["ideogram"]),
     ("Flux.3", &["flux3", "flux-3", "flux_3", "flux.3"]),
     ("Chroma", &["chroma"]),
     ("Krea 2", &["krea-2", "krea2", "krea_2"]),
@@ -91,9 +93,19 @@ impl Weights {
             let value = self.metadata.get(key)?.to_lowercase();
             first_in(&STATED, |start| value.starts_with(start))
         };
+        // SD 2 has Linears where SD 1.5 has convolutions.
+        let has = |ending: &str, fits: fn(&[usize]) -> bool| {
+            self.tensors.iter().any(|(name, own)| name.ends_with(ending) && fits(&own.shape))
+        };
+        let is_sd2 = || {
+            has("proj_in.weight", |shape| shape.len() == 2)
+                && !has("attn2.to_k.weight", |shape| shape.last() == Some(&768))
+        };
         match (family_of_layers(layers), stated("ss_base_model_version").or(stated("modelspec.architecture"))) {
+            (Some("SD 1.5"), _) if is_sd2() => Some("SD 2"),
             // A LoKr shows no widths, and these share their names.
             (Some("SD 1.5"), stated @ Some("SD 2"))
+            | (Some("Z-Image"), stated @ Some("Ideogram 4"))
             | (Some("Flux"), stated @ Some("Flux.2" | "Flux.3" | "Chroma" | "Hunyuan")) => stated,
             (seen, stated) => seen.or(stated),
         }

@@ -36,12 +36,15 @@ on_each_backend! {
         }
     }
 
-    fn sd15_generates_diffusers_images(backend) {
-        let studio = sd15_studio();
-        studio.copy_folder(&fixture("sd15"), "folder");
-        studio.write("lora.safetensors", fs::read(fixture("sd15-lora.safetensors")).unwrap());
-        assert_samples(&studio, &format!("--backend {backend} --model folder"), "sd15-base.png");
-        assert_samples(&studio, &format!("--backend {backend} --model model.safetensors --adapter lora.safetensors"), "sd15-adapted.png");
+    fn sd15_and_sd2_generate_diffusers_images(backend) {
+        for name in ["sd15", "sd2"] {
+            let studio = Studio::new();
+            studio.copy_folder(&fixture(name), "folder");
+            studio.write("model.safetensors", fs::read(fixture(&format!("{name}.safetensors"))).unwrap());
+            studio.write("lora.safetensors", fs::read(fixture(&format!("{name}-lora.safetensors"))).unwrap());
+            assert_samples(&studio, &format!("--backend {backend} --model folder"), &format!("{name}-base.png"));
+            assert_samples(&studio, &format!("--backend {backend} --model model.safetensors --adapter lora.safetensors"), &format!("{name}-adapted.png"));
+        }
     }
 }
 

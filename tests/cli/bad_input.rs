@@ -74,7 +74,7 @@ fn wrong_options_are_named() {
         ("--output_dir run.toml/out", "output_dir"),
         ("--device 3", "--device 3"),
         ("--network_dim 0", "full fine-tune"),
-        ("--v2", "--v2"),
+        ("--v2", "the model is SDXL"),
         ("--caption_dropout_rate 5", "from 0 to 1"),
         ("--conditioning_data_dir img", "masked_loss = true"),
         ("--reg_data_dir gone", "reg_data_dir"),

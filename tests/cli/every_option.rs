@@ -16,7 +16,7 @@ const VALUES: &str = "
 
     distilled assistant_lora=first/last.safetensors base_weights=first/last.safetensors base_weights_multiplier=0.5
     ae=other/ae.sft clip_l=other/clip_l.safetensors clip_g=other/clip_l.safetensors
-    t5xxl=other/t5.safetensors text_encoder=other/llm tokenizer=other/llm
+    t5xxl=other/t5.safetensors text_encoder=other/llm tokenizer=other/llm unconditional_dit=other/llm
     t5xxl_max_token_length=16 apply_t5_attn_mask guidance_scale=1
 
     timestep_sampling=uniform discrete_flow_shift=2 sigmoid_scale=2 weighting_scheme=cosmap logit_mean=1 logit_std=2

@@ -9,9 +9,10 @@ use crate::support::*;
 const SAMPLE: &str = "sample --prompt a+photo+of+a+cat --width 64 --height 48 --steps 4 --cfg 2.5 --seed 7 --backend cpu --out sampled.png";
 
 /// Each family's fixture, and the most tokens of a text in what diffusers made of it.
-pub const FAMILIES: [(&str, usize); 15] = [
+pub const FAMILIES: [(&str, usize); 18] = [
     ("sd15", 0),
     ("sdxl", 0),
+    ("sd2", 0),
     ("flux/dev", 24),
     ("flow/klein", 48),
     ("flow/flux2", 96),
@@ -25,6 +26,8 @@ pub const FAMILIES: [(&str, usize); 15] = [
     ("flow/flux3", 96),
     ("flow/chroma", 24),
     ("flow/ernie-image", 128),
+    ("flow/ideogram4", 128),
+    ("flow/sd3", 24),
 ];
 
 /// Those whose fixtures were made with two references.
@@ -114,13 +117,13 @@ fn flow_families_need_nothing_of_their_own_to_save_memory_or_to_share_work() {
 
 #[test]
 fn flow_families_save_the_layers_and_the_names_of_diffusers_scripts() {
-    for ((name, length), modules) in flow_families().zip([12, 12, 16, 8, 16, 24, 8, 8, 20, 32, 18, 8]) {
+    for ((name, length), modules) in flow_families().zip([12, 12, 16, 8, 16, 24, 8, 8, 20, 32, 18, 8, 4, 15]) {
         let studio = studio(&format!("flow/{name}"), length);
         studio.unset("network_dim");
         let own = studio.train("--rank 4").tensors;
         let theirs = Tensors::read(&fixture(&format!("flow/{name}-lora.safetensors")));
-        // ComfyUI knows these two only by their own paths, which diffusers translates.
-        let has_own_paths = ["anima", "flux3"].contains(&name);
+        // ComfyUI knows these only by their own paths, which diffusers translates.
+        let has_own_paths = ["anima", "flux3", "ideogram4"].contains(&name);
         let is_named = |key: &String| match name {
             "chroma" => key.starts_with("lora_unet_"),
             _ if has_own_paths => key.starts_with("diffusion_model."),
@@ -141,6 +144,78 @@ fn flow_families_save_the_layers_and_the_names_of_diffusers_scripts() {
             .ok();
         assert!(psnr(&studio.path("sampled.png"), &fixture(&format!("flow/{name}.png"))) < 55.0, "{name}");
     }
+}
+
+#[test]
+fn ideogram_is_guided_by_its_second_transformer_and_less_at_the_end() {
+    let studio = studio("flow/ideogram4", 128);
+    let sample =
+        "sample --model model --prompt a+photo+of+a+cat --width 64 --height 48 --steps 20 --seed 7 --backend cpu";
+    let psnr = |image: &str| psnr(&studio.path(image), &fixture("flow/ideogram4-eased.png"));
+    studio.run(&format!("{sample} --out both.png")).ok();
+    assert!(psnr("both.png") > 50.0, "{}", psnr("both.png"));
+    let trained = studio.train("").tensors;
+
+    fs::rename(studio.path("model/unconditional_transformer"), studio.path("second")).unwrap();
+    studio.run(&format!("{sample} --out alone.png")).exits(0, &["no unconditional transformer", "unconditional_dit"]);
+    studio.run(&format!("{sample} --out given.png --unconditional_dit second")).ok();
+    assert!(psnr("alone.png") < 40.0 && psnr("given.png") == psnr("both.png"));
+    assert!(studio.train("").tensors == trained);
+}
+
+#[test]
+fn ideograms_q_k_and_v_are_saved_as_the_one_layer_that_comfyui_knows() {
+    let studio = studio("flow/ideogram4", 128);
+    let of_attention =
+        |file: &Tensors| Vec::from_iter(file.tensors.keys().filter(|key| key.contains("layers.0.attention")).cloned());
+    let names = ["o.lora_A", "o.lora_B", "qkv.lora_A", "qkv.lora_B"];
+    let names = names.map(|name| format!("diffusion_model.layers.0.attention.{name}.weight"));
+    assert_eq!(of_attention(&studio.train("")), names);
+
+    let mut apart = Tensors::read(&fixture("flow/ideogram4-lora.safetensors"));
+    apart.tensors.retain(|name, _| name.contains(".attention."));
+    apart.write(&studio.path("apart.safetensors"));
+    assert_eq!(of_attention(&studio.train("--network_weights apart.safetensors --dim_from_weights")), names);
+    studio.run("convert apart.safetensors --model model --layout diffusers --out joined.safetensors").ok();
+    assert_eq!(of_attention(&Tensors::read(&studio.path("joined.safetensors"))), names);
+    for name in ["apart", "joined"] {
+        studio.run(&format!("{SAMPLE} --model model --adapter {name}.safetensors --out {name}.png")).ok();
+    }
+    assert!(psnr(&studio.path("apart.png"), &studio.path("joined.png")) > 60.0);
+}
+
+#[test]
+fn sd3_trains_its_three_text_encoders_and_refuses_sides_past_its_positions() {
+    let studio = studio("flow/sd3", 24);
+    let text = "--network_train_unet_only false --network_module networks.lora_sd3 --network_args train_t5xxl=True";
+    let trained = studio.train(&format!("{text} --text_encoder_lr 0.01 0 0.01"));
+    let is_trained = |encoder: &str| {
+        let ups = trained.tensors.keys().filter(|key| key.starts_with(encoder) && key.contains("lora_up"));
+        ups.flat_map(|key| trained.values(key)).any(|value| value != 0.0)
+    };
+    assert_eq!(["lora_te1_", "lora_te2_", "lora_te3_"].map(is_trained), [true, false, true]);
+    studio.run(&format!("{SAMPLE} --model model --adapter out/last.safetensors")).ok();
+    Studio::new().run("train run.toml --text_encoder_lr 1e-4 1e-4 1e-4").refuses(&["text_encoder_lr", "one or two"]);
+
+    studio.run(&format!("{SAMPLE} --model model --width 160")).refuses(&["160", "at most 144"]);
+    studio.run("train run.toml --resolution 160 --enable_bucket false").refuses(&["160x160", "at most 144"]);
+}
+
+#[test]
+fn an_sd2_file_tells_its_prediction_as_it_does_in_comfyui() {
+    let studio = Studio::new();
+    let mut model = Tensors::read(&fixture("sd2.safetensors"));
+    model.write(&studio.path("model.safetensors"));
+    let told = |flags: &str| {
+        let header = studio.train(flags).metadata;
+        ["modelspec.prediction_type", "modelspec.architecture", "ss_v2"].map(|key| header[key].clone())
+    };
+    assert_eq!(told("--v2 --v_parameterization"), ["v", "stable-diffusion-v2-768-v/lora", "True"]);
+    assert_eq!(told("")[0], "v");
+    let bias = "model.diffusion_model.output_blocks.11.1.transformer_blocks.0.norm1.bias";
+    model.tensors.get_mut(bias).unwrap().bytes.fill(0);
+    model.write(&studio.path("model.safetensors"));
+    assert_eq!(told("--v2"), ["epsilon", "stable-diffusion-v2-512/lora", "True"]);
 }
 
 #[test]

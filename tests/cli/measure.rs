@@ -108,6 +108,10 @@ fn every_family_can_be_timed_without_a_folder() {
         "flux3",
         "chroma",
         "ernie-image",
+        "ideogram4",
+        "sd35-large",
+        "sd35-medium",
+        "sd2",
     ] {
         let flags = format!("--family {family} --backend cpu --resolution 512 --max_memory 1MiB");
         studio.run(&format!("bench {flags}")).refuses(&["Training at 512x512", "--max_memory is 1.00 MiB"]);

@@ -32,15 +32,19 @@ pub fn studio(family: &str) -> Studio {
 }
 
 fn flags(studio: &Studio, family: &str, container: &str) -> String {
-    let is_long = ["flux2", "qwen-image-2.1", "qwen-image-edit", "flux3", "ernie-image"].contains(&family);
+    let is_long = ["flux2", "qwen-image-2.1", "qwen-image-edit", "flux3", "ernie-image", "ideogram4"].contains(&family);
     let length = format!("--t5xxl_max_token_length {}", if is_long { 96 } else { 24 });
-    format!("{} {}", parts(studio, family, container), if family.starts_with("sd") { "" } else { &length })
+    format!(
+        "{} {}",
+        parts(studio, family, container),
+        if ["sd15", "sd2", "sdxl"].contains(&family) { "" } else { &length }
+    )
 }
 
 /// What `family` needs beside its `container`.
 pub fn parts(studio: &Studio, family: &str, container: &str) -> String {
     let own = match (family, container) {
-        ("sd15" | "sdxl", _) => {
+        ("sd15" | "sd2" | "sdxl", _) => {
             studio.write("old.safetensors", fs::read(fixture(&format!("{family}.safetensors"))).unwrap());
             let second = if family == "sdxl" { "--clip_g old.safetensors" } else { "" };
             return format!("--vae old.safetensors --clip_l old.safetensors {second}");
@@ -54,7 +58,8 @@ pub fn parts(studio: &Studio, family: &str, container: &str) -> String {
         ("ernie-image", "mixed") => "--distilled false --text_encoder models/ministral-3-3b-Q4_K_M.gguf",
         ("anima", "mixed") => "--text_encoder models/qwen_3_06b_base-Q4_K_M.gguf",
         ("flux3", "mixed") => "--text_encoder models/qwen3vl_4b-Q4_K_M.gguf",
-        ("chroma", "mixed") => "--t5xxl models/t5xxl-Q4_K_M.gguf",
+        ("ideogram4", "mixed") => "--text_encoder models/qwen3vl_8b-Q4_K_M.gguf",
+        ("chroma" | "sd3", "mixed") => "--t5xxl models/t5xxl-Q4_K_M.gguf",
         ("z-image" | "klein" | "krea2" | "ernie-image", _) => "--distilled false",
         ("flux2", "mixed") => "--text_encoder models/mistral_3_small_flux2-Q4_K_M.gguf",
         ("qwen-image", "mixed") => "--text_encoder models/qwen_2.5_vl_7b-Q4_K_M.gguf",
@@ -69,11 +74,6 @@ pub fn parts(studio: &Studio, family: &str, container: &str) -> String {
 
 fn check(family: &str, backend: &str, containers: &[(&str, &str)]) {
     let studio = studio(family);
-    if family == "krea2" {
-        // The usual step overshoots on this model, in fp32 too.
-        studio.unset("learning_rate");
-        studio.configure("learning_rate = 2e-4");
-    }
     for (container, file) in containers {
         let flags = format!("{} --backend {backend}", flags(&studio, family, container));
         let is_edit = studio.path("models/edited.png").exists();
@@ -123,6 +123,9 @@ families! {
     flux3 = "flux3",
     chroma = "chroma",
     ernie_image = "ernie-image",
+    ideogram4 = "ideogram4",
+    sd3 = "sd3",
+    sd2 = "sd2",
 }
 
 #[test]
@@ -347,7 +350,7 @@ fn write_parts(studio: &Studio, size: &str, parts: &[(String, Layout)], prefix: 
     for (part, layout) in parts {
         let option = match (part.as_str(), size) {
             ("transformer", _) => &MODEL[2..],
-            ("text_encoder", "hidream") => "clip_l",
+            ("text_encoder", "hidream" | "sd35-large" | "sd35-medium") => "clip_l",
             ("text_encoder_2", _) => "clip_g",
             ("text_encoder_3", _) | ("text_encoder", "chroma") => "t5xxl",
             ("text_encoder_4", _) => "text_encoder",

@@ -6,6 +6,7 @@ Usage: comfyui_names.py LORAKILN COMFYUI
 import gzip
 import json
 import logging
+import re
 import subprocess
 import sys
 import tempfile
@@ -40,8 +41,12 @@ FAMILIES = {
     "krea2": ("flow/krea2", "krea2", {}),
     "anima": ("flow/anima", "anima", {}),
     "chroma": ("flow/chroma", "chroma", {}),
+    "ideogram4": ("flow/ideogram4", "ideogram4", {}),
+    "sd3": ("flow/sd3", "sd35-medium", {"text_encoder": "clip_l", "text_encoder_2": "clip_g"}),
+    "sd2": ("sd2", None, {"text_encoder": "clip_h"}),
     "ernie-image": ("flow/ernie-image", "ernie-image", {}),
 }
+UNETS = ["sd15", "sd2", "sdxl"]
 KINDS = [
     "",
     "--lora_layers default",
@@ -70,7 +75,7 @@ def shapes_of(family: str, size: str | None) -> dict[str, list[int]]:
 
 def denoiser(family: str, size: str | None) -> Any:
     """ComfyUI's own model, which must take every tensor of the single file. A U-Net is the tiny one."""
-    if family.startswith("sd"):
+    if family in UNETS:
         file = load_file(FIXTURES / f"{family}.safetensors")
         config = SimpleNamespace(unet_config=comfy.model_detection.detect_unet_config(file, PREFIX))
         return SimpleNamespace(state_dict=lambda: {name[6:]: 0 for name in file}, model_config=config)
@@ -97,11 +102,14 @@ def key_map(family: str) -> dict[str, Any]:
 
 
 def every_layer(family: str) -> str:
-    if family.startswith("sd"):
+    if family in UNETS:
         return "to_q,to_out.0,proj_in,ff.net.2"
     file = load_file(FIXTURES / FAMILIES[family][0] / "transformer/diffusion_pytorch_model.safetensors")
     names = (name.removesuffix(".weight") for name, tensor in file.items() if tensor.dim() == 2)
-    return ",".join(name for name in names if not name.endswith(("ff_i.gate", "token", "table", "projector")))
+    if family == "ideogram4":
+        names = (re.sub(r"to_[qkv]$", "to_qkv", name) for name in names)
+    no_layers = ("ff_i.gate", "token", "table", "projector", "indicator")
+    return ",".join(name for name in names if not name.endswith(no_layers))
 
 
 def main() -> None:

@@ -17,7 +17,16 @@ import sdxl
 from modular import INDEX, Modular
 
 FAMILIES = ["klein", "flux2", "z-image", "qwen-image", "hidream", "krea2"]
-FAMILIES += ["qwen-image-2.1", "qwen-image-edit", "anima", "flux3", "chroma", "ernie-image"]
+FAMILIES += [
+    "qwen-image-2.1",
+    "qwen-image-edit",
+    "anima",
+    "flux3",
+    "chroma",
+    "ernie-image",
+    "ideogram4",
+    "sd3",
+]
 # Those whose text encoder looks at the references, and all that are tested with some.
 SEEING = ["qwen-image-2.1", "qwen-image-edit"]
 EDITING = ["flux2", "flux3", *SEEING]
@@ -31,6 +40,8 @@ LENGTHS |= {
     "flux3": 96,
     "chroma": 24,
     "ernie-image": 128,
+    "ideogram4": 128,
+    "sd3": 24,
 }
 QWENS_SHIFTS = {
     "use_dynamic_shifting": True,
@@ -144,12 +155,21 @@ def llama(rope: dict[str, Any], *sizes: int) -> t.LlamaForCausalLM:
     return t.LlamaForCausalLM(t.LlamaConfig(rope_parameters=rope, **settings, **decoder(*sizes)))
 
 
-def clips(sizes: sdxl.Sizes, tokens: int) -> dict[str, torch.nn.Module]:
+def clips(sizes: sdxl.Sizes, tokens: int, positions: int = 248) -> dict[str, torch.nn.Module]:
     configs = [sdxl.text_config(sizes, index, tokens) for index in range(2)]
     for config in configs:
-        config.max_position_embeddings = 248
+        config.max_position_embeddings = positions
     encoders = map(t.CLIPTextModelWithProjection, configs)
     return dict(zip(["text_encoder", "text_encoder_2"], encoders, strict=True))
+
+
+def sd3(**sizes: Any) -> d.SD3Transformer2DModel:
+    width = sizes["num_attention_heads"] * sizes.get("attention_head_dim", 64)
+    return d.SD3Transformer2DModel(**{"caption_projection_dim": width, "qk_norm": "rms_norm"} | sizes)
+
+
+def sd3_vae(vae: d.AutoencoderKL) -> d.AutoencoderKL:
+    return d.AutoencoderKL.from_config(vae.config, scaling_factor=1.5305, shift_factor=0.0609)
 
 
 def published() -> dict[str, tuple[str, dict[str, Any]]]:
@@ -237,7 +257,20 @@ def published() -> dict[str, tuple[str, dict[str, Any]]]:
             "text_encoder": ministral(128, 3072, 9216, 26, 32, 8, 131072),
             "vae": flux2["vae"],
         },
+        "ideogram4": {
+            "transformer": d.Ideogram4Transformer2DModel(),
+            "text_encoder": qwen3_vl([24, 20, 20], 4096, 12288, 36, 32, 8, 151936),
+            "vae": flux2["vae"],
+        },
     }
+    of_sd3 = clips(sdxl.Sizes(), 49408, 77) | {
+        "text_encoder_3": hidream["text_encoder_3"],
+        "vae": sd3_vae(vae),
+    }
+    large = sd3(num_layers=38, num_attention_heads=38, pos_embed_max_size=192)
+    medium = sd3(
+        num_layers=24, num_attention_heads=24, pos_embed_max_size=384, dual_attention_layers=tuple(range(13))
+    )
     z_image = {"transformer": d.ZImageTransformer2DModel(), "text_encoder": qwen3_4b, "vae": vae}
     return {
         "klein-4b": klein(5, 20, 24, qwen3_4b),
@@ -247,6 +280,8 @@ def published() -> dict[str, tuple[str, dict[str, Any]]]:
         "qwen-image": ("qwen-image", qwen_image),
         "hidream": ("hidream", hidream),
         "krea2": ("krea2", krea2),
+        "sd35-large": ("sd3", of_sd3 | {"transformer": large}),
+        "sd35-medium": ("sd3", of_sd3 | {"transformer": medium}),
     } | {family: (family, networks) for family, networks in others.items()}
 
 
@@ -397,6 +432,30 @@ def tiny(family: str, folder: Path, clip_sizes: sdxl.Sizes) -> Any:
             return d.ErnieImagePipeline(
                 transformer, flux2_vae(), encoder, words, d.FlowMatchEulerDiscreteScheduler(shift=4.0)
             )
+        case "ideogram4":
+            words = chat_tokenizer("", marks[:3], pad_token=marks[0], chat_template=TURNS)
+            sizes = {"num_layers": 2, "intermediate_size": 24, "adaln_dim": 12, "llm_features_dim": 13 * 8}
+            sizes |= {"mrope_section": (4, 2, 2)} | heads
+            both = [d.Ideogram4Transformer2DModel(**sizes) for _ in range(2)]
+            encoder = qwen3_vl([2, 1, 1], 8, 12, 36, 2, 1, len(words))
+            return d.Ideogram4Pipeline(
+                d.FlowMatchEulerDiscreteScheduler(), flux2_vae(), encoder, words, *both
+            )
+        case "sd3":
+            merges, t5s, config = sdxl.clip_merges()[:40], t5_tokenizer(), flux.t5_config(48, 3, 4, 20, 2)
+            config.vocab_size = len(t5s)
+            sizes = {"num_layers": 2, "dual_attention_layers": (0,), "pos_embed_max_size": 9} | heads
+            sizes |= {"joint_attention_dim": 48, "pooled_projection_dim": sum(clip_sizes.text_widths)}
+            return d.StableDiffusion3Pipeline(
+                transformer=sd3(**sizes),
+                scheduler=fixed,
+                vae=sd3_vae(vae),
+                tokenizer=sdxl.build_tokenizer(merges, sdxl.END),
+                tokenizer_2=sdxl.build_tokenizer(merges, "!"),
+                text_encoder_3=t.T5EncoderModel(config),
+                tokenizer_3=t5s,
+                **clips(clip_sizes, len(sdxl.vocabulary(merges)), 77),
+            )
     return tiny_hidream(fixed, vae, clip_sizes)
 
 
@@ -535,9 +594,13 @@ def adjusted(pipeline: Any) -> Any:
 
 def call(pipeline: Any, family: str, prompt: str, guidance: float, **more: Any) -> Any:
     """`guidance` means what `lorakiln sample --cfg` means."""
-    scale = {"guidance_scale": guidance}
+    scale: dict[str, Any] = {"guidance_scale": guidance}
     if family.startswith("qwen-image"):
         scale = {"true_cfg_scale": guidance} | ({"negative_prompt": ""} if guidance > 1 else {})
+    if family == "ideogram4":
+        steps = more["num_inference_steps"]
+        eased = -(-steps // 16)
+        scale = {"guidance_schedule": [guidance] * (steps - eased) + [min(guidance, 3)] * eased}
     settings: dict[str, Any] = {"width": WIDTH, "height": HEIGHT, "max_sequence_length": LENGTHS[family]}
     own = {"qwen-image-2.1": {"use_kv_cache": False, "output_type": "np"}, "ernie-image": {"use_pe": False}}
     if family in own:

@@ -18,7 +18,9 @@ from make_flow import EDITED
 
 class Complaints(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        sys.exit(f"diffusers warns: {record.getMessage()}")
+        # It says so of each text encoder that an adapter leaves alone.
+        if not record.getMessage().startswith("No LoRA keys associated to CLIP"):
+            sys.exit(f"diffusers warns: {record.getMessage()}")
 
 
 def main() -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import diffusers as d
+import einops
 import torch
 from PIL import Image
 from safetensors.torch import save_file
@@ -37,7 +38,15 @@ def write_model(family: str) -> None:
             if name.endswith(("gamma", "running_var")):
                 tensor.uniform_(0.7, 1.3)
             elif name.endswith(
-                ("running_mean", "pad_token", "scale_shift_table", "embed_tokens.weight", "embed.weight")
+                (
+                    "running_mean",
+                    "pad_token",
+                    "scale_shift_table",
+                    "embed_tokens.weight",
+                    "embed.weight",
+                    "pos_embed",
+                    "indicator.weight",
+                )
             ):
                 tensor.normal_(0, 0.5)
             elif (
@@ -91,9 +100,12 @@ def predict(pipeline: Any, family: str, prompt: str, noisy: torch.Tensor, level:
         latents = pipeline._pack_latents(noisy, *noisy.shape)
     elif family == "anima":
         latents = noisy[:, :, None]
+    elif family == "ideogram4":
+        latents = einops.rearrange(noisy, "b c (h p) (w q) -> b (h w) (p q c)", p=2, q=2)
     guidance = {"flux2": GUIDANCE, "z-image": 0, "krea2": 0}.get(family, 1)
-    if family == "ernie-image":
-        # It takes no sigmas.
+    if family in ["ernie-image", "ideogram4"]:
+        # They take no sigmas.
+        more["num_inference_steps"] = 2
         scheduler = pipeline.scheduler
         scheduler.set_timesteps = lambda **_: type(scheduler).set_timesteps(scheduler, sigmas=[level, 0.01])
     else:
@@ -118,7 +130,10 @@ def predict(pipeline: Any, family: str, prompt: str, noisy: torch.Tensor, level:
         output = torch.pixel_shuffle(output, 2)
     elif family == "qwen-image-2.1":
         output = output[:, -ROWS * COLUMNS :].mT.unflatten(2, (ROWS, COLUMNS))
-    else:
+    elif family == "ideogram4":
+        tokens = -output[:, -ROWS * COLUMNS // 4 :]
+        output = einops.rearrange(tokens, "b (h w) (p q c) -> b c (h p) (w q)", p=2, q=2, h=ROWS // 2)
+    elif family != "sd3":
         output = torch.pixel_shuffle(
             output[:, : noisy[0, 0].numel() // 4].mT.unflatten(2, (ROWS // 2, -1)), 2
         )
@@ -141,6 +156,8 @@ def encode(pipeline: Any, family: str, path: Path) -> Tensors:
     elif hasattr(vae, "bn"):
         epsilon = 1e-5 if family == "ernie-image" else vae.config.batch_norm_eps
         kept = [vae.bn.running_mean, (vae.bn.running_var + epsilon).sqrt()]
+        if family == "ideogram4":
+            kept = [each.reshape(4, -1).T.flatten() for each in kept]
         tiled = (each[:, None, None].expand(-1, rows // 2, columns // 2) for each in kept)
         centre, spread = (torch.pixel_shuffle(each, 2) for each in tiled)
     else:
@@ -190,6 +207,8 @@ def write_family(family: str) -> None:
         write_earlier_edits()
     else:
         draw(f"{family}.png")
+    if family == "ideogram4":
+        flow.call(pipeline, family, PROMPTS[0], 7, num_inference_steps=20).save(OUT / "ideogram4-eased.png")
     factors = attach(pipeline, family)
     edited = {"image": [Image.open(EDITED), Image.open(UPRIGHT)]} if family in flow.EDITING else {}
     draw(f"{family}-lora.png", **edited)

@@ -1,20 +1,22 @@
-"""Writes the SD 1.5 fixtures: a tiny random model, what diffusers computes with it, and the full key map."""
+"""Writes the SD 1.5 and SD 2 fixtures: a tiny model, what diffusers computes with it, and the key map."""
 
+import copy
+import dataclasses
 import gzip
 import json
 import shutil
+import sys
 from collections.abc import Iterator
 
 import torch
 from diffusers import StableDiffusionPipeline, UNet2DConditionModel
 from diffusers.loaders import single_file_utils
 from safetensors.torch import load_file, save_file
-from transformers import CLIPTextModel
+from transformers import CLIPTextModel, CLIPTextModelWithProjection
 
 import sdxl
 from make_fixtures import FIXTURES, MERGE_COUNT, PROMPTS, draw
 
-FOLDER = FIXTURES / "sd15"
 NETWORKS = ("unet", "vae", "text_encoder")
 FULL_SIZES = sdxl.Sizes(unet_widths=(320, 640, 1280, 1280), latent_scale=0.18215)
 SIZES = sdxl.Sizes(
@@ -26,18 +28,26 @@ SIZES = sdxl.Sizes(
     text_head_width=8,
     latent_scale=FULL_SIZES.latent_scale,
 )
-FULL_HEADS, HEADS = 8, 2
+# SD 2's text encoder is of the second kind.
+FULL_SD2 = dataclasses.replace(FULL_SIZES, text_widths=(0, 1024), text_layers=(0, 23))
+SD2 = dataclasses.replace(SIZES, unet_widths=(8, 8, 16, 16), text_widths=(0, 16), text_layers=(0, 2))
+HEADS = 2
 RANK, ALPHA = 2, 1.0
 
 
-def build_pipeline(sizes: sdxl.Sizes, heads: int, merges: list[str]) -> StableDiffusionPipeline:
+def build_pipeline(sizes: sdxl.Sizes, heads: int | list[int], merges: list[str]) -> StableDiffusionPipeline:
+    is_sd2 = sizes.text_widths[0] == 0
+    scheduler = sdxl.build_scheduler()
+    if is_sd2:
+        scheduler.register_to_config(prediction_type="v_prediction")
     unet = UNet2DConditionModel(
         sample_size=64,
         block_out_channels=sizes.unet_widths,
         layers_per_block=sizes.layers_per_block,
         # Despite its name, this option is the number of heads.
         attention_head_dim=heads,
-        cross_attention_dim=sizes.text_widths[0],
+        cross_attention_dim=sum(sizes.text_widths),
+        use_linear_projection=is_sd2,
         norm_num_groups=sizes.norm_groups,
     )
     vae = sdxl.build_vae(sizes)
@@ -45,28 +55,42 @@ def build_pipeline(sizes: sdxl.Sizes, heads: int, merges: list[str]) -> StableDi
     return StableDiffusionPipeline(
         vae=vae.eval(),
         unet=unet.eval(),
-        text_encoder=CLIPTextModel(sdxl.text_config(sizes, 0, len(sdxl.vocabulary(merges)))).eval(),
-        tokenizer=sdxl.build_tokenizer(merges, sdxl.END),
-        scheduler=sdxl.build_scheduler(),
+        text_encoder=CLIPTextModel(sdxl.text_config(sizes, int(is_sd2), len(sdxl.vocabulary(merges)))).eval(),
+        tokenizer=sdxl.build_tokenizer(merges, "!" if is_sd2 else sdxl.END),
+        scheduler=scheduler,
         safety_checker=None,
         feature_extractor=None,
         requires_safety_checker=False,
     )
 
 
+def text_tensors(pipeline: StableDiffusionPipeline) -> dict[str, torch.Tensor]:
+    """SD 2's file has one more layer and a projection, which nothing reads."""
+    own = {f"text_model.{name}": tensor for name, tensor in pipeline.text_encoder.state_dict().items()}
+    if not pipeline.unet.config.use_linear_projection:
+        return {f"transformer.{name}": tensor for name, tensor in own.items()}
+    config = copy.deepcopy(pipeline.text_encoder.config)
+    config.num_hidden_layers += 1
+    with torch.device(pipeline.device):
+        whole = CLIPTextModelWithProjection(config).to(pipeline.text_encoder.dtype)
+    assert not whole.load_state_dict(own, strict=False, assign=True).unexpected_keys
+    return {f"model.{name}": tensor for name, tensor in sdxl.open_clip_tensors(whole).items()}
+
+
 def single_file_tensors(pipeline: StableDiffusionPipeline) -> dict[str, torch.Tensor]:
     unet = pipeline.unet
     parts = {
-        "cond_stage_model.transformer.text_model": pipeline.text_encoder.state_dict(),
+        "cond_stage_model": text_tensors(pipeline),
         "first_stage_model": sdxl.vae_tensors(pipeline.vae),
         "model.diffusion_model": {sdxl.unet_name(name, unet): t for name, t in unet.state_dict().items()},
     }
     return {f"{prefix}.{name}": tensor for prefix, part in parts.items() for name, tensor in part.items()}
 
 
-def write_key_map() -> None:
+def write_key_map(family: str) -> None:
     with torch.device("meta"):
-        pipeline = build_pipeline(FULL_SIZES, FULL_HEADS, sdxl.clip_merges())
+        sizes, heads = (FULL_SD2, [5, 10, 20, 20]) if family == "sd2" else (FULL_SIZES, 8)
+        pipeline = build_pipeline(sizes, heads, sdxl.clip_merges())
     shapes = {name: tensor.shape for name, tensor in single_file_tensors(pipeline).items()}
     names = list(shapes)
     # Each tensor is one broadcast number, its own index, which survives the converter's slicing.
@@ -74,17 +98,19 @@ def write_key_map() -> None:
     converted = {
         "unet": single_file_utils.convert_ldm_unet_checkpoint(dict(tagged), pipeline.unet.config),
         "vae": single_file_utils.convert_ldm_vae_checkpoint(dict(tagged), pipeline.vae.config),
-        "text_encoder": single_file_utils.convert_ldm_clip_checkpoint(dict(tagged)),
+        "text_encoder": single_file_utils.convert_open_clip_checkpoint(pipeline.text_encoder, dict(tagged))
+        if family == "sd2"
+        else single_file_utils.convert_ldm_clip_checkpoint(dict(tagged)),
     }
-    lines = {}
+    made: dict[str, list[str]] = {name: [] for name in names}
     for network, tensors in converted.items():
         expected = {name: t.shape for name, t in getattr(pipeline, network).state_dict().items()}
         assert {name.removeprefix("text_model."): t.shape for name, t in tensors.items()} == expected, network
         for name, tensor in tensors.items():
-            source = names[tensor[(0,) * tensor.dim()]]
-            lines[source] = f"{source}\t{'x'.join(map(str, shapes[source]))}\t{network}.{name}\n"
-    text = "".join(lines[name] for name in sorted(names))
-    (sdxl.ROOT / "src/families/sd15/layout.tsv.gz").write_bytes(gzip.compress(text.encode(), mtime=0))
+            made[names[tensor[(0,) * tensor.dim()]]].append(f"{network}.{name}")
+    sides = {name: "x".join(map(str, shape)) or "1" for name, shape in shapes.items()}
+    text = "".join(f"{name}\t{sides[name]}\t{','.join(made[name]) or '-'}\n" for name in sorted(names))
+    (sdxl.ROOT / f"src/families/{family}/layout.tsv.gz").write_bytes(gzip.compress(text.encode(), mtime=0))
 
 
 @torch.no_grad()
@@ -103,18 +129,30 @@ def randomise(pipeline: StableDiffusionPipeline) -> None:
     pipeline.vae.post_quant_conv.weight *= 0.25
 
 
-def write_models() -> None:
+@torch.no_grad()
+def mark_velocity(unet: UNet2DConditionModel) -> None:
+    """ComfyUI tells SD 2's prediction by the spread of this bias."""
+    bias = unet.up_blocks[3].attentions[2].transformer_blocks[0].norm1.bias
+    bias.copy_(torch.tensor([0.125, -0.125]).repeat(len(bias) // 2))
+
+
+def write_models(family: str) -> None:
+    folder = FIXTURES / family
     merges = sdxl.clip_merges()[:MERGE_COUNT]
-    pipeline = build_pipeline(SIZES, HEADS, merges)
+    pipeline = build_pipeline(SD2 if family == "sd2" else SIZES, HEADS, merges)
     randomise(pipeline)
+    if family == "sd2":
+        mark_velocity(pipeline.unet)
     for network in NETWORKS:
         getattr(pipeline, network).half()
-    shutil.rmtree(FOLDER, ignore_errors=True)
-    pipeline.save_pretrained(FOLDER)
+    shutil.rmtree(folder, ignore_errors=True)
+    pipeline.save_pretrained(folder)
     # Published folders have a vocabulary, merges and a tensor prefix that transformers 5 leaves out.
-    shutil.rmtree(FOLDER / "tokenizer")
-    shutil.copytree(FIXTURES / "sdxl/tokenizer", FOLDER / "tokenizer")
-    path = FOLDER / "text_encoder/model.safetensors"
+    shutil.rmtree(folder / "tokenizer")
+    shutil.copytree(
+        FIXTURES / ("sdxl/tokenizer_2" if family == "sd2" else "sdxl/tokenizer"), folder / "tokenizer"
+    )
+    path = folder / "text_encoder/model.safetensors"
     tensors = {f"text_model.{n.removeprefix('text_model.')}": t.clone() for n, t in load_file(path).items()}
     save_file(tensors, path, {"format": "pt"})
 
@@ -124,18 +162,20 @@ def write_models() -> None:
         "lorakiln.norm_groups": str(SIZES.norm_groups),
         "lorakiln.merges": "\n".join(merges),
     }
-    path = FIXTURES / "sd15.safetensors"
+    path = FIXTURES / f"{family}.safetensors"
     save_file({name: t.contiguous() for name, t in single_file_tensors(pipeline).items()}, path, metadata)
+    # diffusers reads OpenCLIP's names only at the real sizes, where write_key_map checks them.
+    given = {"text_encoder": copy.deepcopy(pipeline.text_encoder).float()} if family == "sd2" else {}
     loaded = StableDiffusionPipeline.from_single_file(
-        str(path), config=str(FOLDER), dtype=torch.float32, local_files_only=True
+        str(path), config=str(folder), dtype=torch.float32, local_files_only=True, **given
     )
     for network in NETWORKS:
         expected = {name: t.float() for name, t in getattr(pipeline, network).state_dict().items()}
         torch.testing.assert_close(getattr(loaded, network).state_dict(), expected, rtol=0, atol=0)
 
 
-def load_pipeline() -> StableDiffusionPipeline:
-    pipeline = StableDiffusionPipeline.from_pretrained(FOLDER, dtype=torch.float32)
+def load_pipeline(family: str = "sd15") -> StableDiffusionPipeline:
+    pipeline = StableDiffusionPipeline.from_pretrained(FIXTURES / family, dtype=torch.float32)
     pipeline.set_progress_bar_config(disable=True)
     return pipeline
 
@@ -198,23 +238,28 @@ def adapted_step(
     return outputs | {"loss": loss} | dict(zip(factors, gradients, strict=True))
 
 
-def main() -> None:
-    torch.set_num_threads(1)
+def write_family(family: str) -> None:
     torch.manual_seed(0)
-    write_models()
+    write_models(family)
 
-    pipeline = load_pipeline()
-    draw(pipeline, "sd15-base.png", "")
+    pipeline = load_pipeline(family)
+    draw(pipeline, f"{family}-base.png", "")
     step = base_step(pipeline)
 
     adapter = random_adapter(pipeline)
-    save_file(adapter, FIXTURES / "sd15-lora.safetensors")
-    pipeline.load_lora_weights(FIXTURES, weight_name="sd15-lora.safetensors")
-    draw(pipeline, "sd15-adapted.png", "")
+    save_file(adapter, FIXTURES / f"{family}-lora.safetensors")
+    pipeline.load_lora_weights(FIXTURES, weight_name=f"{family}-lora.safetensors")
+    draw(pipeline, f"{family}-adapted.png", "")
     step |= adapted_step(pipeline, step, adapter)
     tensors = {name: tensor.detach().contiguous() for name, tensor in step.items()}
-    save_file(tensors, FIXTURES / "sd15-step.safetensors", {"prompts": json.dumps(PROMPTS)})
-    write_key_map()
+    save_file(tensors, FIXTURES / f"{family}-step.safetensors", {"prompts": json.dumps(PROMPTS)})
+    write_key_map(family)
+
+
+def main() -> None:
+    torch.set_num_threads(1)
+    for family in sys.argv[1:] or ["sd15", "sd2"]:
+        write_family(family)
 
 
 if __name__ == "__main__":

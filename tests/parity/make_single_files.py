@@ -20,6 +20,7 @@ from safetensors.torch import save_file
 import containers
 import flow
 import make_flux
+import make_sd15
 import single_files as models
 from containers import Tensors
 from make_fixtures import FIXTURES, PROMPTS
@@ -41,6 +42,12 @@ ENCODERS = {
     "flux3": [("text_encoder", "qwen3vl_4b", "qwen3vl_4b", "qwen3vl")],
     "chroma": [("text_encoder", "t5xxl", "t5xxl", "t5encoder")],
     "ernie-image": [("text_encoder", "ministral-3-3b", "ministral3_3b", "llama")],
+    "ideogram4": [("text_encoder", "qwen3vl_8b", "qwen3vl_8b", "qwen3vl")],
+    "sd3": [
+        ("text_encoder", "clip_l", "clip_l", None),
+        ("text_encoder_2", "clip_g", "clip_g", None),
+        ("text_encoder_3", "t5xxl", "t5xxl", "t5encoder"),
+    ],
     "hidream": [
         ("text_encoder", "clip_l_hidream", "clip_l", None),
         ("text_encoder_2", "clip_g_hidream", "clip_g", None),
@@ -48,10 +55,10 @@ ENCODERS = {
         ("text_encoder_4", "llama_3.1_8b_instruct", "llama", "llama"),
     ],
 }
-VAES = dict.fromkeys(["klein", "flux2", "flux3", "ernie-image"], "flux2-vae")
+VAES = dict.fromkeys(["klein", "flux2", "flux3", "ernie-image", "ideogram4"], "flux2-vae")
 VAES |= dict.fromkeys(["qwen-image", "qwen-image-edit", "krea2", "anima"], "qwen_image_vae")
-VAES |= {"qwen-image-2.1": "qwen_image_2.1_vae"}
-OLDER = {"sd15": "sd15", "sdxl": "sdxl", "flux": "flux/dev"}
+VAES |= {"qwen-image-2.1": "qwen_image_2.1_vae", "sd3": "sd3_vae"}
+OLDER = {"sd15": "sd15", "sd2": "sd2", "sdxl": "sdxl", "flux": "flux/dev"}
 
 
 def pack(path: Path) -> None:
@@ -156,6 +163,8 @@ def open_older(family: str) -> tuple[Any, dict[str, str]]:
         else d.DiffusionPipeline.from_pretrained(folder, dtype=torch.float32)
     )
     models.randomise(getattr(pipeline, "unet", None) or pipeline.transformer)
+    if family == "sd2":
+        make_sd15.mark_velocity(pipeline.unet)
     with safe_open(FIXTURES / f"{OLDER[family]}.safetensors", "pt") as file:
         return pipeline, {key: text for key, text in file.metadata().items() if "merges" not in key}
 
@@ -168,7 +177,7 @@ def draw(pipeline: Any, family: str, path: Path) -> None:
     if family in flow.SEEING:
         edited = {"image": Image.open(FIXTURES / "flux/dev.png").resize((64, 64))}
         edited["image"].save(path.with_name("edited.png"))
-    if family in ["sd15", "sdxl"]:
+    if family in ["sd15", "sd2", "sdxl"]:
         settings = {"width": flow.WIDTH, "height": flow.HEIGHT, "generator": torch.Generator().manual_seed(7)}
         pipeline(PROMPTS[0], guidance_scale=2.5, num_inference_steps=4, **settings).images[0].save(path)
     else:
@@ -182,7 +191,9 @@ def write_family(family: str) -> None:
     (out / "text_encoders").mkdir(parents=True)
     plain, metadata = open_older(family) if family in OLDER else (models.build(family), {})
     metadata |= {"lorakiln.norm_groups": "4"}
-    attribute = {"sd15": "unet", "sdxl": "unet", "anima": "denoiser"}.get(family, "transformer")
+    attribute = {"sd15": "unet", "sd2": "unet", "sdxl": "unet", "anima": "denoiser"}.get(
+        family, "transformer"
+    )
     denoiser = models.denoiser_tensors(family, getattr(plain, attribute))
     encoders = [(*row, models.encoder_tensors(getattr(plain, row[0]))) for row in ENCODERS.get(family, [])]
     tekken = {"tekken_model": models.tekken(plain.tokenizer)} if family in ["flux2", "ernie-image"] else {}
@@ -193,12 +204,19 @@ def write_family(family: str) -> None:
         load(getattr(pipeline, attribute), lambda network: models.denoiser_tensors(family, network), values)
         for name, own in of_encoders.items():
             load(getattr(pipeline, name), models.encoder_tensors, own)
+        if family == "ideogram4":
+            # As ComfyUI does, it reads the statistics of Flux.2's own file in Flux.2's order.
+            for kept in [pipeline.vae.bn.running_mean, pipeline.vae.bn.running_var]:
+                kept.copy_(kept.reshape(-1, 4).T.flatten())
         draw(pipeline, family, out / f"{container}.png")
 
     for _, name, _, _, tensors in encoders:
         save(out / f"text_encoders/{name}.safetensors", in_bf16(tensors) | tekken, {})
     if vae:
         save(out / f"vae/{VAES.get(family, 'ae')}.safetensors", vae, metadata)
+    if family == "ideogram4":
+        second = in_bf16(models.denoiser_tensors(family, plain.unconditional_transformer))
+        save(out / "diffusion_models/ideogram4_unconditional.safetensors", second, metadata)
     if family == "hidream":
         plain.tokenizer_4.save_pretrained(out / "tokenizer")
     save(out / "diffusion_models/bare.safetensors", in_bf16(denoiser), metadata)

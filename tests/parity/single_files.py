@@ -38,6 +38,8 @@ def randomise(network: torch.nn.Module) -> Any:
         if name.endswith(("gamma", "running_var")) or tensor.dim() == 1 and name.endswith("weight"):
             values = torch.rand(7)[torch.arange(len(tensor)) % 7] * 0.6 + 0.7
             values = values.reshape(-1, *[1] * (tensor.dim() - 1))
+            # Its norms add 1 to their weights.
+            values -= int(isinstance(network, d.Krea2Transformer2DModel))
         elif tensor.dim() == 1:
             values = torch.randn(7)[torch.arange(len(tensor)) % 7] * 0.1
         else:
@@ -221,6 +223,20 @@ def build(family: str) -> Any:
                 words,
                 scheduler(shift=4.0),
             )
+        case "ideogram4":
+            sizes = {"num_layers": 1, "num_attention_heads": 1, "intermediate_size": 32, "adaln_dim": 32}
+            both = [
+                d.Ideogram4Transformer2DModel(llm_features_dim=13 * TEXT_WIDTH, **sizes) for _ in range(2)
+            ]
+            return d.Ideogram4Pipeline(
+                scheduler(),
+                randomise(flow.flux2_vae()),
+                randomise(flow.qwen3_vl([24, 20, 20], TEXT_WIDTH, 32, 36, 1, 1, 151936)),
+                make_qwen_tokens.tokenizer(chat_template=flow.TURNS),
+                *map(randomise, both),
+            )
+        case "sd3":
+            return build_sd3(scheduler(shift=3.0), flux_vae)
         case "hidream":
             return build_hidream(scheduler(shift=3.0), flux_vae)
     vae = flow.flux2_vae()
@@ -255,6 +271,25 @@ def build_hidream(scheduler: Any, vae: Any) -> d.HiDreamImagePipeline:
         tokenizer_3=t5_tokenizer(),
         text_encoder_4=randomise(flow.llama(flow.LLAMA3, 128, 32, 2, 1, 1, words.get_vocab_size())),
         tokenizer_4=t.PreTrainedTokenizerFast(tokenizer_object=words, bos_token="<s>", eos_token="</s>"),
+        **{name: randomise(clip) for name, clip in clips.items()},
+    )
+
+
+def build_sd3(scheduler: Any, flux_vae: Any) -> d.StableDiffusion3Pipeline:
+    """SD 3 itself, which has no norms of queries and keys; but with 3.5's second attention."""
+    merges, vae = sdxl.clip_merges(), flow.sd3_vae(flux_vae)
+    vae.load_state_dict(flux_vae.state_dict())
+    sizes = {"num_layers": 2, "num_attention_heads": 2, "dual_attention_layers": (0,), "qk_norm": None}
+    sizes |= {"joint_attention_dim": 128, "pooled_projection_dim": 128, "pos_embed_max_size": 8}
+    clips = flow.clips(sdxl.Sizes(text_widths=(64, 64), text_layers=(2, 2)), 49408, 77)
+    return d.StableDiffusion3Pipeline(
+        transformer=randomise(flow.sd3(**sizes)),
+        scheduler=scheduler,
+        vae=vae,
+        tokenizer=sdxl.build_tokenizer(merges, sdxl.END),
+        tokenizer_2=sdxl.build_tokenizer(merges, "!"),
+        text_encoder_3=randomise(t.T5EncoderModel(flux.t5_config(128, 2, 16, 32, 2))),
+        tokenizer_3=t5_tokenizer(),
         **{name: randomise(clip) for name, clip in clips.items()},
     )
 
@@ -361,6 +396,23 @@ FLUX3 = [
     (r"ff\.linear_", "mlp_"),
 ]
 CHROMA = [(r"linear_1", "in_layer"), (r"linear_2", "out_layer"), (r"(norms\.\d+)\.weight", r"\1.scale")]
+SD3 = [
+    (r"^pos_embed\.proj", "x_embedder.proj"),
+    (r"^pos_embed\.pos_embed", "pos_embed"),
+    (r"time_text_embed\.timestep_embedder", "t_embedder"),
+    (r"time_text_embed\.text_embedder", "y_embedder"),
+    (r"linear_(\d)", lambda match: f"mlp.{2 * int(match[1]) - 2}"),
+    (r"^proj_out", "final_layer.linear"),
+    (r"^norm_out\.linear", "final_layer.adaLN_modulation.1"),
+    (r"^transformer_blocks\.(\d+)(?=.*(add|context))", r"joint_blocks.\1.context_block"),
+    (r"^transformer_blocks\.(\d+)", r"joint_blocks.\1.x_block"),
+    (r"norm1(_context)?\.linear", "adaLN_modulation.1"),
+    (r"to_[qkv]\.|add_[qkv]_proj\.", "qkv."),
+    (r"to_out\.0|to_add_out", "proj"),
+    (r"norm_(?:added_)?([qk])\.", r"ln_\1."),
+    (r"ff(_context)?\.net\.0\.proj", "mlp.fc1"),
+    (r"ff(_context)?\.net\.2", "mlp.fc2"),
+]
 # Wan 2.2's levels, as ComfyUI names them.
 NESTED = [
     (r"downsamples\.(\d)\.downsampler", r"downsamples.\1.downsamples.2"),
@@ -428,7 +480,16 @@ def denoiser_tensors(family: str, network: Any) -> Tensors:
             return flux.single_file_tensors(network) | rename(approximator, CHROMA)
         case "flux":
             return flux.single_file_tensors(network)
-        case "sdxl" | "sd15":
+        case "ideogram4":
+            return rename(own, [(r"to_[qkv]\.", "qkv."), (r"to_out\.0", "o")])
+        case "sd3":
+            queries_first = sorted(own, key=lambda name: "add_q_proj" not in name)
+            file = rename({name: own[name] for name in queries_first}, SD3)
+            for layer in ["final_layer", f"joint_blocks.{network.config.num_layers - 1}.context_block"]:
+                for name in [f"{layer}.adaLN_modulation.1.{kind}" for kind in ["weight", "bias"]]:
+                    file[name] = torch.cat(file[name].chunk(2)[::-1])
+            converter = converters.convert_sd3_transformer_checkpoint_to_diffusers
+        case "sdxl" | "sd15" | "sd2":
             return {sdxl.unet_name(name, network): tensor for name, tensor in own.items()}
         case _:
             return own

@@ -37,7 +37,7 @@ def main() -> None:
     dtype, side = getattr(torch, arguments.dtype), arguments.resolution
 
     with torch.device("meta"):
-        pipeline = make_sd15.build_pipeline(make_sd15.FULL_SIZES, make_sd15.FULL_HEADS, sdxl.clip_merges())
+        pipeline = make_sd15.build_pipeline(make_sd15.FULL_SIZES, 8, sdxl.clip_merges())
         controlnet = ControlNetModel.from_unet(pipeline.unet, load_weights_from_unet=False)
     unet, encoder = filled(pipeline.unet, dtype), filled(pipeline.text_encoder, dtype)
     weights = list(filled(controlnet, torch.float32).requires_grad_().train().parameters())

@@ -23,8 +23,8 @@ struct Arch {
 const UNET: Arch =
     Arch { blocks: None, bucket_step: 16, shifted: ("sigma", 3.0), guidance_offset: 0.0, is_flux1: false };
 const FLUX2: Arch = Arch { blocks: Some("transformer_blocks"), shifted: ("uniform_flux_shift", 3.0), ..UNET };
-const ARCHES: [(&str, Arch); 10] = [
-    ("sd1|sd15|sdxl", UNET),
+const ARCHES: [(&str, Arch); 12] = [
+    ("sd1|sd15|sd2|sdxl", UNET),
     ("flux|flux_kontext", Arch { bucket_step: 32, is_flux1: true, ..FLUX2 }),
     ("flux2|flux2_klein_4b|flux2_klein_9b", FLUX2),
     ("zimage", Arch { blocks: Some("layers"), guidance_offset: 1.0, ..UNET }),
@@ -36,6 +36,8 @@ const ARCHES: [(&str, Arch); 10] = [
     ("anima", Arch { blocks: Some("transformer_blocks"), bucket_step: 32, ..UNET }),
     ("chroma", Arch { bucket_step: 32, ..FLUX2 }),
     ("ernie_image", Arch { blocks: Some("layers"), bucket_step: 32, ..UNET }),
+    ("ideogram4", Arch { blocks: Some("layers"), shifted: ("sigma", 1.0), ..UNET }),
+    ("sd3", Arch { blocks: Some("transformer_blocks"), ..UNET }),
     ("hidream", Arch { blocks: Some("stream_blocks"), ..UNET }),
 ];
 const PRECISIONS: [(&str, &str); 3] =
@@ -119,7 +121,9 @@ fn filled(key: &str, value: Value, name: &str, out: &Translation) -> Value {
 
 fn read_model(model: &Section) -> Arch {
     let out = model.out;
-    let older = [("is_xl", "sdxl"), ("is_flux", "flux")].into_iter().filter(|(key, _)| model.is_on(key, false));
+    let older = [("is_v2", "sd2"), ("is_v3", "sd3"), ("is_xl", "sdxl"), ("is_flux", "flux")]
+        .into_iter()
+        .filter(|(key, _)| model.is_on(key, false));
     let written = model.text_or("arch", older.last().map_or("sd1", |(_, arch)| arch));
     let family = written.split(':').next().unwrap_or_default();
     let arch = ARCHES.iter().find(|(names, _)| names.split('|').any(|name| name == family)).map(|&(_, arch)| arch);
@@ -136,7 +140,7 @@ fn read_model(model: &Section) -> Arch {
     if let Some(folder) = model.text("extras_name_or_path").filter(|folder| *folder != path) {
         let parts = if family.starts_with("flux2")
             || family.starts_with("qwen_image")
-            || ["zimage", "ernie_image"].contains(&family)
+            || ["zimage", "ernie_image", "ideogram4"].contains(&family)
         {
             &["vae", "text_encoder"][..]
         } else {
@@ -170,7 +174,7 @@ fn read_model(model: &Section) -> Arch {
         cache_size_limit dtype *_dtype *_device device_map inference_lora_path model_kwargs refiner_start_at",
     );
     model.unsupported(
-        "is_v2 is_v3 is_pixart is_pixart_sigma is_auraflow is_lumina2 is_ssd is_vega use_flux_cfg refiner_name_or_path \
+        "is_pixart is_pixart_sigma is_auraflow is_lumina2 is_ssd is_vega use_flux_cfg refiner_name_or_path \
         unconditional_lora_path unet_path accuracy_recovery_adapter model_paths in_context use_text_encoder_1=true \
         use_text_encoder_2=true",
     );

@@ -146,8 +146,7 @@ fn take(fields: &mut Table, is_taken: impl Fn(&str) -> bool) -> Vec<String> {
 /// Returns the names of the others.
 fn keep_those_of_the_family(fields: &mut Table, out: &Translation) -> Vec<String> {
     if let Some(family) = fields.keys().find(|key| key.ends_with("_checkbox") && *key != "flux1_checkbox") {
-        let why =
-            "asks for a model family whose presets lorakiln does not read. Use a preset for SDXL, SD 1.5 or Flux.1";
+        let why = "asks for a model family whose presets lorakiln does not read. Use a preset for SDXL, SD 1.5, SD 2 or Flux.1";
         out.refuse(family, None, why);
     }
     let is_sdxl = fields.contains_key("sdxl");

@@ -6,7 +6,7 @@ use super::Options;
 use super::definition::options;
 use crate::config::setting::{Chance, Count, choices};
 
-choices!(NetworkModule { Lora = "networks.lora" | "networks.lora_flux" | "networks.lora_anima", Dylora = "networks.dylora", Loha = "networks.loha", Lokr = "networks.lokr", Lycoris = "lycoris.kohya", ControlNet = "controlnet", Lllite = "lllite", });
+choices!(NetworkModule { Lora = "networks.lora" | "networks.lora_flux" | "networks.lora_anima" | "networks.lora_sd3", Dylora = "networks.dylora", Loha = "networks.loha", Lokr = "networks.lokr", Lycoris = "lycoris.kohya", ControlNet = "controlnet", Lllite = "lllite", });
 
 /// As `lora_layers`, it stands for those that diffusers' script adapts in the model's family.
 pub const USUAL_LAYERS: &str = "default";

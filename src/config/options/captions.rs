@@ -24,7 +24,7 @@ options! {
         skip_uncaptioned: bool = false;
         /// It leads each caption that lacks it, outlasts shuffling and dropout, and replaces `[trigger]` in captions and sample prompts.
         trigger_word: Option<String> = None;
-        /// For SD 1.5 and SDXL: read `(word:1.2)`, `(word)` and `[word]` in captions as weights.
+        /// For SD 1.5, SD 2 and SDXL: read `(word:1.2)`, `(word)` and `[word]` in captions as weights.
         weighted_captions: bool = false;
         /// Put before every caption, with a space.
         caption_prefix: Option<String> = None;

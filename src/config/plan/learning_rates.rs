@@ -66,7 +66,7 @@ impl Options {
 
     pub(super) fn check_lrs(&self, network: &NetworkPlan, optimizer: &OptimizerPlan, problems: &mut Problems) {
         let source = |name: &'static str, is_set: bool| if is_set { name } else { "learning_rate" };
-        let of_encoders = [0, 1].map(|index| network.lr(Part::TextEncoder(index)));
+        let of_encoders = [0, 1, 2].map(|index| network.lr(Part::TextEncoder(index)));
         let of_text = of_encoders.into_iter().chain(network.tokens.iter().flat_map(|tokens| tokens.lrs));
         let of_text = of_text.map(|lr| (source("text_encoder_lr", !self.optimizer.text_encoder_lr.is_empty()), lr));
         let of_denoiser = (source("unet_lr", self.optimizer.unet_lr.is_some()), network.lr(Part::Denoiser));

@@ -142,6 +142,7 @@ impl Options {
             (PartOption::T5xxl, &self.model.t5xxl),
             (PartOption::TextEncoder, &self.model.text_encoder),
             (PartOption::Tokenizer, &self.model.tokenizer),
+            (PartOption::UnconditionalDit, &self.model.unconditional_dit),
         ];
         ModelPlan {
             path,
@@ -192,6 +193,7 @@ impl Options {
             PartOption::T5xxl => self.model.t5xxl.value_mut(),
             PartOption::TextEncoder => self.model.text_encoder.value_mut(),
             PartOption::Tokenizer => self.model.tokenizer.value_mut(),
+            PartOption::UnconditionalDit => self.model.unconditional_dit.value_mut(),
         }
     }
 

@@ -25,6 +25,8 @@ choices!(Preset {
 choices!(BlockKinds { All = "all", Double = "double", Single = "single", });
 
 pub const MOST_RANK: usize = 1024;
+/// That can train.
+const MOST_ENCODERS: usize = 3;
 
 /// A part of a model that has a learning rate of its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -106,7 +108,7 @@ pub struct NetworkPlan {
     pub layer_names: Vec<String>,
     pub filter: LayerFilter,
     /// When each text encoder stops training.
-    pub encoder_stops: [Option<Length>; 2],
+    pub encoder_stops: [Option<Length>; MOST_ENCODERS],
     /// No parameter group holds values of two parts, even at one learning rate.
     pub keeps_parts_apart: bool,
     /// For other layers, and for convolutions larger than 1x1.
@@ -157,7 +159,7 @@ impl NetworkPlan {
     pub fn last_step(&self, part: Part) -> Option<usize> {
         match part {
             Part::Denoiser => None,
-            Part::TextEncoder(index) => self.encoder_stops[index.min(1)].map(|stop| stop.steps(1)),
+            Part::TextEncoder(index) => self.encoder_stops[index.min(MOST_ENCODERS - 1)].map(|stop| stop.steps(1)),
         }
     }
 
@@ -184,8 +186,16 @@ impl NetworkPlan {
         Self { start, ..self.clone() }
     }
 
-    /// Gives `USUAL_LAYERS` its meaning, and refuses what the plan asks of a model that has only these `blocks`.
-    pub fn fit(&mut self, usual_layers: &str, blocks: &[Block], has_t5: bool, problems: &mut Problems) {
+    /// Gives `USUAL_LAYERS` its meaning, and refuses what the plan asks of a model that has only these `blocks`, and
+    /// so many text `encoders` that can train.
+    pub fn fit(
+        &mut self,
+        usual_layers: &str,
+        blocks: &[Block],
+        encoders: usize,
+        has_t5: bool,
+        problems: &mut Problems,
+    ) {
         let names = self
             .layer_names
             .iter()
@@ -193,6 +203,10 @@ impl NetworkPlan {
         self.layer_names = names.map(str::to_owned).collect();
         if self.adapts_t5 && self.lr(Part::TextEncoder(1)) > 0.0 && !has_t5 {
             problems.refuse("network_args", "network_args holds train_t5xxl, and this model has no T5. Remove it.");
+        }
+        let [_, second, third] = self.encoder_stops.map(|stop| stop.map(|own| own.steps(1)));
+        if encoders < MOST_ENCODERS && (self.encoder_lrs.len() == MOST_ENCODERS || second != third) {
+            problems.refuse("text_encoder_lr", "text_encoder_lr or stop_text_encoder_after_* has a third value, and this model has no third text encoder that trains. Give one or two.");
         }
         self.block_ranks.iter().for_each(|ranks| ranks.check(blocks, problems));
         for (stage, name) in Block::ARGUMENTS.into_iter().enumerate() {
@@ -313,18 +327,21 @@ impl Options {
         }
     }
 
-    fn encoder_stops(&self, problems: &mut Problems) -> [Option<Length>; 2] {
+    fn encoder_stops(&self, problems: &mut Problems) -> [Option<Length>; MOST_ENCODERS] {
         let read = |counts: &Tracked<Vec<u64>>, need: fn(usize) -> Need| {
             let first = counts.iter().copied().filter(|&count| count > 0).min().unwrap_or(0) as usize;
             counts.read_if(When::from(Need::TrainedTextEncoder).and(need(first.saturating_add(1))))
         };
         let steps = read(&self.adapter.stop_text_encoder_after_steps, Need::Steps);
         let epochs = read(&self.adapter.stop_text_encoder_after_epochs, Need::Epochs);
-        if steps.len().max(epochs.len()) > 2 {
-            problems.add("stop_text_encoder_after_steps and stop_text_encoder_after_epochs take one or two numbers.");
+        if steps.len().max(epochs.len()) > MOST_ENCODERS {
+            problems
+                .add("stop_text_encoder_after_steps and stop_text_encoder_after_epochs take at most three numbers.");
         }
-        [0, 1].map(|index| {
-            let own = |counts: &[u64]| counts.get(index).or(counts.last()).map(|&count| count as usize).filter(|&count| count > 0);
+        std::array::from_fn(|index| {
+            let own = |counts: &[u64]| {
+                counts.get(index).or(counts.last()).map(|&count| count as usize).filter(|&count| count > 0)
+            };
             if own(&steps).is_some() && own(&epochs).is_some() {
                 let why = "stop_text_encoder_after_steps and stop_text_encoder_after_epochs both stop an encoder. Remove one of them.";
                 problems.refuse("stop_text_encoder_after_steps", why);
@@ -471,10 +488,10 @@ impl Options {
                 format!("network_dim and conv_dim must be at most {MOST_RANK}, except for a LoKr. Lower them."),
             );
         }
-        if self.optimizer.text_encoder_lr.len() > 2 {
+        if self.optimizer.text_encoder_lr.len() > MOST_ENCODERS {
             problems.refuse(
                 "text_encoder_lr",
-                "text_encoder_lr lists more learning rates than there are text encoders. Give one or two.",
+                "text_encoder_lr lists more learning rates than there are text encoders. Give one for each.",
             );
         }
         if plan.main_lr() == 0.0 {

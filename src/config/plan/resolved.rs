@@ -137,6 +137,7 @@ impl Options {
             model.ae.value_mut(),
             model.clip_l.value_mut(),
             model.clip_g.value_mut(),
+            model.unconditional_dit.value_mut(),
             model.t5xxl.value_mut(),
             model.assistant_lora.value_mut(),
             model.text_encoder.value_mut(),

@@ -18,8 +18,10 @@ impl Checkpoint {
     pub fn fit(&self, plan: &NetworkPlan, problems: &mut Problems) -> NetworkPlan {
         let blocks: Vec<_> = self.targets.iter().filter_map(|target| target.block).collect();
         let has_t5 = self.targets.iter().any(|target| target.layer == Some(Layer::T5));
+        let encoders =
+            self.family.text().iter().filter(|source| !source.is_layerwise).map(|source| source.components.len()).sum();
         let mut fitted = plan.clone();
-        fitted.fit(self.family.spec().usual_layers, &blocks, has_t5, problems);
+        fitted.fit(self.family.spec().usual_layers, &blocks, encoders, has_t5, problems);
         fitted
     }
 

@@ -10,6 +10,7 @@ use crate::adapters::Naming;
 use crate::components::{Component, Components, LlmKind, UsualFile};
 use crate::config::{Block, Need};
 use crate::error::Result;
+use crate::networks::dit::Order;
 use crate::networks::llm::Reading;
 use crate::nn::Pairing;
 use transformer::Transformer;
@@ -57,7 +58,7 @@ pub(super) fn open(components: &Components) -> Result<Pipeline> {
     let usual = llm.llm(LlmKind::Ministral, components.plan.text_length.unwrap_or(512))?;
     let reading = Reading { chat: Some(|text| format!("<s>{text}")), depths: vec![usual.llm.layers() - 1], ..usual };
     let text_width = reading.check()?;
-    let vae = flux2::vae(components, Some(BATCH_NORM_EPSILON))?;
+    let vae = flux2::vae(components, Some(BATCH_NORM_EPSILON), Order::ByChannel)?;
     let name = components.name();
     let tells = if name.holds("turbo") { Some(true) } else { name.is_one_of(&["ernieimage"]).then_some(false) };
     let is_distilled = single_file::is_distilled(components, tells);

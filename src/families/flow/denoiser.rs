@@ -1,5 +1,7 @@
 //! A family's text encoders and its transformer: the loss, and the prediction that samplers follow.
 
+use std::rc::Rc;
+
 use super::{FlowSchedule, loss};
 use crate::components::{Components, SCHEDULER};
 use crate::config::{LossPlan, Sampler, Schedule};
@@ -41,7 +43,7 @@ impl FlowConventions {
 
 pub struct Denoiser {
     pub encoders: Vec<Box<dyn TextEncoder>>,
-    pub transformer: Box<dyn Transformer>,
+    pub transformer: Rc<dyn Transformer>,
     pub conventions: FlowConventions,
 }
 
@@ -78,13 +80,23 @@ impl Model for Denoiser {
     }
 
     fn predictor<'m>(&'m self, adapters: &'m Adapters, conditions: Conditions) -> Result<Predictor<'m>> {
-        let Conditions { prompt, controls, references, guidance, .. } = conditions;
-        let prompt = Prompt::Sample(prompt.unwrap_or_default().into()).about(references);
+        let prompt = Prompt::Sample(conditions.prompt.unwrap_or_default().into()).about(conditions.references);
         let text = self.encode_text(&Step::plain(&Tape::off(), adapters), &prompt)?;
-        let references = Vec::from_iter(controls.iter().map(|control| control.sampled(None)));
-        Ok(Box::new(move |noisy, at, next_sigma| {
-            let input = Input { noisy, references: &references, sigma: at.sigma, next_sigma, guidance, text: &text };
-            self.transformer.forward(&Step::plain(&Tape::off(), adapters), &[input])[0].value.to_vec()
-        }))
+        Ok(predictor(self.transformer.clone(), adapters, text, conditions))
     }
+}
+
+/// `text` stands for the prompt of the conditions.
+pub fn predictor<'m>(
+    transformer: Rc<dyn Transformer>,
+    adapters: &'m Adapters,
+    text: Vec<Var>,
+    conditions: Conditions,
+) -> Predictor<'m> {
+    let Conditions { controls, guidance, .. } = conditions;
+    let references = Vec::from_iter(controls.iter().map(|control| control.sampled(None)));
+    Box::new(move |noisy, at, next_sigma| {
+        let input = Input { noisy, references: &references, sigma: at.sigma, next_sigma, guidance, text: &text };
+        transformer.forward(&Step::plain(&Tape::off(), adapters), &[input])[0].value.to_vec()
+    })
 }

@@ -11,7 +11,7 @@ pub mod single_file;
 #[cfg(test)]
 mod tests;
 
-pub use denoiser::{Denoiser, FlowConventions};
+pub use denoiser::{Denoiser, FlowConventions, predictor};
 pub use pipeline::{Pipeline, Targets, block_of, lycoris_targets, rotary_axes, under_original_names};
 pub use schedule::{FlowSchedule, Levels};
 

@@ -11,7 +11,8 @@ use crate::error::Result;
 use crate::families::Registration;
 use crate::families::parity::{Trial, compare_gradients, components, images, loader, values};
 use crate::families::{
-    Checkpoint, Family, Prompt, anima, chroma, ernie, flux2, flux3, hidream, krea2, qwen_image, qwen_image21, z_image,
+    Checkpoint, Family, Prompt, anima, chroma, ernie, flux2, flux3, hidream, ideogram4, krea2, qwen_image,
+    qwen_image21, sd3, z_image,
 };
 use crate::networks::Reference;
 use crate::networks::dit::Input;
@@ -23,7 +24,7 @@ use crate::weights::{Saved, Weights};
 type Open = fn(&Components) -> Result<Pipeline>;
 
 /// Each family after Flux.1, and the most tokens of a text in its fixtures.
-pub const FLOW: [(&str, usize, &Registration, Open); 12] = [
+pub const FLOW: [(&str, usize, &Registration, Open); 14] = [
     ("klein", 48, &flux2::KLEIN, flux2::open_klein),
     ("flux2", 96, &flux2::FAMILY, flux2::open),
     ("z-image", 48, &z_image::FAMILY, z_image::open),
@@ -36,6 +37,8 @@ pub const FLOW: [(&str, usize, &Registration, Open); 12] = [
     ("flux3", 96, &flux3::KLEIN, flux3::open),
     ("chroma", 24, &chroma::FAMILY, chroma::open),
     ("ernie-image", 128, &ernie::FAMILY, ernie::open),
+    ("ideogram4", 128, &ideogram4::FAMILY, ideogram4::open),
+    ("sd3", 24, &sd3::FAMILY, sd3::open),
 ];
 
 pub struct Stepped {

@@ -84,9 +84,15 @@ pub fn rotary_axes(transformer: &Found, widths: &[usize], head_width: usize, bas
 
 impl Pipeline {
     pub fn denoiser(&self, loader: &Loader, encoders: Vec<Box<dyn TextEncoder>>) -> Result<Denoiser> {
-        let builder = loader.builder(&self.weights, "transformer", Role::Ordinary);
+        let transformer = self.load(loader, &self.weights, "transformer")?;
+        Ok(Denoiser { encoders, transformer, conventions: self.conventions })
+    }
+
+    /// The transformer that `weights` hold under `path`.
+    pub fn load(&self, loader: &Loader, weights: &Weights, path: &str) -> Result<Rc<dyn Transformer>> {
+        let builder = loader.builder(weights, path, Role::Ordinary);
         let transformer = (self.transformer)(&builder)?;
-        builder.check_all_used().map(|()| Denoiser { encoders, transformer, conventions: self.conventions })
+        builder.check_all_used().map(|()| transformer.into())
     }
 }
 

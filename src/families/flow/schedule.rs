@@ -36,6 +36,8 @@ pub enum Levels {
     Fitted,
     /// Even steps over the scheduler's own range, and every image is shifted as one of this many `tokens`.
     SchedulersOwn { tokens: usize },
+    /// Even quantiles of a logit-normal distribution. Its mean is 0 at 1024 tokens, and grows with the image.
+    LogitNormal { deviation: f64 },
 }
 
 impl Default for FlowSchedule {
@@ -102,6 +104,11 @@ impl FlowSchedule {
     fn of_diffusers(&self, step: usize, steps: usize, tokens: usize) -> f64 {
         const LOWEST: f64 = 1e-3;
         let (shift, stride) = match self.levels {
+            Levels::LogitNormal { deviation } => {
+                let logit =
+                    0.5 * (tokens as f64 / 1024.0).ln() + deviation * normal_quantile(1.0 - step as f64 / steps as f64);
+                return shifted((1.0 + (-logit.clamp(-7.5, 9.0)).exp()).recip(), self.shift);
+            }
             Levels::Fitted if self.use_dynamic_shifting => {
                 (fitted_shift(tokens as f64, steps as f64), 1.0 / steps as f64)
             }
@@ -135,6 +142,15 @@ impl FlowSchedule {
             Schedule::Karras => (1.0 + (lowest.powf(KARRAS_POWER.recip()) - 1.0) * share).powf(KARRAS_POWER),
         }
     }
+}
+
+/// The value under which this `share` of a standard normal distribution lies, to at most 8.
+fn normal_quantile(share: f64) -> f64 {
+    let closer = |guess: f64, halvings: i32| {
+        let is_low = 0.5 * libm::erfc(-guess / std::f64::consts::SQRT_2) < share;
+        guess + if is_low { 8.0 } else { -8.0 } * 0.5_f64.powi(halvings)
+    };
+    (1..50).fold(0.0, closer)
 }
 
 /// The logarithm of Flux.2's shift is a line over the tokens at 10 steps, and another at 200. A large image takes the latter.

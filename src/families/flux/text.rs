@@ -2,14 +2,11 @@
 
 use std::rc::Rc;
 
-use crate::adapters::Encoder;
 use crate::components::{Component, Components};
 use crate::error::Result;
-use crate::families::prompt;
+use crate::families::t5_text::{self, weighted_ids};
 use crate::families::text::{Prompt, TextEncoder, TextSource};
 use crate::networks::clip::{Clip, Reading};
-use crate::networks::layerwise::Tokens;
-use crate::networks::{lookup, t5};
 use crate::nn::Step;
 use crate::ops::Var;
 use crate::precision::Role;
@@ -29,8 +26,7 @@ pub fn open(components: &Components, length: usize) -> Result<Text> {
     let mut clip = components.get(CLIP).clip(false)?;
     // Flux reads the pooled text before any projection.
     clip.weights.tensors.retain(|name, _| name.starts_with("text_encoder.text_model."));
-    let (weights, tokenizer) = components.get(T5).t5()?;
-    let masks_padding = components.plan.masks_t5_padding;
+    let (weights, _) = components.get(T5).t5()?;
     let text = Text {
         sources: Vec::new(),
         weights: weights.clone().joined([&clip.weights]),
@@ -46,21 +42,7 @@ pub fn open(components: &Components, length: usize) -> Result<Text> {
         role: Role::Ordinary,
         is_layerwise: false,
     };
-    let counter = tokenizer.clone();
-    let context = TextSource {
-        components: vec![components.get(T5).clone()],
-        settings: format!("{length} {masks_padding}"),
-        truncates: Box::new(move |caption| counter.words(caption).is_ok_and(|words| words.len() >= length)),
-        vocabularies: vec![t5::vocabulary(&weights, T5.folder, tokenizer.clone())?],
-        load: Box::new(move |loader| {
-            let t5 = t5::T5::new(&loader.builder(&weights, T5.folder, Role::Ordinary).delicate(), tokenizer.size())?;
-            // The memory plan must allow for the longest text.
-            let is_padded = !masks_padding || loader.device.is_meta();
-            Ok(Box::new(Context { t5, tokenizer: tokenizer.clone(), length, is_padded }))
-        }),
-        role: Role::Wide,
-        is_layerwise: false,
-    };
+    let context = t5_text::source(components.get(T5), length, components.plan.masks_t5_padding)?;
     Ok(Text { sources: vec![Rc::new(pooled), Rc::new(context)], ..text })
 }
 
@@ -70,38 +52,6 @@ impl TextEncoder for Pooled {
     fn encode<'m>(&'m self, step: &Step<'_, 'm>, text: &Prompt) -> Result<Vec<Var>> {
         let (words, _) = weighted_ids(text, |part| self.0.words(step.adapters, part))?;
         Ok(vec![self.0.pool(step, &self.0.encode(step, &[words], Reading { chunks: 1, skipped_layers: 1 }))])
-    }
-}
-
-struct Context {
-    t5: t5::T5,
-    tokenizer: t5::Tokenizer,
-    length: usize,
-    /// No token attends to masked padding, so leaving it out gives the same image with less work.
-    is_padded: bool,
-}
-
-impl TextEncoder for Context {
-    fn encode<'m>(&'m self, step: &Step<'_, 'm>, text: &Prompt) -> Result<Vec<Var>> {
-        let words = |part: &str| lookup::ids(step.adapters, Encoder::T5, part, |own| self.tokenizer.words(own));
-        let (words, weights) = weighted_ids(text, words)?;
-        let ids = t5::frame(&words, self.length, self.is_padded);
-        let context = self.t5.encode(step, &ids);
-        if weights.iter().all(|&weight| weight == 1.0) {
-            return Ok(vec![context]);
-        }
-        let mut weighted = Tokens::download(&context.value)?;
-        let empty = self.t5.encode(step, &t5::frame(&[], ids.len(), true)).value.to_vec()?;
-        let tokens = weighted.values.chunks_mut(weighted.width).zip(empty.chunks(weighted.width)).take(self.length - 1);
-        tokens.zip(weights).for_each(|((token, empty), weight)| prompt::weigh(token, empty, weight));
-        Ok(vec![weighted.upload(context.value.device(), context.value.dtype())])
-    }
-}
-
-fn weighted_ids(text: &Prompt, words: impl Fn(&str) -> Result<Vec<u32>>) -> Result<(Vec<u32>, Vec<f32>)> {
-    match text {
-        Prompt::Sample(text) => Ok(prompt::chunks(text, usize::MAX, words)?.concat().into_iter().unzip()),
-        _ => Ok((words(text.text())?, Vec::new())),
     }
 }
 

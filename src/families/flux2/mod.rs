@@ -12,7 +12,7 @@ use crate::adapters::{Naming, Target};
 use crate::components::{Component, Components, LlmKind, UsualFile};
 use crate::config::{Block, Need};
 use crate::error::Result;
-use crate::networks::dit::patches;
+use crate::networks::dit::{Order, patches};
 use crate::networks::llm::{Padding, Reading};
 use crate::networks::vae::{Autoencoder, Statistics, VaeConfig};
 use crate::weights::{INDEX, Weights};
@@ -141,7 +141,7 @@ fn assemble(
     let usual = llm.llm(kind, components.plan.text_length.unwrap_or(512))?;
     let reading = Reading { chat: Some(chat), padding: Padding::WithItsToken, depths: depths.into(), ..usual };
     let text_width = depths.len() * reading.check()?;
-    let vae = vae(components, None)?;
+    let vae = vae(components, None, Order::ByChannel)?;
     let spec = FamilySpec {
         meets: match guidance {
             Guidance::Told => &[Need::FlowMatching, Need::TextLength, Need::DistilledGuidance],
@@ -188,13 +188,13 @@ fn targets(weights: &Weights) -> Targets {
     })
 }
 
-/// The statistics are those that a batch norm over tokens has kept. An `epsilon` beats the config's.
-pub(super) fn vae(components: &Components, epsilon: Option<f32>) -> Result<Autoencoder> {
+/// The statistics are those that a batch norm over tokens in this `order` has kept. An `epsilon` beats the config's.
+pub(super) fn vae(components: &Components, epsilon: Option<f32>, order: Order) -> Result<Autoencoder> {
     let found = components.get(Component::VAE);
     let usual = found.vae(VaeConfig::unscaled(32))?;
     let batch_norm_eps = epsilon.or(found.config::<Vae>()?.batch_norm_eps).unwrap_or(1e-4);
     let means = found.weights.get("bn.running_mean")?.to_vec();
     let variances = found.weights.get("bn.running_var")?.to_vec();
     let deviations = Vec::from_iter(variances.iter().map(|variance| (variance + batch_norm_eps).sqrt()));
-    usual.with_statistics(Statistics::of_tokens(&means, &deviations))
+    usual.with_statistics(Statistics::of_tokens(&means, &deviations).in_order(order))
 }

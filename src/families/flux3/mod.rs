@@ -11,6 +11,7 @@ use crate::adapters::{Naming, Target};
 use crate::components::{Component, Components, LlmKind, SCHEDULER};
 use crate::config::Block;
 use crate::error::Result;
+use crate::networks::dit::Order;
 use crate::networks::llm::{Padding, Reading};
 use crate::weights::Weights;
 use transformer::Transformer;
@@ -67,7 +68,7 @@ pub(super) fn open(components: &Components) -> Result<Pipeline> {
         ..llm.llm(LlmKind::Qwen3Vl, components.plan.text_length.unwrap_or(7 * TEXT_GRAIN))?
     };
     let text_width = reading.depths.len() * reading.check()?;
-    let vae = flux2::vae(components, None)?;
+    let vae = flux2::vae(components, None, Order::ByChannel)?;
     let is_distilled = own.has("target_timestep_embedder.");
     let spec = FamilySpec {
         usual_steps: if is_distilled { 16 } else { 50 },

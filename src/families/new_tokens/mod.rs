@@ -17,7 +17,7 @@ impl Checkpoint {
         let all = Vec::from_iter(self.family.text().iter().flat_map(|source| source.vocabularies.clone()));
         Some(all).filter(|all| !all.is_empty()).ok_or_else(|| {
             let name = self.family.spec().name;
-            Error::input(format!("{option} is for Flux.1, SDXL and SD 1.5, and this model is {name}. Remove it."))
+            Error::input(format!("{option} is for Flux.1, SDXL, SD 1.5 and SD 2, and this model is {name}. Remove it."))
         })
     }
 

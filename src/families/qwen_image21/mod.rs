@@ -31,7 +31,7 @@ const VAE: Component = Component {
     },
     ..qwen_image::VAE
 };
-const LLM: Component = Component {
+pub(super) const LLM: Component = Component {
     tokenizer: Some("processor"),
     usual_file: |_| Some(UsualFile { names: &["qwen3vl8b", "qwen3vl8binstruct"], id: "Qwen/Qwen3-VL-8B-Instruct" }),
     ..Component::LLM

@@ -1,13 +1,12 @@
 //! Stable Diffusion 1.5 (Rombach et al., arXiv 2112.10752), as diffusers' `StableDiffusionPipeline`.
 
+use super::clip_text;
 use super::family::{PublishedSize, Registration};
 use super::stable_diffusion::{EncoderSpec, StableDiffusion, UNET, VAE, Version};
 use crate::components::{Component, Source, UsualFile};
 use crate::config::Block;
 use crate::config::Need;
-use crate::networks::clip::{Clip, Reading};
-use crate::networks::unet::{HeadSize, Text};
-use crate::nn::Step;
+use crate::networks::unet::HeadSize;
 use crate::weights::{Weights, unpack};
 
 pub const FAMILY: Registration = Registration {
@@ -27,7 +26,7 @@ const CLIP: Component = Component {
     prefixes: &["cond_stage_model.transformer.", "text_encoders.clip_l.transformer.", ""],
     ..Component::CLIP_L
 };
-const OWN_VAE: Component = Component {
+pub(super) const OWN_VAE: Component = Component {
     usual_file: |_| {
         let id = "stabilityai/sd-vae-ft-mse-original/vae-ft-mse-840000-ema-pruned.safetensors";
         Some(UsualFile { names: &["vaeftmse840000ema"], id })
@@ -42,19 +41,15 @@ pub const VERSION: Version = Version {
     architecture: "stable-diffusion-v1",
     native_side: 512,
     latent_scale: 0.18215,
+    predicts_velocity: false,
     heads: HeadSize::Count(8),
-    encoders: &[EncoderSpec { component: CLIP, is_open_clip: false, export: "te" }],
+    encoders: &[EncoderSpec { component: CLIP, open: |found| found.clip(false), export: "te" }],
     is_told_sizes: false,
     zeros_for_no_prompt: false,
     exports_single_file_names: false,
-    read_text,
+    read_text: clip_text::read_one,
     block,
 };
-
-fn read_text(step: &Step, encoders: &[Clip], texts: &[Vec<u32>], reading: Reading) -> Text {
-    let encoded = encoders[0].encode(step, texts, reading);
-    Text { context: encoded.join_chunks(step, encoders[0].final_norm.forward(step, &encoded.hidden)), pooled: None }
-}
 
 /// The whole middle has one weight.
 fn block(stage: usize, index: usize) -> Block {

@@ -1,15 +1,13 @@
 //! Stable Diffusion XL (Podell et al., arXiv 2307.01952), as diffusers' `StableDiffusionXLPipeline`.
 //! Pony, Illustrious and NoobAI are tuned from it.
 
+use super::clip_text;
 use super::family::{PublishedSize, Registration};
 use super::stable_diffusion::{EncoderSpec, StableDiffusion, UNET, VAE, Version};
 use crate::components::{Component, Source, UsualFile};
 use crate::config::Block;
 use crate::config::Need;
-use crate::networks::clip::{Clip, Reading};
-use crate::networks::unet::{HeadSize, Text};
-use crate::nn::Step;
-use crate::ops::join_columns;
+use crate::networks::unet::HeadSize;
 use crate::weights::{Weights, unpack};
 
 pub const FAMILY: Registration = Registration {
@@ -29,7 +27,7 @@ const CLIP_L: Component = Component {
     prefixes: &["conditioner.embedders.0.transformer.", "text_encoders.clip_l.transformer.", ""],
     ..Component::CLIP_L
 };
-const CLIP_G: Component = Component {
+pub(super) const CLIP_G: Component = Component {
     prefixes: &["conditioner.embedders.1.model.", "text_encoders.clip_g.transformer.", ""],
     usual_file: |_| {
         let id = "stabilityai/stable-diffusion-xl-base-1.0/text_encoder_2/model.fp16.safetensors";
@@ -49,26 +47,18 @@ pub const VERSION: Version = Version {
     architecture: "stable-diffusion-xl-v1-base",
     native_side: 1024,
     latent_scale: 0.13025,
+    predicts_velocity: false,
     heads: HeadSize::Width(64),
     encoders: &[
-        EncoderSpec { component: CLIP_L, is_open_clip: false, export: "te1" },
-        EncoderSpec { component: CLIP_G, is_open_clip: true, export: "te2" },
+        EncoderSpec { component: CLIP_L, open: |found| found.clip(false), export: "te1" },
+        EncoderSpec { component: CLIP_G, open: |found| found.clip(true), export: "te2" },
     ],
     is_told_sizes: true,
     zeros_for_no_prompt: true,
     exports_single_file_names: true,
-    read_text,
+    read_text: clip_text::read_two::<1>,
     block,
 };
-
-/// Both encoders are read before their last layer, whatever `clip_skip` says.
-fn read_text(step: &Step, encoders: &[Clip], texts: &[Vec<u32>], reading: Reading) -> Text {
-    let reading = Reading { skipped_layers: 1, ..reading };
-    let first = encoders[0].encode(step, texts, reading);
-    let second = encoders[1].encode(step, texts, reading);
-    let pooled = Some(encoders[1].pool(step, &second));
-    Text { pooled, context: first.join_chunks(step, join_columns(step.tape, &first.hidden, &second.hidden)) }
-}
 
 fn block(stage: usize, index: usize) -> Block {
     Block { stage, index, count: [9, 3, 9][stage] }

@@ -1,30 +1,28 @@
-//! What SD 1.5 and SDXL share: a U-Net that predicts noise or velocity, CLIP encoders and one VAE.
+//! What SD 1.5, SD 2 and SDXL share: a U-Net that predicts noise or velocity, CLIP encoders and one VAE.
 //! A `Version` holds what differs.
 
 mod control;
-mod emphasis;
 pub(super) mod model;
 mod noise_schedule;
 mod noising;
 mod sigma_schedule;
 mod targets;
-mod text;
 
 use std::num::NonZeroUsize;
 use std::rc::Rc;
 
 use serde::Deserialize;
 
+use super::clip_text::{self, ReadText};
 use super::{Family, FamilySpec, Model, TextEncoder, TextSource};
 use crate::adapters::{Control, Lllite, Target};
 use crate::components::{Component, Components, Found, SCHEDULER};
 use crate::config::{AdapterLayout, Block, ControlPlan, Need, StepPlan};
 use crate::error::{Problems, Result};
-use crate::networks::clip::{Clip, Reading};
-use crate::networks::unet::{self, HeadSize, Inputs, Text, UnetConfig};
+use crate::networks::clip::ClipConfig;
+use crate::networks::unet::{self, HeadSize, Inputs, UnetConfig};
 use crate::networks::vae::{Autoencoder, VaeConfig};
-use crate::nn::{Loader, Site, Step};
-use crate::ops::Activation;
+use crate::nn::{Loader, Site};
 use crate::weights::{INDEX, KeyMap, Weights};
 use noise_schedule::{NoiseSchedule, ScheduleConfig};
 
@@ -40,12 +38,9 @@ pub const UNET: Component = Component {
 /// The scale of the latents is the one that the U-Net was trained with.
 pub const VAE: Component = Component { keeps_config: true, ..Component::VAE };
 
-/// Runs the encoders on the ids of each text's words.
-type ReadText = fn(&Step, &[Clip], &[Vec<u32>], Reading) -> Text;
-
 pub struct EncoderSpec {
     pub component: Component,
-    pub is_open_clip: bool,
+    pub open: fn(&Found) -> Result<ClipConfig>,
     /// What adapters call it.
     pub export: &'static str,
 }
@@ -57,6 +52,8 @@ pub struct Version {
     pub architecture: &'static str,
     pub native_side: usize,
     pub latent_scale: f32,
+    /// Whatever a single file says.
+    pub predicts_velocity: bool,
     pub heads: HeadSize,
     pub encoders: &'static [EncoderSpec],
     /// The U-Net also takes the last encoder's pooled text, and the image's sizes.
@@ -127,18 +124,13 @@ impl StableDiffusion {
         let Components { source, plan, .. } = components;
         let unet = components.get(UNET);
         let vae = components.get(VAE).vae(VaeConfig { latent_scale: version.latent_scale, ..USUAL_VAE })?;
-        let clips = version.encoders.iter().map(|encoder| components.get(encoder.component).clip(encoder.is_open_clip));
+        let clips = version.encoders.iter().map(|encoder| (encoder.open)(components.get(encoder.component)));
         let clips = clips.collect::<Result<Vec<_>>>()?;
-        if !version.is_told_sizes && clips[0].activation == Activation::Gelu {
-            return Err(unet.unsupported("Stable Diffusion 2's text encoder"));
-        }
-        if clips.iter().any(|clip| clip.tokenizer.end != clips[0].tokenizer.end) {
-            return Err(unet.unsupported("text encoders with different vocabularies"));
-        }
+        let encoders = version.encoders.iter().map(|encoder| components.get(encoder.component).clone()).collect();
 
         // A single file has empty tensors for these two.
         let is_marked = |mark: &str| source.file().is_some_and(|file| file.tensors.contains_key(mark));
-        let is_declared = source.file().is_some_and(Weights::declares_velocity);
+        let is_declared = version.predicts_velocity || source.file().is_some_and(Weights::declares_velocity);
         let marked = ScheduleConfig::marked(is_marked("v_pred") || is_declared, is_marked("ztsnr"));
         let mut schedule: ScheduleConfig = source.json(SCHEDULER)?.unwrap_or(marked);
         let warnings = schedule.reconcile(plan);
@@ -155,7 +147,7 @@ impl StableDiffusion {
             weights,
             inputs: Inputs { latents: LATENT_CHANNELS, context, pooled },
             vae,
-            text: [text::source(version, components, clips)?],
+            text: [clip_text::source(encoders, clips, version.read_text, plan)?.into()],
             schedule: NoiseSchedule::new(&schedule).map_err(|what| unet.unsupported(&what))?,
             zeros_for_no_prompt: zeros.unwrap_or(version.zeros_for_no_prompt),
             warnings,

@@ -1,6 +1,5 @@
 //! Z-Image and Z-Image Turbo (Z-Image Team, arXiv 2511.22699), as diffusers' `ZImagePipeline`.
 
-mod block;
 mod names;
 mod transformer;
 

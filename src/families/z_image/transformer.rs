@@ -1,7 +1,6 @@
 //! diffusers' `ZImageTransformer2DModel`:
 //! the image and the text are each refined alone, and then share every block.
 
-use super::block::Block;
 use crate::device::Tensor;
 use crate::error::Result;
 use crate::networks::dit::*;
@@ -17,7 +16,7 @@ const HEAD_EPSILON: f32 = 1e-5;
 #[derive(Clone, Copy)]
 enum Reach {
     Text,
-    DatasetImage,
+    Image,
     All,
 }
 
@@ -28,7 +27,7 @@ pub struct Transformer {
     text_in: Linear,
     /// For the text, and for the image.
     fillers: [Tensor; 2],
-    blocks: Vec<(Reach, Block)>,
+    blocks: Vec<(Reach, SandwichBlock)>,
     final_layer: FinalLayer,
 }
 
@@ -44,10 +43,13 @@ impl Transformer {
             let wide = embedders.wide;
             Ok(embedders.device.filled(1, width, wide, |bytes| wide.encode(&token.to_vec(), bytes)))
         };
-        let lists = [("noise_refiner", Reach::DatasetImage), ("context_refiner", Reach::Text), ("layers", Reach::All)];
+        let lists = [("noise_refiner", Reach::Image), ("context_refiner", Reach::Text), ("layers", Reach::All)];
         let blocks =
             lists.into_iter().flat_map(|(list, reach)| builder.list(list).into_iter().map(move |at| (reach, at)));
-        let blocks = blocks.map(|(reach, at)| Ok((reach, Block::new(&at, widths, time.outputs(), epsilon)?)));
+        let blocks = blocks.map(|(reach, at)| {
+            let modulation = at.optional("adaLN_modulation.0").map(|at| Linear::new(&at, time.outputs(), 4 * width));
+            Ok((reach, SandwichBlock::new(&at, modulation.transpose()?, widths, epsilon)?))
+        });
         let last = builder.at("all_final_layer.2-1");
         let names = ["adaLN_modulation.1", "linear"];
         Ok(Self {
@@ -94,7 +96,7 @@ impl Stages for Transformer {
         let (part, tokens) = match reach {
             Reach::All => return block.forward(step, x, time, &sample.rotary),
             Reach::Text => (0, 0..sample.text_tokens),
-            Reach::DatasetImage => (1, sample.text_tokens..x.value.rows()),
+            Reach::Image => (1, sample.text_tokens..x.value.rows()),
         };
         let mut parts = sample.split(step, x);
         parts[part] = block.forward(step, &parts[part], time, &sample.rotary.of(tokens));

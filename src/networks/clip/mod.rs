@@ -28,7 +28,7 @@ pub struct ClipConfig {
     encoder: Encoder,
     padding: u32,
     head_width: usize,
-    pub activation: Activation,
+    activation: Activation,
     length: usize,
 }
 

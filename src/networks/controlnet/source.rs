@@ -36,7 +36,7 @@ impl Host {
         }
         let family = |weights: &Weights| match config::context_width(weights) {
             _ if weights.has("add_embedding.") => "SDXL",
-            Some(1024) => "Stable Diffusion 2",
+            Some(1024) => "SD 2",
             _ => "SD 1.5",
         };
         let [own, model] = [&weights, &self.trunk].map(family);

@@ -57,13 +57,18 @@ impl Modulation {
         Self { shift: None, scale, gate }
     }
 
-    fn before(&self, step: &Step, x: &Var) -> Var {
+    pub fn before(&self, step: &Step, x: &Var) -> Var {
         modulated(step, x, self.shift.as_ref(), &self.scale)
+    }
+
+    /// `x`, plus the gated `result` of the branch.
+    pub fn after(&self, step: &Step, x: &Var, result: &Var) -> Var {
+        add_gated(step.tape, x, result, &self.gate)
     }
 
     /// `x`, plus the gated result of `layers` on its modulated norm.
     pub fn around(&self, step: &Step, x: &Var, layers: impl FnOnce(&Var) -> Var) -> Var {
-        add_gated(step.tape, x, &layers(&self.before(step, x)), &self.gate)
+        self.after(step, x, &layers(&self.before(step, x)))
     }
 }
 
@@ -74,7 +79,7 @@ pub fn around_runs(step: &Step, x: &Var, runs: &[(usize, Modulation)], layers: i
     let each = || runs.iter().map(|(_, modulation)| modulation).zip(&parts);
     let normal = stack_rows(step.tape, each().map(|(modulation, x)| modulation.before(step, x)).collect());
     let results = split_rows(step.tape, &layers(&normal), &lengths);
-    let left = each().zip(&results).map(|((modulation, x), result)| add_gated(step.tape, x, result, &modulation.gate));
+    let left = each().zip(&results).map(|((modulation, x), result)| modulation.after(step, x, result));
     stack_rows(step.tape, left.collect())
 }
 
@@ -194,7 +199,7 @@ pub fn joint(
     });
     let attended = sample.rotary.attend(step, entered.collect());
     let left = each().zip(attended).map(|(((stream, x), modulation), attended)| {
-        let x = add_gated(step.tape, x, &stream.attention.out.forward(step, &attended), &modulation.attention.gate);
+        let x = modulation.attention.after(step, x, &stream.attention.out.forward(step, &attended));
         modulation.feed.around(step, &x, |x| stream.feed.forward(step, x))
     });
     stack_rows(step.tape, left.collect())
@@ -238,6 +243,6 @@ impl Parallel {
             let attended = sample.rotary.attend(step, vec![(qkv, &self.norms)]).remove(0);
             join_columns(step.tape, &attended, &self.hidden.activate(step, &hidden))
         };
-        add_gated(step.tape, x, &self.narrow.forward(step, &joined), &modulation.gate)
+        modulation.after(step, x, &self.narrow.forward(step, &joined))
     }
 }

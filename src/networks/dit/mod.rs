@@ -4,10 +4,12 @@ mod blocks;
 mod ends;
 mod feed;
 pub mod patches;
+mod sandwich;
 mod transformer;
 
 pub use blocks::*;
 pub use ends::*;
 pub use feed::*;
 pub use patches::Order;
+pub use sandwich::SandwichBlock;
 pub use transformer::*;

@@ -24,7 +24,7 @@ impl Order {
     }
 
     /// How far apart a token holds two channels, and two latents.
-    fn strides(self, channels: usize) -> [usize; 2] {
+    pub fn strides(self, channels: usize) -> [usize; 2] {
         match self {
             Self::ByChannel => [AREA, 1],
             Self::ByLatent | Self::Single => [1, channels],
@@ -93,8 +93,11 @@ pub fn unpack(tape: &Tape, tokens: &Var, order: Order, size: Size, factor: f32) 
 
 /// Latents of `size`, from a plane for each value of a token that goes by channel.
 pub fn from_planes(size: Size, planes: &[f32]) -> Image {
-    let mut image = Image::zeros(size, planes.len() / size.area());
-    let tokens = Image::from_planes(size.shrunk(SIDE), planes).values;
-    Order::ByChannel.sources(size, image.channels).zip(tokens).for_each(|(place, value)| image.values[place] = value);
+    from_tokens(Order::ByChannel, size, &Image::from_planes(size.shrunk(SIDE), planes).values)
+}
+
+pub fn from_tokens(order: Order, size: Size, tokens: &[f32]) -> Image {
+    let mut image = Image::zeros(size, tokens.len() / size.area());
+    order.sources(size, image.channels).zip(tokens).for_each(|(place, &value)| image.values[place] = value);
     image
 }

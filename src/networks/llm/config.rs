@@ -58,13 +58,13 @@ struct Rope {
 }
 
 impl Rope {
-    fn axis_of(&self, pair: usize) -> usize {
+    fn shared_out(&self, axes: RotaryAxes) -> RotaryAxes {
         match self.mrope_section {
-            None => 0,
-            Some(counts) if self.mrope_interleaved => {
-                Some(pair % 3).filter(|&axis| pair / 3 < counts[axis]).unwrap_or(0)
+            None => axes,
+            Some(counts) if self.mrope_interleaved => axes.interleaved(counts),
+            Some([time, rows, _]) => {
+                axes.with_axes(|pair| usize::from(pair >= time) + usize::from(pair >= time.saturating_add(rows)))
             }
-            Some([time, rows, _]) => usize::from(pair >= time) + usize::from(pair >= time.saturating_add(rows)),
         }
     }
 
@@ -118,7 +118,6 @@ impl Config {
             }
             Some(other) => return Err(unsupported(format!("rotary positions of the kind {other}"))),
         };
-        let axes = axes.with_axes(|pair| rope.axis_of(pair));
-        Ok(Self { axes, epsilon: file.rms_norm_eps, layers: file.num_hidden_layers })
+        Ok(Self { axes: rope.shared_out(axes), epsilon: file.rms_norm_eps, layers: file.num_hidden_layers })
     }
 }

@@ -5,7 +5,7 @@ mod shortcut;
 mod stack;
 
 use super::Image;
-use super::dit::patches::{AREA, SIDE};
+use super::dit::patches::{AREA, Order, SIDE};
 use crate::cache::Cache;
 use crate::error::Result;
 use crate::nn::{Loader, Resize};
@@ -41,6 +41,17 @@ pub struct Statistics(Vec<[f32; 2]>);
 impl Statistics {
     pub fn of_tokens(means: &[f32], deviations: &[f32]) -> Self {
         Self(means.iter().zip(deviations).map(|(&mean, &deviation)| [mean, deviation]).collect())
+    }
+
+    /// For those of tokens whose values have this `order`.
+    pub fn in_order(self, order: Order) -> Self {
+        let count = self.0.len();
+        let [of_channel, of_latent] = order.strides(count / AREA);
+        Self(
+            (0..count / AREA * AREA)
+                .map(|index| self.0[index / AREA * of_channel + index % AREA * of_latent])
+                .collect(),
+        )
     }
 
     pub fn of_channels(means: &[f32], deviations: &[f32]) -> Self {

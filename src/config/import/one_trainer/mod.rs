@@ -17,7 +17,9 @@ use crate::config::setting::Setting;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Family {
+    /// And SD 2.
     Sd15,
+    Sd3,
     Sdxl,
     Flux,
     Flux2,
@@ -28,9 +30,10 @@ enum Family {
     Anima,
     Chroma,
     Ernie,
+    Ideogram4,
 }
 
-const FAMILIES: [(&str, Family); 11] = [
+const FAMILIES: [(&str, Family); 18] = [
     ("STABLE_DIFFUSION_15", Family::Sd15),
     ("STABLE_DIFFUSION_XL_10_BASE", Family::Sdxl),
     ("FLUX_DEV_1", Family::Flux),
@@ -42,6 +45,13 @@ const FAMILIES: [(&str, Family); 11] = [
     ("ANIMA", Family::Anima),
     ("CHROMA_1", Family::Chroma),
     ("ERNIE", Family::Ernie),
+    ("IDEOGRAM_4", Family::Ideogram4),
+    ("STABLE_DIFFUSION_20", Family::Sd15),
+    ("STABLE_DIFFUSION_20_BASE", Family::Sd15),
+    ("STABLE_DIFFUSION_21", Family::Sd15),
+    ("STABLE_DIFFUSION_21_BASE", Family::Sd15),
+    ("STABLE_DIFFUSION_3", Family::Sd3),
+    ("STABLE_DIFFUSION_35", Family::Sd3),
 ];
 const PRECISIONS: [(&str, &str); 3] = [("FLOAT_32|TFLOAT_32", "fp32"), ("FLOAT_16", "fp16"), ("BFLOAT_16", "bf16")];
 const IDLE: &str = "debug_* workspace_dir *cache* offline_mode tensorboard* samples_to_tensorboard prevent_overwrites \
@@ -146,7 +156,7 @@ fn read_model(config: &Section, denoiser: &Section, family: Family) {
             Family::Sdxl => "vae clip_l clip_g",
             Family::Flux => "vae clip_l t5xxl",
             Family::Chroma => "vae t5xxl",
-            Family::HiDream => "vae clip_l clip_g t5xxl",
+            Family::HiDream | Family::Sd3 => "vae clip_l clip_g t5xxl",
             _ => "vae text_encoder",
         };
         parts.split(' ').for_each(|part| out.set(part, base.as_str()));
@@ -180,6 +190,7 @@ fn read_model(config: &Section, denoiser: &Section, family: Family) {
     match family {
         Family::Sd15 => out.imply("clip_skip", config.count("text_encoder_layer_skip", 0).saturating_add(1)),
         Family::Flux => config.carry_or("text_encoder_2_sequence_length", "t5xxl_max_token_length", 77),
+        Family::Sd3 => out.set("t5xxl_max_token_length", 77),
         Family::Flux2 => config.carry_or("text_encoder_sequence_length", "t5xxl_max_token_length", 512),
         _ => {}
     }
@@ -275,9 +286,12 @@ fn read_parts(
         Family::Sd15 => (1, true),
         Family::Sdxl | Family::Flux => (2, true),
         Family::Qwen | Family::Chroma => (1, false),
+        Family::Sd3 => (3, true),
         Family::HiDream => (4, false),
         // OneTrainer never trains theirs either.
-        Family::Flux2 | Family::ZImage | Family::Krea2 | Family::Anima | Family::Ernie => (0, false),
+        Family::Flux2 | Family::ZImage | Family::Krea2 | Family::Anima | Family::Ernie | Family::Ideogram4 => {
+            (0, false)
+        }
     };
     let (mut lrs, mut stop_steps, mut stop_epochs, mut dropout) = (Vec::new(), Vec::new(), Vec::new(), 0.0_f64);
     for part in names[..count].iter().map(|name| config.section(name)) {
@@ -314,7 +328,8 @@ fn read_parts(
     let trains_text = can_train && lrs.iter().any(|&lr| lr > 0.0);
     out.imply("network_train_unet_only", !trains_text);
     if trains_text {
-        arguments.put_some("train_t5xxl", (family == Family::Flux && lrs[1] > 0.0).then_some(true));
+        let trains_t5 = matches!(family, Family::Flux | Family::Sd3) && lrs[count - 1] > 0.0;
+        arguments.put_some("train_t5xxl", trains_t5.then_some(true));
         out.set("text_encoder_lr", lrs);
         for (option, stops) in
             [("stop_text_encoder_after_steps", stop_steps), ("stop_text_encoder_after_epochs", stop_epochs)]

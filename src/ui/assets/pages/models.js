@@ -22,6 +22,8 @@ export const WELL_KNOWN = [
   ["circlestone-labs/Anima-Base-v1.0-Diffusers", "Anima"],
   ["lodestones/Chroma1-HD", "Chroma"],
   ["baidu/ERNIE-Image", "ERNIE-Image"],
+  ["ideogram-ai/ideogram-4-nf4-diffusers", "Ideogram 4, which needs HF_TOKEN"],
+  ["stabilityai/stable-diffusion-3.5-medium", "SD 3.5 Medium, which needs HF_TOKEN"],
   ["stable-diffusion-v1-5/stable-diffusion-v1-5", "SD 1.5"],
 ];
 

@@ -1,26 +1,52 @@
-//! Turns captions and prompts into what the U-Net attends to: a context and, for SDXL, a pooled row.
+//! One or two CLIPs as a text encoder: they give a context, and for most families a pooled row.
 
-use std::rc::Rc;
-
-use super::{ReadText, Version, emphasis};
-use crate::components::Components;
+use super::emphasis;
+use crate::components::Found;
+use crate::config::ModelPlan;
 use crate::device::DType;
 use crate::error::Result;
 use crate::families::prompt;
 use crate::families::text::{Prompt, TextEncoder, TextSource};
 use crate::networks::clip::{Clip, ClipConfig, LENGTH, Reading};
 use crate::networks::layerwise::Tokens;
+use crate::networks::unet::Text;
 use crate::nn::Step;
-use crate::ops::{Var, convert, multiply, stack_rows};
+use crate::ops::{Var, convert, join_columns, multiply, stack_rows};
 use crate::precision::Role;
 
-pub fn source(version: &Version, components: &Components, configs: Vec<ClipConfig>) -> Result<Rc<TextSource>> {
-    let reading = Reading { chunks: 1 + components.plan.more_chunks, skipped_layers: components.plan.skipped_layers };
+/// Runs the encoders on the ids of each text's words.
+pub type ReadText = fn(&Step, &[Clip], &[Vec<u32>], Reading) -> Text;
+
+/// What the one encoder's last layer gives, after its norm.
+pub fn read_one(step: &Step, encoders: &[Clip], texts: &[Vec<u32>], reading: Reading) -> Text {
+    let encoded = encoders[0].encode(step, texts, reading);
+    Text { context: encoded.join_chunks(step, encoders[0].final_norm.forward(step, &encoded.hidden)), pooled: None }
+}
+
+/// Both side by side, before their last layer whatever `clip_skip` says. The last `POOLED` of them give the pooled row.
+pub fn read_two<const POOLED: usize>(step: &Step, encoders: &[Clip], texts: &[Vec<u32>], reading: Reading) -> Text {
+    let reading = Reading { skipped_layers: 1, ..reading };
+    let [first, second] = [0, 1].map(|index| encoders[index].encode(step, texts, reading));
+    let rows = encoders.iter().zip([&first, &second]).skip(2 - POOLED).map(|(clip, own)| clip.pool(step, own));
+    let pooled = rows.reduce(|left, right| join_columns(step.tape, &left, &right));
+    Text { pooled, context: first.join_chunks(step, join_columns(step.tape, &first.hidden, &second.hidden)) }
+}
+
+/// `configs` are those of `components`.
+pub fn source(
+    components: Vec<Found>,
+    configs: Vec<ClipConfig>,
+    read_text: ReadText,
+    plan: &ModelPlan,
+) -> Result<TextSource> {
+    if configs.iter().any(|clip| clip.tokenizer.end != configs[0].tokenizer.end) {
+        return Err(components[0].unsupported("text encoders with different vocabularies"));
+    }
+    let reading = Reading { chunks: 1 + plan.more_chunks, skipped_layers: plan.skipped_layers };
     let tokenizer = configs[0].tokenizer.clone();
-    let read_text = version.read_text;
-    let weighs_captions = components.plan.weighs_captions;
-    Ok(Rc::new(TextSource {
-        components: version.encoders.iter().map(|encoder| components.get(encoder.component).clone()).collect(),
+    let weighs_captions = plan.weighs_captions;
+    Ok(TextSource {
+        components,
         settings: format!(
             "{} {}{}",
             reading.chunks,
@@ -37,7 +63,7 @@ pub fn source(version: &Version, components: &Components, configs: Vec<ClipConfi
         }),
         role: Role::Ordinary,
         is_layerwise: false,
-    }))
+    })
 }
 
 /// The first one's ids serve all.

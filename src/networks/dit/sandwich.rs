@@ -1,12 +1,12 @@
-//! Z-Image's block: each branch has an RMS norm at both ends, and is scaled and gated but never shifted.
+//! The block of Z-Image and Ideogram 4: each branch has an RMS norm at both ends, and is scaled and gated but never shifted.
 
+use super::{Attention, Feed, IMAGE, Mlp, Widths, chunks};
 use crate::error::Result;
-use crate::networks::dit::{Attention, Feed, IMAGE, Mlp, Widths, chunks};
 use crate::nn::{Builder, Linear, RmsNorm, Rotary, Step};
 use crate::ops::{Activation, Var, activate, add, add_gated};
 
-pub struct Block {
-    /// The text's refiners have none.
+pub struct SandwichBlock {
+    /// To a scale and a gate for each branch. Z-Image's text refiners have none.
     modulation: Option<Linear>,
     attention: Attention,
     feed: Mlp,
@@ -14,14 +14,13 @@ pub struct Block {
     norms: [[RmsNorm; 2]; 2],
 }
 
-impl Block {
-    pub fn new(builder: &Builder, widths: Widths, time_width: usize, epsilon: f32) -> Result<Self> {
+impl SandwichBlock {
+    pub fn new(builder: &Builder, modulation: Option<Linear>, widths: Widths, epsilon: f32) -> Result<Self> {
         let norm = |name: String| RmsNorm::with_epsilon(&builder.at(name), widths.model, epsilon);
         let norms =
             |branch: &str| -> Result<_> { Ok([norm(format!("{branch}_norm1"))?, norm(format!("{branch}_norm2"))?]) };
-        let modulation = |at: Builder| Linear::new(&at, time_width, 4 * widths.model);
         Ok(Self {
-            modulation: builder.optional("adaLN_modulation.0").map(modulation).transpose()?,
+            modulation,
             attention: Attention::new(&builder.at("attention"), &IMAGE, widths)?,
             feed: Mlp::gated(&builder.at("feed_forward"), widths.model)?,
             norms: [norms("attention")?, norms("ffn")?],
