@@ -23,6 +23,7 @@ pub enum Purpose {
     NoiseOffset = 11,
     CoarseNoise = 12,
     Perturbation = 13,
+    SliderPair = 14,
     Flip = 20,
     Crop = 21,
     Colour = 22,

@@ -35,7 +35,7 @@ const KINDS: [(&str, &str); 9] = [
     ("a1.", "GLoRA"),
     ("on_input", "IA3"),
     ("diff", "whole difference"),
-    ("w_norm", "whole difference"),
+    ("w_norm", "norm"),
 ];
 
 pub struct Contents<'a> {
@@ -127,7 +127,7 @@ impl SavedModule<'_> {
 
     /// `None` for a module with whole matrices.
     pub fn rank(&self) -> Option<usize> {
-        let firsts = [KOHYA_PAIR[0], "hada_w1_b", "lokr_w2_b", "lokr_w1_b", "down.0.weight"];
+        let firsts = [KOHYA_PAIR[0], "hada_w1_b", "lokr_w2_b", "lokr_w1_b", "a2.weight", "down.0.weight"];
         firsts.into_iter().find_map(|ending| self.shape(ending)?.first().copied())
     }
 

@@ -6,16 +6,20 @@ use std::rc::Rc;
 
 use sha2::{Digest, Sha256};
 
-use super::contents::Contents;
+use super::contents::{Contents, SavedModule};
 use super::dora::Dora;
 use super::factor::{Factor, Start};
+use super::glora::Glora;
+use super::ia3::{Ia3, ON_INPUT};
 use super::loha::Loha;
 use super::lokr::Lokr;
 use super::lora::Lora;
 use super::names::{ALPHA, is_by_output, plain_name, plain_names};
+use super::norm::Norm;
+use super::oft::Oft;
 use super::own::Own;
 use super::{Kind, Shapes, Target};
-use crate::config::{Algorithm, Form, MOST_RANK, NetworkPlan, Rank};
+use crate::config::{Algorithm, Form, MOST_RANK, NetworkPlan, Part, Rank};
 use crate::error::{Error, Result};
 use crate::weights::{Stored, Weights, family_of_layers};
 
@@ -35,6 +39,10 @@ pub struct Design {
     pub weight: f32,
 }
 
+fn shared(kind: impl Kind + 'static) -> Rc<dyn Kind> {
+    Rc::new(kind)
+}
+
 impl Design {
     fn new(target: &Target, kind: Rc<dyn Kind>, dora: Option<Dora>, alpha: f32) -> Self {
         let factors = kind.factors().into_iter().chain(dora.map(|dora| dora.factor(&target.site))).collect();
@@ -50,39 +58,63 @@ impl Design {
         plan.lr(self.target.part) * self.target.block.map_or(1.0, |block| plan.block_weight(block))
     }
 
-    fn planned(target: &Target, plan: &NetworkPlan, form: Form) -> Option<Self> {
+    fn planned(target: &Target, plan: &NetworkPlan, form: Form) -> Result<Option<Self>> {
         let site = &target.site;
-        target.layer.filter(|&layer| plan.adapts(target.part, layer, &site.path))?;
-        let Rank { rank, alpha } = plan.rank_of(target.block, site.taps() > 1)?;
-        let kind: Rc<dyn Kind> = match form.algorithm {
-            Algorithm::Lora => Rc::new(Lora::new(site, rank, form.tucker)),
-            Algorithm::Loha => Rc::new(Loha::new(site, rank, form.tucker)),
-            Algorithm::Lokr => Rc::new(Lokr::new(site, rank, form)),
+        let layer = target.layer.filter(|&layer| plan.adapts(target.part, layer, &site.path));
+        let Some((layer, Rank { rank, alpha })) = layer.zip(plan.rank_of(target.block, site.taps() > 1)) else {
+            return Ok(None);
+        };
+        if site.is_norm {
+            let is_adapted = plan.adapts_norms && target.part == Part::Denoiser;
+            return Ok(is_adapted.then(|| Self::new(target, shared(Norm::new(site)), None, 1.0)));
+        }
+        let in_paper = Ia3::place_in_paper(layer, site).filter(|_| form.has_ia3_layers);
+        if form.has_ia3_layers && in_paper.is_none() {
+            return Ok(None);
+        }
+        let kind = match form.algorithm {
+            Algorithm::Lora => shared(Lora::new(site, rank, form.tucker)),
+            Algorithm::Loha => shared(Loha::new(site, rank, form.tucker)),
+            Algorithm::Lokr => shared(Lokr::new(site, rank, form)),
+            Algorithm::Oft => shared(Oft::new(site, rank, form.rescales)),
+            Algorithm::Boft => shared(Oft::butterfly(site, rank, form.rescales)?),
+            Algorithm::Ia3 => shared(Ia3::new(site, form.on_input || in_paper == Some(true))),
+            Algorithm::Glora => shared(Glora::new(site, rank)),
         };
         // An unscaled LoKr saves its rank as alpha, as LyCORIS does, if fp16 can hold it.
         let alpha = if kind.rank().is_some() { alpha } else { rank.min(MOST_RANK) as f32 };
-        Some(Self::new(target, kind, form.dora_on_output.map(|on_output| Dora { on_output }), alpha))
+        Ok(Some(Self::new(target, kind, form.dora_on_output.map(|on_output| Dora { on_output }), alpha)))
     }
 
-    fn recognised(target: &Target, shapes: Shapes) -> Option<Self> {
-        fn shared(kind: impl Kind + 'static) -> Rc<dyn Kind> {
-            Rc::new(kind)
-        }
+    fn recognised(target: &Target, module: &SavedModule) -> Option<Self> {
         let site = &target.site;
+        let shapes: Shapes = &|ending| module.shape(ending).map(<[_]>::to_vec);
+        if site.is_norm {
+            return Some(Self::new(target, shared(Norm::recognise(site, shapes)?), None, 1.0));
+        }
+        let on_input = module.tensors.get(ON_INPUT).and_then(|(_, stored)| stored.scalar());
         let kind = (Lora::recognise(site, shapes).map(shared))
             .or_else(|| Loha::recognise(site, shapes).map(shared))
-            .or_else(|| Lokr::recognise(site, shapes).map(shared))?;
+            .or_else(|| Lokr::recognise(site, shapes).map(shared))
+            .or_else(|| Oft::recognise(site, shapes).map(shared))
+            .or_else(|| Ia3::recognise(site, shapes, on_input).map(shared))
+            .or_else(|| Glora::recognise(site, shapes).map(shared))?;
         let alpha = kind.rank().unwrap_or(1) as f32;
         Some(Self::new(target, kind, Dora::recognise(shapes), alpha))
     }
 
     /// The same change to the weight under another `alpha`, if its file leaves that open.
     pub fn unfolded(mut self, alpha: f32) -> Self {
-        if let (true, Start::Given(up)) = (self.is_folded, self.factors[1].start.clone()) {
+        if let Some(Start::Given(up)) = self.is_folded.then(|| self.factors[1].start.clone()) {
             let ratio = std::mem::replace(&mut self.alpha, alpha) / alpha;
             self.factors[1].start = Start::Given(Rc::new(move || up().iter().map(|value| value * ratio).collect()));
         }
         self
+    }
+
+    /// Whether its change depends on the layer's weight.
+    pub fn needs_weight(&self) -> bool {
+        self.dora.is_some() || self.kind.reads_weight()
     }
 
     /// Whether its change is `up` times `down`, and no more.
@@ -106,7 +138,8 @@ pub fn designs(targets: &[Target], plan: &NetworkPlan) -> Result<Vec<Design>> {
     if let Some(dora) = given.iter().find_map(|design| design.dora).filter(|_| !form.is_axis_chosen) {
         form.dora_on_output = form.dora_on_output.map(|_| dora.on_output);
     }
-    let mut designs: Vec<_> = targets.iter().filter_map(|target| Design::planned(target, plan, form)).collect();
+    let planned = targets.iter().filter_map(|target| Design::planned(target, plan, form).transpose());
+    let mut designs = planned.collect::<Result<Vec<_>>>()?;
     designs.retain(|design| design.lr(plan) > 0.0);
     if let Some(kind) = &plan.own_kind {
         for design in &mut designs {
@@ -141,6 +174,12 @@ pub fn designs(targets: &[Target], plan: &NetworkPlan) -> Result<Vec<Design>> {
             }
         }
     }
+    if let Some(design) = designs.iter().find(|design| plan.max_norm.is_some() && design.kind.reads_weight()) {
+        return Err(Error::input(format!(
+            "scale_weight_norms does not apply to an OFT, a BOFT, an (IA)³ or a GLoRA, as {} is. Remove it.",
+            design.target.name
+        )));
+    }
     match designs.iter().find(|design| plan.dynamic_unit.is_some() && !design.is_plain()) {
         Some(design) => Err(Error::input(format!(
             "A DyLoRA cannot go on from {}, which is no plain LoRA. Change network_module.",
@@ -155,7 +194,7 @@ pub fn designs(targets: &[Target], plan: &NetworkPlan) -> Result<Vec<Design>> {
 
 /// Those of the model's layers that `plan` gives an adapter.
 pub fn adapted_paths(targets: &[Target], plan: &NetworkPlan) -> Result<Vec<String>> {
-    let designs = if plan.control.is_some() { Vec::new() } else { designs(targets, plan)? };
+    let designs = if plan.has_modules() { designs(targets, plan)? } else { Vec::new() };
     Ok(designs.into_iter().map(|design| design.target.site.path).collect())
 }
 
@@ -167,7 +206,7 @@ pub struct AdapterFile {
     pub weights: Weights,
 }
 
-/// What sound adapters also hold, and lorakiln does not use: by a part of the tensors' names.
+/// What sound adapters also hold, and is left out where no target takes it: by a part of the tensors' names.
 pub const EXTRAS: [(&[&str], &str); 2] = [
     (&["bundle_emb."], "bundled embeddings, which only A1111 reads"),
     (&[".w_norm", ".b_norm"], "changes to norm layers, from LyCORIS's train_norm"),
@@ -202,9 +241,9 @@ impl AdapterFile {
         sites.map(|site| site.outputs.saturating_mul(site.inputs * site.taps())).fold(0, usize::saturating_add)
     }
 
-    /// Whether it has a DoRA, whose change depends on the model's weights.
+    /// Whether its change depends on the model's weights.
     pub fn needs_weights(&self) -> bool {
-        self.designs.iter().any(|design| design.dora.is_some())
+        self.designs.iter().any(|design| design.needs_weight())
     }
 
     pub fn of(weights: Weights, targets: &[Target]) -> Result<Self> {
@@ -217,7 +256,8 @@ impl AdapterFile {
         }
         let file = Contents::of(&weights);
         let refusal = |what: String| {
-            let layers = targets.iter().map(|target| (target.site.path.as_str(), Some(target.site.inputs)));
+            let matrices = targets.iter().filter(|target| !target.site.is_norm);
+            let layers = matrices.map(|target| (target.site.path.as_str(), Some(target.site.inputs)));
             let what = match (weights.family(), family_of_layers(layers)) {
                 _ if !file.is_adapter() => "is no adapter".to_owned(),
                 (Some(own), Some(models)) if own != models => format!("is for {own}, but the model is {models}"),
@@ -230,8 +270,10 @@ impl AdapterFile {
         let mut designs = Vec::new();
         for target in targets {
             let Some(module) = plain_names(target).iter().find_map(|name| modules.get(name)) else { continue };
-            let shapes = |ending: &str| module.shape(ending).map(<[_]>::to_vec);
-            let Some(mut design) = Design::recognised(target, &shapes) else { continue };
+            let Some(mut design) = Design::recognised(target, module) else { continue };
+            if design.kind.reads_weight() && target.is_swapped_in(module.name) {
+                return Err(refusal(format!("holds {}, whose outputs this model has in another order", module.name)));
+            }
             for factor in &mut design.factors {
                 let Some(&(name, _)) = module.tensors.get(factor.ending) else {
                     return Err(weights.problem(&format!("has no {} for {}", factor.ending, module.name)));
@@ -257,7 +299,8 @@ impl AdapterFile {
             let alpha = file.alpha(module)?;
             design.is_folded = alpha.is_none() && design.kind.is_pair();
             design.alpha = alpha.unwrap_or(design.alpha * module.peft_scale.unwrap_or(1.0));
-            if let Some((name, _)) = module.tensors.get(ALPHA) {
+            design.kind.apply_alpha(&mut design.factors, alpha.unwrap_or(0.0));
+            for (name, _) in [ALPHA, ON_INPUT].into_iter().filter_map(|ending| module.tensors.get(ending)) {
                 unread.remove(name);
             }
             designs.push(design);

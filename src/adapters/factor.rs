@@ -58,6 +58,12 @@ impl Factor {
         }
     }
 
+    /// One row, of any shape in the file.
+    pub fn vector(ending: &'static str, file_shape: Vec<usize>, start: Start) -> Self {
+        let inner = file_shape.iter().product();
+        Self { ending, file_shape, start, boosted: false, rows: 1, outer: 1, inner, transposed: false }
+    }
+
     pub fn boosted(self) -> Self {
         Self { boosted: true, ..self }
     }

@@ -5,7 +5,10 @@ use std::collections::{HashMap, HashSet};
 use super::contents::PEFT_MAGNITUDES;
 use super::design::{AdapterFile, Design, designs};
 use super::dora::MAGNITUDES;
+use super::glora;
+use super::ia3::ON_INPUT;
 use super::names::{ALPHA, DIFFUSERS_PAIR, KOHYA_PAIR, is_by_output};
+use super::oft::BLOCKS;
 use super::{Naming, Target};
 use crate::config::{AdapterLayout, NetworkPlan};
 use crate::error::{Error, Result};
@@ -25,7 +28,7 @@ fn cannot_hold(tensor: &str) -> Error {
 
 /// Refuses an adapter that `layout` could not save.
 pub fn check_layout(layout: AdapterLayout, targets: &[Target], plan: &NetworkPlan) -> Result<()> {
-    if layout == AdapterLayout::Kohya || plan.control.is_some() {
+    if layout == AdapterLayout::Kohya || !plan.has_modules() {
         return Ok(());
     }
     let designs = designs(targets, plan)?;
@@ -44,7 +47,7 @@ pub fn check_layout(layout: AdapterLayout, targets: &[Target], plan: &NetworkPla
 
 /// What ComfyUI would leave out of this adapter in diffusers' layout, if anything.
 pub fn unmapped_in_diffusers_layout(targets: &[Target], plan: &NetworkPlan) -> Option<String> {
-    let designs = designs(targets, plan).ok().filter(|_| plan.control.is_none())?;
+    let designs = designs(targets, plan).ok().filter(|_| plan.has_modules())?;
     unmapped(&designs)
 }
 
@@ -75,7 +78,9 @@ fn name_before_peft(path: &str, index: usize) -> String {
 
 fn as_kohyas(tensors: Vec<Saved>, targets: &HashMap<&str, &Target>) -> Vec<Saved> {
     let is_odd = |saved: &&Saved| is_by_output(split(saved).1, &saved.shape) && saved.shape[0] % 2 == 1;
-    let unswappable = HashSet::<_>::from_iter(tensors.iter().filter(is_odd).map(|saved| split(saved).0.to_owned()));
+    let reads_weight = |saved: &&Saved| [BLOCKS, ON_INPUT, glora::FIRST].contains(&split(saved).1);
+    let unswappable = tensors.iter().filter(|saved| is_odd(saved) || reads_weight(saved));
+    let unswappable = HashSet::<_>::from_iter(unswappable.map(|saved| split(saved).0.to_owned()));
     let rename = |mut saved: Saved| {
         let (module, ending) = split(&saved);
         let Some(target) = targets.get(module) else { return saved };

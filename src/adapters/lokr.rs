@@ -21,7 +21,7 @@ pub struct Lokr {
 }
 
 /// Two factors of `width`, the smaller first.
-fn split(width: usize, factor: Option<usize>) -> [usize; 2] {
+pub fn split(width: usize, factor: Option<usize>) -> [usize; 2] {
     let most = factor.unwrap_or(width).min(width.isqrt());
     let divisor =
         factor.into_iter().chain((1..=most).rev()).find(|&divisor| width.is_multiple_of(divisor)).unwrap_or(1);

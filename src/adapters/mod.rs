@@ -12,7 +12,9 @@ mod difference;
 mod dora;
 mod factor;
 pub mod formula;
+mod glora;
 pub mod header;
+mod ia3;
 mod joined;
 mod layout;
 mod lllite;
@@ -25,6 +27,8 @@ mod merge;
 mod module;
 mod names;
 mod network;
+mod norm;
+mod oft;
 mod own;
 mod resize;
 mod stand_in;
@@ -46,7 +50,7 @@ pub use layout::{check_layout, unmapped_in_diffusers_layout};
 pub use lllite::{Lllite, LlliteSite};
 pub use measure::{Size, Sizes, measure};
 pub use merge::{LoraWriter, Written, merge};
-pub use network::Network;
+pub use network::{Network, TensorRates};
 pub use resize::{Resized, is_plain, resize};
 pub use stand_in::{Fitted, fit_targets, targets_by_name};
 pub use summary::Summary;
@@ -89,7 +93,7 @@ pub enum Naming {
     SwappedInOriginal,
 }
 
-/// One way to build a change to a weight from a few small matrices. It is linear in each of them.
+/// One way to build a change to a weight from a few small matrices.
 trait Kind {
     fn factors(&self) -> Vec<Factor>;
     /// The change before its scale, as `[outputs, taps * inputs]`.
@@ -101,6 +105,19 @@ trait Kind {
     fn is_pair(&self) -> bool {
         false
     }
+
+    /// Whether `change` takes the layer's weight, after the factors. If not, it is linear in each of them.
+    fn reads_weight(&self) -> bool {
+        false
+    }
+
+    /// What a file holds beside its factors, by their endings.
+    fn numbers(&self, alpha: f32) -> Vec<(&'static str, f32)> {
+        vec![(names::ALPHA, alpha)]
+    }
+
+    /// For a kind whose `alpha` in a file is no scale: puts what it means into the `factors` of that file.
+    fn apply_alpha(&self, _factors: &mut [Factor], _alpha: f32) {}
 }
 
 /// The shape of a module's tensor in a file, by the ending of its name.

@@ -7,10 +7,11 @@ use rand::Rng;
 
 use super::design::{AdapterFile, Design};
 use super::factor::Start;
+use super::ia3::scale_outputs;
 use crate::config::Dropout;
 use crate::device::{DType, Device};
 use crate::nn::{Adapter, Adapters, Changes, Choices, Dropping};
-use crate::ops::{self, Axis, LowRank, Tape, Var};
+use crate::ops::{self, LowRank, Tape, Var};
 use crate::precision::{Parameter, Parameters};
 use crate::random::{Key, Purpose};
 
@@ -21,7 +22,7 @@ pub struct Module {
     pub strength: f32,
     pub dropout: Dropout,
     /// A DyLoRA's rank applies only to the modules that train.
-    trains: bool,
+    pub(super) trains: bool,
 }
 
 /// The components that a module of `own` rank uses when a DyLoRA uses `used` of `whole`.
@@ -76,11 +77,11 @@ impl Module {
         &self.factors[..self.factors.len() - usize::from(self.design.dora.is_some())]
     }
 
-    /// The change to the weight, before its scale.
-    pub fn change(&self, tape: &Tape) -> Var {
-        self.design
-            .kind
-            .change(tape, &self.own_factors().iter().map(|factor| ops::parameter(tape, factor)).collect::<Vec<_>>())
+    /// The change to the weight, before its scale. Only a kind that `reads_weight` needs that.
+    pub fn change(&self, tape: &Tape, weight: Option<&Var>) -> Var {
+        let kind = &self.design.kind;
+        let factors = self.own_factors().iter().map(|factor| ops::parameter(tape, factor));
+        kind.change(tape, &Vec::from_iter(factors.chain(weight.filter(|_| kind.reads_weight()).cloned())))
     }
 
     fn sample_kept(&self, choices: Choices, purpose: Purpose, chance: f64, count: usize) -> Option<Vec<f32>> {
@@ -126,7 +127,15 @@ impl Module {
 impl Adapter for Module {
     fn changes(&self) -> Changes {
         let drops_outputs = self.dropout.lycoris_rescales.is_some() && self.dropout.rank > 0.0;
-        if self.design.is_plain() && !drops_outputs { Changes::Output } else { Changes::Weight }
+        match self.design.is_plain() && !drops_outputs {
+            _ if self.design.target.site.is_norm => Changes::Norm,
+            true => Changes::Output,
+            false => Changes::Weight,
+        }
+    }
+
+    fn norm_changes(&self, choices: Choices) -> Option<(&[Parameter], f32)> {
+        (!self.is_dropped(choices)).then(|| (&self.factors[..], self.strength(choices)))
     }
 
     fn change_weight(&self, tape: &Tape, choices: Choices, weight: Var) -> Var {
@@ -134,20 +143,11 @@ impl Adapter for Module {
             return weight;
         }
         let strength = self.strength(choices);
-        let mut change = self.change(tape);
+        let mut change = self.change(tape, Some(&weight));
         let rows = weight.value.rows();
-        let columns = weight.value.columns();
         // Without components to drop, rank dropout drops outputs, as in kohya and LyCORIS.
         if let Some(kept) = self.kept_outputs(choices, rows) {
-            let by_row =
-                [Axis { size: columns, a: 1, b: 0, out: 1 }, Axis { size: rows, a: columns, b: 1, out: columns }];
-            change = ops::contract(
-                tape,
-                &change,
-                &weight.value.device().upload(&kept, rows, DType::F32).into(),
-                &by_row,
-                (rows, columns),
-            );
+            change = scale_outputs(tape, &change, &weight.value.device().upload(&kept, rows, DType::F32).into());
         }
         let Some((dora, magnitudes)) = self.design.dora.zip(self.factors.last()) else {
             return ops::add(tape, &weight, &change, self.design.scale() * strength);

@@ -1,4 +1,7 @@
-//! What one run trains: adapters over a model's targets, with any new tokens, or a control network.
+//! What one run trains: adapters over a model's targets, with any new tokens; a control network; or the model's own tensors.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
 
 use rand::Rng;
 use sha2::{Digest, Sha256};
@@ -7,10 +10,9 @@ use super::design::designs;
 use super::joined::join_parts;
 use super::layout::arrange;
 use super::module::{Module, components};
-use super::names::ALPHA;
 use super::tokens::TrainedTokens;
 use super::{Control, Target, Tokens};
-use crate::config::{AdapterLayout, NetworkPlan, OutputPlan, Part};
+use crate::config::{NetworkPlan, OutputPlan, Part};
 use crate::device::{DType, Device, Tensor};
 use crate::error::Result;
 use crate::nn::{Adapters, Loader, Trained};
@@ -18,7 +20,10 @@ use crate::ops::kernels::{Combine, MaxNorm};
 use crate::ops::{Kernel, SquareSum, Tape};
 use crate::precision::{ParamGroup, Parameters, Role, Span};
 use crate::random::{Key, Purpose};
-use crate::weights::{Export, Saved};
+use crate::weights::{Export, Saved, Weights};
+
+/// The part and the learning rate of each tensor that trains itself, by its name.
+pub type TensorRates = BTreeMap<String, (Part, f64)>;
 
 pub struct Network {
     pub parameters: Parameters,
@@ -27,8 +32,9 @@ pub struct Network {
     modules: Vec<Module>,
     /// The chunks that hold plain pairs of factors, with where those lie.
     pairs: Vec<(usize, Tensor)>,
-    /// A control network's tensors, and the modules that they make.
-    whole: Trained,
+    /// The tensors that train themselves, and the modules that they make.
+    pub whole: Rc<Trained>,
+    rates: TensorRates,
     whole_modules: usize,
     pub tokens: Option<TrainedTokens>,
     /// If it is saved as a diffusers folder, that folder's config.
@@ -58,7 +64,8 @@ impl Network {
             plan,
             pairs,
             modules,
-            whole: Trained::default(),
+            whole: Rc::default(),
+            rates: TensorRates::new(),
             whole_modules: 0,
             tokens: None,
             config: None,
@@ -73,27 +80,48 @@ impl Network {
         self
     }
 
-    /// Trains every tensor of `control`, at the denoiser's learning rate.
-    pub fn of_control(loader: &Loader, control: &Control, plan: &NetworkPlan) -> Result<Self> {
-        let (parameters, whole) = Trained::place(&loader.device, &control.weights);
-        let mut adapters = Adapters::default();
-        // A loader remembers its layers' tensors, and so would keep their file mapped.
-        let loader = loader.afresh();
-        let builder = loader.builder(&control.weights, "", Role::Ordinary).training(&whole);
-        control.kind.attach(&builder, &mut adapters, 1.0, plan.dropout.neuron)?;
-        let plan = plan.clone();
-        let whole_modules = control.kind.modules(&control.weights);
+    /// Trains the tensors of `start`, for the layers that `loader` builds next.
+    pub fn of_tensors(loader: &Loader, start: &Weights, rates: TensorRates, plan: &NetworkPlan) -> Result<Self> {
+        let (parameters, whole) = loader.train(start)?;
         Ok(Self {
             parameters,
-            adapters,
-            plan,
+            adapters: Adapters::default(),
+            plan: plan.clone(),
             modules: Vec::new(),
             pairs: Vec::new(),
             whole,
-            whole_modules,
+            whole_modules: BTreeSet::from_iter(
+                rates.keys().map(|name| name.trim_end_matches(".weight").trim_end_matches(".bias")),
+            )
+            .len(),
+            rates,
             tokens: None,
-            config: control.config(),
+            config: None,
         })
+    }
+
+    /// Trains every tensor of `control`, at the denoiser's learning rate.
+    pub fn of_control(loader: &Loader, control: &Control, plan: &NetworkPlan) -> Result<Self> {
+        // A loader remembers its layers' tensors, and so would keep their file mapped.
+        let loader = loader.afresh();
+        let rates =
+            control.weights.tensors.keys().map(|name| (name.clone(), (Part::Denoiser, plan.lr(Part::Denoiser))));
+        let mut own = Self::of_tensors(&loader, &control.weights, rates.collect(), plan)?;
+        let builder = loader.builder(&control.weights, "", Role::Ordinary);
+        control.kind.attach(&builder, &mut own.adapters, 1.0, plan.dropout.neuron)?;
+        Ok(Self { whole_modules: control.kind.modules(&control.weights), config: control.config(), ..own })
+    }
+
+    /// Its adapters, with each module at this `strength`.
+    pub fn adapters_at(&self, strength: f32) -> Adapters {
+        if strength == 1.0 {
+            return self.adapters.clone();
+        }
+        let mut adapters = self.adapters.without_layers();
+        for module in &self.modules {
+            adapters.attach(&module.design.target.site.path, Module { strength, ..module.clone() });
+        }
+        adapters
     }
 
     pub fn modules(&self) -> usize {
@@ -158,16 +186,17 @@ impl Network {
                 }
             }
         }
-        let mut param_groups = Vec::from_iter(param_groups.into_iter().map(|(_, param_group)| param_group));
-        if self.whole_modules > 0 {
-            param_groups.push(ParamGroup {
-                lr: self.plan.lr(Part::Denoiser),
-                least_rank: 0,
-                share,
-                last_step: None,
-                spans: self.whole.spans(),
-            });
+        for (&(part, lr), span) in self.rates.values().zip(self.whole.spans()) {
+            match param_groups.iter_mut().find(|(own_part, own)| (*own_part, own.lr) == (Some(part), lr)) {
+                Some((_, param_group)) => param_group.spans.push(span),
+                None => {
+                    let last_step = self.plan.last_step(part);
+                    param_groups
+                        .push((Some(part), ParamGroup { lr, least_rank: 0, share, last_step, spans: vec![span] }));
+                }
+            }
         }
+        let mut param_groups = Vec::from_iter(param_groups.into_iter().map(|(_, param_group)| param_group));
         param_groups.extend(self.tokens.iter().flat_map(TrainedTokens::param_groups));
         param_groups
     }
@@ -186,10 +215,14 @@ impl Network {
         for (chunk, pairs) in &self.pairs {
             MaxNorm { values: self.parameters.chunks()[*chunk].values(), pairs, limit }.run();
         }
-        let others: Vec<_> = self.modules.iter().filter(|module| !module.design.kind.is_pair()).collect();
+        let others: Vec<_> = self
+            .modules
+            .iter()
+            .filter(|module| !module.design.kind.is_pair() && !module.design.target.site.is_norm)
+            .collect();
         let squares: Vec<_> = others
             .iter()
-            .map(|module| SquareSum::of(&module.change(&Tape::off()).value, module.design.scale()))
+            .map(|module| SquareSum::of(&module.change(&Tape::off(), None).value, module.design.scale()))
             .collect();
         for (module, square) in others.into_iter().zip(SquareSum::each(&squares.iter().collect::<Vec<_>>())?) {
             let factors = module.own_factors();
@@ -216,7 +249,9 @@ impl Network {
             for (factor, placed) in design.factors.iter().zip(factors) {
                 save(factor.ending, factor.file_shape.clone(), factor.to_file(&chunks[placed.chunk][placed.start..]));
             }
-            save(ALPHA, Vec::new(), vec![design.alpha]);
+            for (ending, number) in design.kind.numbers(design.alpha) {
+                save(ending, Vec::new(), vec![number]);
+            }
         }
         Ok(tensors)
     }
@@ -241,6 +276,6 @@ impl Network {
     #[cfg(test)]
     pub fn export_gradients(&self) -> Result<Vec<Saved>> {
         let chunks: Vec<_> = self.parameters.chunks().iter().filter_map(|chunk| chunk.gradients().cloned()).collect();
-        Ok(self.export(&chunks)?.into_iter().filter(|saved| !saved.name.ends_with(ALPHA)).collect())
+        Ok(self.export(&chunks)?.into_iter().filter(|saved| !saved.shape.is_empty()).collect())
     }
 }

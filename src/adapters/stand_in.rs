@@ -63,7 +63,7 @@ pub fn targets_by_name(files: &[&Weights]) -> Vec<Target> {
         let kernel = module.shape(KOHYA_PAIR[0])?.get(2).copied();
         let weight = Stored::uniform(0, vec![outputs, inputs], 0.0);
         Some(Target {
-            site: Site { path: module.name.to_owned(), inputs, outputs, kernel, weight, within: None },
+            site: Site { path: module.name.to_owned(), inputs, outputs, kernel, weight, within: None, is_norm: false },
             name: module.name.replace('.', "_"),
             part: Part::Denoiser,
             layer: None,

@@ -68,7 +68,7 @@ impl<'a> Sum<'a> {
             }
             let whole = terms.whole.get_or_insert_with(|| Dense::zeros(site.outputs, site.inputs * site.taps()));
             let mut before = Dense::zeros(rows.len(), whole.columns);
-            if design.dora.is_some() {
+            if design.needs_weight() {
                 before = Dense::read(&design.target.site.weight);
                 before.add(0, &whole.slice(rows.clone()), 1.0);
             }

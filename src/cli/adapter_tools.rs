@@ -134,7 +134,7 @@ pub fn layout_of(weights: &Weights) -> Result<AdapterLayout> {
 pub fn known_targets(files: &[&Weights]) -> Result<Option<Vec<Target>>> {
     let fitted = match published_targets(files)? {
         Some(fitted) if fitted.is_exact => Some(fitted),
-        nearest => fit_targets(&demo::model()?.targets, files).filter(|own| own.is_exact).or(nearest),
+        nearest => fit_targets(&demo::model()?.matrices(), files).filter(|own| own.is_exact).or(nearest),
     };
     Ok(fitted.map(|fitted| fitted.targets))
 }
@@ -146,7 +146,7 @@ impl Opened {
         all.iter().try_for_each(|weights| layout_of(weights).map(drop))?;
         let files = Vec::from_iter(&all);
         let known = match model {
-            Some(model) => Some(model.targets.clone()),
+            Some(model) => Some(model.matrices()),
             None => known_targets(&files)?,
         };
         let is_by_name = known.is_none();
@@ -169,7 +169,7 @@ impl Opened {
     pub fn check_needs_no_weights(&self, option: &str) -> Result<()> {
         match self.files.iter().find(|(file, _)| file.needs_weights()) {
             Some((file, _)) => Err(Error::input(format!(
-                "{} is a DoRA, whose change depends on the weights of its model. Give that as {option}.",
+                "{} is a DoRA, an OFT or the like, whose change depends on the weights of its model. Give that as {option}.",
                 file.weights.origin
             ))),
             None => Ok(()),

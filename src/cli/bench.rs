@@ -46,6 +46,9 @@ struct Arguments {
     /// Time a control network instead, with AdamW
     #[arg(long, value_parser = ["controlnet", "lllite"], conflicts_with = "lora")]
     control: Option<String>,
+    /// Time a full fine-tune of the denoiser instead, with AdamW
+    #[arg(long, conflicts_with_all = ["lora", "control"])]
+    full: bool,
     /// Time nothing, and set files written by `bench --json` side by side
     #[arg(long, num_args = 1.., value_name = "FILE")]
     compare: Vec<PathBuf>,
@@ -104,7 +107,7 @@ impl Arguments {
 
     /// In TOML.
     fn config(&self, checkpoint: &Checkpoint) -> Result<String> {
-        if let Some(module) = &self.control {
+        if let Some(module) = self.control.as_deref().or(self.full.then_some("full")) {
             return Ok(format!("network_module = '{module}'\n{CONTROL_RUN}"));
         }
         let preset = self.size(Some(checkpoint.family.spec().name))?.1.preset;

@@ -128,8 +128,8 @@ fn of_models(arguments: &Arguments, base: &Checkpoint, tuned: &Checkpoint, conso
     let layout = output.layout.unwrap_or(spec.usual_layout);
     let dtype = output.dtype.unwrap_or(DType::F32);
     let writer = LoraWriter { path: &output.out, layout, keep: ranks.keep(), dtype, header };
-    let base = Side { targets: &base.targets, weights: &base_weights };
-    let tuned = Side { targets: &tuned.targets, weights: &tuned_weights };
+    let base = Side { targets: &base.matrices(), weights: &base_weights };
+    let tuned = Side { targets: &tuned.matrices(), weights: &tuned_weights };
     let (written, left_out) = difference(base, tuned, writer, console)?;
     if let Some(first) = left_out.tensors.first() {
         let count = left_out.tensors.len();

@@ -39,6 +39,7 @@ pub const ALIASES: &[Alias] = &[
     value("pretrained_vae_model_name_or_path", Meaning::Option("vae")),
     value("pretrained_text_encoder_4_name_or_path", Meaning::Option("text_encoder")),
     value("pretrained_tokenizer_4_name_or_path", Meaning::Option("tokenizer")),
+    value("stop_text_encoder_training", Meaning::Option("stop_text_encoder_after_steps")),
     value("qwen3", Meaning::Option("text_encoder")),
     value("qwen3_max_token_length", Meaning::Option("t5xxl_max_token_length")),
     value("training_shift", Meaning::Option("discrete_flow_shift")),
@@ -90,12 +91,15 @@ pub(super) fn fill_in(options: &mut Options, given: impl Fn(&str) -> bool) {
     if has_unet_lr && !is_prodigy {
         options.optimizer.learning_rate.value_mut().get_or_insert(1e-4);
     }
-    *options.adapter.network_module.value_mut() = options.module().or(Some(NetworkModule::Lora));
+    *options.adapter.network_module.value_mut() = options.named_module().or(Some(NetworkModule::Lora));
     if options.trains_control_network() {
         return;
     }
     if !given("discrete_flow_shift") {
         *options.flow_matching.discrete_flow_shift.value_mut() = 1.0;
+    }
+    if options.is_full() {
+        return;
     }
     if !given("network_alpha") {
         *options.adapter.network_alpha.value_mut() = 0.0;

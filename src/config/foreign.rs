@@ -124,8 +124,7 @@ pub const FOREIGN: &[Foreign] = &[
         treatment: Treatment::Refuse { unless: None },
         arity: Arity::Many,
         names: "dataset_class face_crop_aug_range \
-            skip_image_resolution learning_rate_te learning_rate_te1 learning_rate_te2 \
-            block_lr loraplus_lr_ratio aspect_ratio_buckets bnb_quantization_config_path text_encoder_out_layers \
+            skip_image_resolution loraplus_lr_ratio aspect_ratio_buckets bnb_quantization_config_path text_encoder_out_layers \
             adam_weight_decay_text_encoder perlin_noise show_timesteps clip_l_dropout_rate clip_g_dropout_rate \
             t5_dropout_rate pos_emb_random_crop_rate llm_adapter_path llm_adapter_lr self_attn_lr cross_attn_lr mlp_lr mod_lr",
     },

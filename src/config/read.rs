@@ -238,10 +238,11 @@ impl Given {
         merged.add_items(&mut options);
         Merged::choose_dora_axis(&mut options, format_of(&self.file) == Some(1) || !self.defaults.is_empty());
         merged.check_text_training(&options, problems);
+        let is_given = |name: &str| merged.entries.get(name).is_some_and(|(entry, _)| !is_blank(&entry.value));
         if merged.is_for_diffusers {
-            let is_given = |name: &str| merged.entries.get(name).is_some_and(|(entry, _)| !is_blank(&entry.value));
             diffusers::fill_in(&mut options, is_given);
         }
+        options.fill_in_for_full(is_given("network_train_unet_only"));
         diffusers::name_control_column(&mut options);
         options
     }

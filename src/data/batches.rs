@@ -91,7 +91,10 @@ impl Order {
     pub fn new(dataset: &Dataset, plan: &DataPlan, length: Length, seed: u64) -> Self {
         let groups = dataset.groups();
         let own = groups.iter().filter(|group| !group.is_prior);
-        let batches: usize = own.map(Group::batches).sum();
+        let batches = match &plan.generated {
+            Some(awaited) if dataset.images.is_empty() => awaited.count.div_ceil(dataset.batch_sizes[0]),
+            _ => own.map(Group::batches).sum(),
+        };
         let steps_per_cycle = batches.div_ceil(plan.batches_per_step);
         let steps_per_epoch = steps_per_cycle.div_ceil(dataset.cycle);
         let steps = match length {
@@ -102,7 +105,7 @@ impl Order {
                 (images * epochs).div_ceil(plan.datasets[0].batch_size * plan.batches_per_step)
             }
         };
-        let rounds = dataset.in_cycle().div_ceil(IMAGES_IN_ROUND.max(4 * dataset.images.len()));
+        let rounds = dataset.in_cycle().div_ceil(IMAGES_IN_ROUND.max(4 * dataset.images.len())).max(1);
         let steps_per_round = steps_per_cycle.div_ceil(rounds);
         Self {
             groups,

@@ -14,7 +14,7 @@ use super::found::{self, Found, Subset};
 use super::listing::Listing;
 use super::{ControlFile, Dataset, DatasetImage, Review, caption, conditioning, record, scan, validation_set};
 use crate::cache::Cache;
-use crate::config::{DataPlan, Handling, Need, PriorPlan};
+use crate::config::{DataPlan, GeneratedPlan, Handling, Need};
 use crate::demo;
 use crate::error::{Error, Problems, Result};
 use crate::progress::Progress;
@@ -34,6 +34,9 @@ type Inspections<'a> = HashMap<&'a Path, Inspected>;
 
 impl Dataset {
     pub fn check(plan: &DataPlan, cache: &Cache, progress: &dyn Progress) -> Result<Self> {
+        if let Some(awaited) = Self::awaited(plan) {
+            return Ok(awaited);
+        }
         let mut problems = Problems::default();
         let mut met = Vec::new();
         let subsets = find(plan, &mut problems, &mut met, cache, progress);
@@ -90,20 +93,38 @@ impl Dataset {
             cycle,
             is_bucketed,
             batch_sizes: plan.datasets.iter().map(|dataset| dataset.batch_size * plan.replicas).collect(),
-            missing_class_images: plan.prior.as_ref().map_or(0, |prior| prior.count - class_images),
-            has_prior: plan.prior.is_some(),
+            missing_images: plan.prior().map_or(0, |prior| prior.count - class_images),
+            has_prior: plan.prior().is_some(),
         };
         if dataset.in_cycle() > MOST_PER_EPOCH {
             problems.add(format!("With their repeats there are over {MOST_PER_EPOCH} images. Lower the number that starts a folder's name, num_repeats or dataset_repeats."));
         }
         problems.finish()?;
-        // The demo's images are alike by design.
-        if !dataset.images.iter().all(|image| demo::has_image(&image.hash)) {
+        // The demo's images are alike by design, and so are those of one prompt.
+        let is_generated = plan.generated.is_some() && plan.prior().is_none();
+        if !is_generated && !dataset.images.iter().all(|image| demo::has_image(&image.hash)) {
             dataset.review = Review::of(&dataset, &inspected);
         }
         let warnings = dataset.review.warnings(&dataset.validation_files());
         dataset.remarks.warnings.extend(warnings);
         Ok(dataset)
+    }
+
+    /// One with no images, if they are all generated and some are missing.
+    fn awaited(plan: &DataPlan) -> Option<Self> {
+        let generated = plan.generated.as_ref().filter(|own| !own.are_class_images)?;
+        let missing_images = (0..generated.count as u64).filter(|&seed| !generated.path(seed).exists()).count();
+        (missing_images > 0).then(|| Self {
+            review: Review::default(),
+            images: Arc::default(),
+            remarks: Default::default(),
+            met: Vec::new(),
+            cycle: 1,
+            is_bucketed: vec![false; plan.datasets.len()],
+            batch_sizes: plan.datasets.iter().map(|dataset| dataset.batch_size * plan.replicas).collect(),
+            missing_images,
+            has_prior: false,
+        })
     }
 }
 
@@ -115,7 +136,7 @@ fn find<'a>(
     cache: &Cache,
     progress: &dyn Progress,
 ) -> Vec<Subset<'a>> {
-    let awaits_class_images = plan.prior.as_ref().is_some_and(|prior| !prior.has_images());
+    let awaits_class_images = plan.prior().is_some_and(|prior| !prior.has_images());
     let mut subsets = Vec::new();
     for (dataset, own) in plan.datasets.iter().enumerate() {
         for subset in own.subsets.iter().filter(|subset| !(awaits_class_images && subset.handling.is_regularisation)) {
@@ -150,7 +171,7 @@ fn balanced<'a>(
     for Subset { dataset, plan: subset, files } in subsets {
         let mut handling = subset.handling.clone();
         let steady = Arc::new(handling.steadied());
-        if plan.prior.is_some() {
+        if plan.prior().is_some() {
             // A step's loss is a mean over both halves, where DreamBooth's is the sum of their means.
             handling.loss_weight *= 2.0;
         }
@@ -167,7 +188,7 @@ fn balanced<'a>(
     }
     let found = regularisation.len();
     let wanted = own.iter().fold(0, |sum: usize, own| sum.saturating_add(own.repeats));
-    if let Some(prior) = &plan.prior {
+    if let Some(prior) = plan.prior() {
         // As in diffusers, an epoch is as long as the longer of the two lists.
         regularisation.truncate(prior.count);
         [&mut own, &mut regularisation].into_iter().for_each(|list| balance(list, wanted.max(prior.count * cycle)));
@@ -245,7 +266,7 @@ fn check_masks(
     has_transparency.then_some(Need::Transparency)
 }
 
-impl PriorPlan {
+impl GeneratedPlan {
     /// A folder that cannot be read counts as having some, so that the scan says why.
     fn has_images(&self) -> bool {
         self.folder.exists()

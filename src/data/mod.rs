@@ -106,8 +106,8 @@ pub struct Dataset {
     pub is_bucketed: Vec<bool>,
     /// For each dataset of the plan, over all replicas.
     pub batch_sizes: Vec<usize>,
-    /// Under prior preservation, how many class images have yet to be generated.
-    pub missing_class_images: usize,
+    /// How many images have yet to be generated.
+    pub missing_images: usize,
     /// Whether regularisation images come beside each batch, instead of among the others.
     has_prior: bool,
 }

@@ -139,6 +139,12 @@ impl Budget<'_> {
         Err(Error::input(format!("{work} {shortfall}. {}", advice())))
     }
 
+    /// What the host has free, beside work of this `footprint` and a tenth for other programs.
+    pub fn spare_on_host(&self, footprint: Footprint) -> u64 {
+        let of_work = if self.device.is_gpu() { 0 } else { footprint.needed_bytes };
+        (host::describe().free_bytes / 10 * 9).saturating_sub(of_work + footprint.host_bytes)
+    }
+
     /// A given limit may be that of another machine, and says nothing of its host.
     fn admit_to_host(&self, work: &str, footprint: Footprint) -> Result<()> {
         let spare = match self.device.engine() {

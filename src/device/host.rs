@@ -2,8 +2,10 @@
 
 use std::alloc::{self, Layout};
 use std::marker::PhantomData;
+use std::path::Path;
 use std::ptr::NonNull;
 
+use memmap2::MmapMut;
 use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
 
 use super::{DType, Description};
@@ -50,16 +52,30 @@ pub(super) fn has_avx2() -> bool {
 pub(super) struct HostBuffer {
     start: NonNull<u8>,
     layout: Layout,
+    /// If it lies in a file.
+    map: Option<MmapMut>,
 }
 
 impl HostBuffer {
     pub fn new(bytes: usize) -> Option<Self> {
         let layout = Layout::from_size_align(bytes.max(1), ALIGNMENT).ok()?;
         // SAFETY: the layout is not empty.
-        let buffer = NonNull::new(unsafe { alloc::alloc_zeroed(layout) }).map(|start| Self { start, layout })?;
+        let buffer =
+            NonNull::new(unsafe { alloc::alloc_zeroed(layout) }).map(|start| Self { start, layout, map: None })?;
         // An ordinary allocation that fails aborts the program, so a large buffer must leave room for those.
         let has_room = || std::hint::black_box(&mut Vec::<u8>::new()).try_reserve_exact(HEADROOM).is_ok();
         (bytes < HEADROOM / 64 || has_room()).then_some(buffer)
+    }
+
+    /// In a file in `folder`, which has no name and so goes when the program ends.
+    pub fn mapped(bytes: usize, folder: &Path) -> Option<Self> {
+        let layout = Layout::from_size_align(bytes, ALIGNMENT).ok()?;
+        let file = tempfile::tempfile_in(folder).ok()?;
+        // A write to a page that the disk has no room for would end the program.
+        fs4::FileExt::allocate(&file, bytes as u64).ok()?;
+        // SAFETY: no other program can open the file.
+        let mut map = unsafe { MmapMut::map_mut(&file) }.ok()?;
+        Some(Self { start: NonNull::new(map.as_mut_ptr())?, layout, map: Some(map) })
     }
 
     /// `start`, `pitch` and `columns` count values.
@@ -72,8 +88,10 @@ impl HostBuffer {
 
 impl Drop for HostBuffer {
     fn drop(&mut self) {
-        // SAFETY: `new` allocated it with this layout.
-        unsafe { alloc::dealloc(self.start.as_ptr(), self.layout) }
+        if self.map.is_none() {
+            // SAFETY: `new` allocated it with this layout.
+            unsafe { alloc::dealloc(self.start.as_ptr(), self.layout) }
+        }
     }
 }
 

@@ -15,8 +15,9 @@ mod rocm;
 mod tensor;
 mod wgpu;
 
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::fmt;
+use std::path::PathBuf;
 use std::rc::Rc;
 
 use arena::Arena;
@@ -78,6 +79,8 @@ struct Shared {
     fast_kernels: Cell<FastKernels>,
     /// The replicas that work on it.
     sharers: Cell<u64>,
+    /// A CPU that has one keeps its large tensors in files there.
+    folder: OnceCell<PathBuf>,
 }
 
 /// An open device. It and its tensors stay on the thread that opened it.
@@ -95,11 +98,25 @@ impl Device {
             meter: Meter::default(),
             fast_kernels: Cell::new(FastKernels::NONE),
             sharers: Cell::new(1),
+            folder: OnceCell::new(),
         }))
     }
 
     pub fn cpu() -> Self {
         Self::new(Engine::Cpu, host::describe())
+    }
+
+    /// Its host, as a device with a meter of its own. Given a `folder`, that maps its large tensors from files there.
+    pub fn host(&self, folder: Option<PathBuf>) -> Self {
+        let host = if self.is_meta() { Self::cpu().meta() } else { Self::cpu() };
+        if let Some(folder) = folder {
+            host.0.folder.get_or_init(|| folder);
+        }
+        host
+    }
+
+    pub fn is_same(&self, other: &Self) -> bool {
+        Rc::ptr_eq(&self.0, &other.0)
     }
 
     pub fn is_meta(&self) -> bool {

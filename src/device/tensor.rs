@@ -9,6 +9,7 @@ use std::rc::Rc;
 
 use cubecl::bytes::{AllocationProperty, Bytes};
 use cubecl::server::Handle;
+use rayon::prelude::*;
 
 use super::arena::{ALIGNMENT, Slot};
 use super::awaited;
@@ -127,7 +128,12 @@ impl Device {
     }
 
     fn host_buffer(&self, bytes: usize) -> Option<HostBuffer> {
-        let buffer = if self.meter().is_exhausted() { None } else { HostBuffer::new(bytes) };
+        const LEAST_MAPPED: usize = 1 << 16;
+        let buffer = match self.0.folder.get() {
+            _ if self.meter().is_exhausted() => None,
+            Some(folder) if bytes >= LEAST_MAPPED => HostBuffer::mapped(bytes, folder),
+            _ => HostBuffer::new(bytes),
+        };
         if buffer.is_none() && !self.meter().is_exhausted() {
             self.meter().refused(bytes);
         }
@@ -267,6 +273,27 @@ impl Tensor {
                 own[place].copy_from_slice(&piece);
             }
         }
+    }
+
+    /// Replaces the values of a tensor with no gaps by those of `parts`, which are fp32 and in the host's memory.
+    pub fn write_from_host(&self, parts: &[&Self]) {
+        /// Bytes that are aligned for any dtype.
+        struct Words(Vec<u32>);
+        impl AsRef<[u8]> for Words {
+            fn as_ref(&self) -> &[u8] {
+                bytemuck::cast_slice(&self.0)
+            }
+        }
+        const RUN: usize = 1 << 16;
+        let dtype = self.dtype;
+        let encoded = |part: &&Self| {
+            let flat = part.flattened();
+            let mut words = vec![0_u32; flat.columns * dtype.size() / 4];
+            let runs = words.par_chunks_mut(RUN * dtype.size() / 4).zip(flat.host().row::<f32>(0).par_chunks(RUN));
+            runs.for_each(|(words, values)| dtype.encode(values, bytemuck::cast_slice_mut(words)));
+            bytes::Bytes::from_owner(Words(words))
+        };
+        self.write(|| parts.iter().map(encoded).collect());
     }
 
     /// Changes a whole fp32 tensor in the host's memory: where it lies, or in a copy that is written back.

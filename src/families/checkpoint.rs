@@ -21,6 +21,8 @@ pub struct Checkpoint {
     pub family: Box<dyn Family>,
     /// Its layers, as adapters see them.
     pub targets: Vec<Target>,
+    /// Its tensors, in lists that can only train together.
+    pub(super) trainable: Vec<Vec<String>>,
     /// The parts that were found beside it.
     pub taken: BTreeMap<PartOption, PathBuf>,
     /// Adapters that count as part of it, with their strengths. They are never merged, so no weight is rounded again.
@@ -95,8 +97,9 @@ impl Checkpoint {
             (source.load)(&loader)?.embeddings(&[&Prompt::Caption(String::new())])?;
         }
         family.whole_model(&loader)?;
+        let trainable = loader.take_trainable();
         let targets = loader.into_sites().into_iter().filter_map(|site| family.target(site)).collect();
-        Ok(Self { family, targets, taken: BTreeMap::new(), base_weights: Vec::new(), assistant: None })
+        Ok(Self { family, targets, trainable, taken: BTreeMap::new(), base_weights: Vec::new(), assistant: None })
     }
 
     /// The model for a run of `plan`. A text encoder stays loaded only if it trains, or if new texts will come.
@@ -110,11 +113,12 @@ impl Checkpoint {
         self.family.model(loader, self.family.text().iter().map(load).collect::<Result<_>>()?)
     }
 
-    /// Whether `plan` gives `source` an adapter or new tokens.
+    /// Whether `plan` trains `source`, or gives it an adapter or new tokens.
     pub fn trains(&self, source: &TextSource, plan: &NetworkPlan) -> Result<bool> {
         let has_tokens =
             plan.tokens.as_ref().is_some_and(|tokens| source.vocabularies.iter().any(|known| known.gets(tokens)));
-        Ok(has_tokens || adapted_paths(&self.targets, plan)?.iter().any(|path| source.holds(path)))
+        let is_tuned = self.tuned_rates(plan).keys().any(|name| source.holds(name));
+        Ok(has_tokens || is_tuned || adapted_paths(&self.targets, plan)?.iter().any(|path| source.holds(path)))
     }
 
     fn own_adapters(&self) -> impl Iterator<Item = &AdapterFile> {
@@ -149,6 +153,11 @@ impl Checkpoint {
         let others = [&self.family.vae().weights].into_iter().chain(self.family.sampling_weights());
         let of_adapters = self.own_adapters().map(|file| &file.weights);
         self.family.identifying_weights().joined(of_text.chain(others).chain(of_adapters))
+    }
+
+    /// Its `targets` that have a matrix. Work on adapters' files leaves norms out.
+    pub fn matrices(&self) -> Vec<Target> {
+        self.targets.iter().filter(|target| !target.site.is_norm).cloned().collect()
     }
 
     /// Those of the networks that adapters can change, under their layers' paths.

@@ -154,11 +154,11 @@ impl FamilySpec {
         }
     }
 
-    /// What loaders need to know of an adapter of this `kind`, such as `lora`, for this model.
+    /// What loaders need to know of an adapter of this `kind`, such as `lora`, for this model. The model's own is empty.
     pub fn header(self, kind: &str) -> impl Iterator<Item = (String, String)> + use<> {
         let entries = [
             ("modelspec.sai_model_spec", "1.0.1".to_owned()),
-            ("modelspec.architecture", format!("{}/{kind}", self.architecture)),
+            ("modelspec.architecture", format!("{}/{kind}", self.architecture).trim_end_matches('/').to_owned()),
             ("modelspec.implementation", self.implementation.to_owned()),
             ("modelspec.resolution", format!("{0}x{0}", self.native_side)),
             ("modelspec.prediction_type", if self.predicts_velocity { "v" } else { "epsilon" }.to_owned()),

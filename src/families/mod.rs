@@ -13,6 +13,7 @@ mod flow;
 mod flux;
 mod flux2;
 mod flux3;
+mod full;
 mod guidance;
 mod hidream;
 mod ideogram4;

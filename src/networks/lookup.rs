@@ -1,9 +1,11 @@
 //! From a text to ids, and from ids to embeddings, where some may be new tokens.
 
+use std::collections::BTreeSet;
+
 use crate::adapters::{Encoder, TokenRows};
 use crate::device::{DType, Device};
 use crate::error::Result;
-use crate::nn::{Adapters, Step};
+use crate::nn::{Adapters, Step, Table};
 use crate::ops::{self, Axis, Var};
 use crate::weights::Stored;
 
@@ -30,12 +32,14 @@ pub fn ids(
     Ok([ids, words(&text[end..])?].concat())
 }
 
-/// An encoder's embeddings. They stay in their file: a text reads only a few of their rows.
+/// An encoder's embeddings. Unless they train they stay in their file: a text reads only a few of their rows.
 pub struct Lookup {
     pub encoder: Encoder,
     pub tokens: Stored,
     /// This many of them are added to the tokens, over and over.
     pub positions: Option<(Stored, usize)>,
+    /// The two, if they train.
+    pub trained: Option<[Table; 2]>,
     pub device: Device,
     pub dtype: DType,
 }
@@ -47,23 +51,17 @@ impl Lookup {
 
     /// A row for each of `ids`.
     pub fn embed(&self, step: &Step, ids: &[u32]) -> Var {
+        if let Some(([tokens, positions], (_, length))) = self.trained.as_ref().zip(self.positions.as_ref()) {
+            let tokens = rows_of(step, tokens, &Vec::from_iter(ids.iter().map(|&id| id as usize)));
+            let positions = rows_of(step, positions, &Vec::from_iter((0..ids.len()).map(|row| row % length)));
+            return ops::convert(step.tape, &ops::add(step.tape, &tokens, &positions, 1.0), self.dtype);
+        }
         // The memory plan must allow for a text that has new tokens.
         let has_new = ids.iter().any(|&id| new_row(id).is_some()) || self.device.is_meta();
         let Some(TokenRows { rows: new, .. }) = TokenRows::of(step.adapters, self.encoder).filter(|_| has_new) else {
             return self.known(ids, self.dtype);
         };
-        // A product with ones and zeros picks the rows, and its backward sums the gradients of a repeated token.
-        let width = self.width();
-        let count = new.values().rows();
-        let pitch = count.next_multiple_of(4);
-        let picks = ids.iter().flat_map(|&id| (0..pitch).map(move |row| f32::from(new_row(id) == Some(row))));
-        let picks = Var::from(self.device.upload(&Vec::from_iter(picks), pitch, DType::F32));
-        let axes = [
-            Axis { size: width, a: 1, b: 0, out: 1 },
-            Axis { size: count, a: width, b: 1, out: 0 },
-            Axis { size: ids.len(), a: 0, b: pitch, out: width },
-        ];
-        let picked = ops::contract(step.tape, &ops::parameter(step.tape, new), &picks, &axes, (ids.len(), width));
+        let picked = pick(step, &ops::parameter(step.tape, new), &Vec::from_iter(ids.iter().map(|&id| new_row(id))));
         ops::convert(step.tape, &ops::add(step.tape, &self.known(ids, DType::F32), &picked, 1.0), self.dtype)
     }
 
@@ -87,4 +85,26 @@ impl Lookup {
         });
         embedded.into()
     }
+}
+
+/// For each of `picks`, that of the few `rows`, or zeros. It is a product with ones and zeros, whose backward sums the
+/// gradients of a repeated row.
+fn pick(step: &Step, rows: &Var, picks: &[Option<usize>]) -> Var {
+    let width = rows.value.columns();
+    let count = rows.value.rows();
+    let pitch = count.next_multiple_of(4);
+    let ones = Vec::from_iter(picks.iter().flat_map(|&pick| (0..pitch).map(move |row| f32::from(pick == Some(row)))));
+    let axes = [
+        Axis { size: width, a: 1, b: 0, out: 1 },
+        Axis { size: count, a: width, b: 1, out: 0 },
+        Axis { size: picks.len(), a: 0, b: pitch, out: width },
+    ];
+    let ones = rows.value.device().upload(&ones, pitch, DType::F32).into();
+    ops::contract(step.tape, rows, &ones, &axes, (picks.len(), width))
+}
+
+fn rows_of(step: &Step, table: &Table, rows: &[usize]) -> Var {
+    let distinct = Vec::from_iter(BTreeSet::from_iter(rows.iter().copied()));
+    let picks = Vec::from_iter(rows.iter().map(|row| distinct.binary_search(row).ok()));
+    pick(step, &ops::gather_rows(step.tape, &table.value(step), &distinct), &picks)
 }

@@ -1,16 +1,19 @@
 //! Builds layers from a checkpoint. One path gives a layer its tensors, its adapter and its export name.
 
-use std::cell::RefCell;
+use std::cell::{OnceCell, RefCell};
 use std::collections::HashSet;
 use std::fmt::Display;
+use std::path::PathBuf;
+use std::rc::Rc;
 
+use super::layout::Layout;
 use super::placer::{Request, WeightPlacer};
-use super::{Site, Trained};
+use super::{Site, Table, Trained};
 use crate::config::Quantize;
-use crate::device::{DType, Device, Tensor};
+use crate::device::{DType, Device};
 use crate::error::{Error, Result};
-use crate::ops::Weight;
-use crate::precision::{Frozen, Policy, Role, WeightPlacement};
+use crate::ops::{TrainedWeight, Weight};
+use crate::precision::{Frozen, Parameters, Policy, Role, WeightPlacement};
 use crate::weights::{Stored, Weights};
 
 pub(super) type Named<'a> = (String, &'a Stored);
@@ -25,6 +28,14 @@ pub struct Loader {
     placer: WeightPlacer,
     pub(super) sites: RefCell<Vec<Site>>,
     used: RefCell<HashSet<String>>,
+    /// Tensors that could train. Those of one list are read as one, so all of them train or none.
+    trainable: RefCell<Vec<Vec<String>>>,
+    /// Those that do.
+    trained: OnceCell<Rc<Trained>>,
+    /// Not all weights stay on the device.
+    offloads: bool,
+    /// Where values that train are mapped from files, if the host has no room for them either.
+    pub folder_for_values: Option<PathBuf>,
 }
 
 impl Loader {
@@ -43,6 +54,10 @@ impl Loader {
             placer,
             sites: RefCell::default(),
             used: RefCell::default(),
+            trainable: RefCell::default(),
+            trained: OnceCell::new(),
+            offloads: placement.resident_bytes < u64::MAX,
+            folder_for_values: None,
         }
     }
 
@@ -64,7 +79,20 @@ impl Loader {
     }
 
     pub fn builder<'a>(&'a self, weights: &'a Weights, path: &str, role: Role) -> Builder<'a> {
-        Builder { loader: self, weights, path: path.to_owned(), block: None, role, is_delicate: false, trained: None }
+        Builder { loader: self, weights, path: path.to_owned(), block: None, role, is_delicate: false }
+    }
+
+    /// The layers that are built from now on read and train the values of `start`, for each tensor that it has.
+    /// Where weights are offloaded, these values are the first to go.
+    pub fn train(&self, start: &Weights) -> Result<(Parameters, Rc<Trained>)> {
+        let host = self.offloads.then(|| self.device.host(self.folder_for_values.clone()));
+        let (parameters, trained) = Trained::place(&self.device, host.as_ref(), start)?;
+        Ok((parameters, self.trained.get_or_init(|| trained.into()).clone()))
+    }
+
+    /// The tensors of the layers built so far, in lists that can only train together.
+    pub fn take_trainable(&self) -> Vec<Vec<String>> {
+        self.trainable.take()
     }
 
     /// The layers built so far that an adapter can change.
@@ -82,7 +110,6 @@ pub struct Builder<'a> {
     block: Option<String>,
     role: Role,
     is_delicate: bool,
-    trained: Option<&'a Trained>,
 }
 
 impl<'a> Builder<'a> {
@@ -92,11 +119,6 @@ impl<'a> Builder<'a> {
 
     fn prefix(&self) -> String {
         if self.path.is_empty() { String::new() } else { format!("{}.", self.path) }
-    }
-
-    /// Its layers will read and train the values in `trained`, which holds each of its tensors.
-    pub fn training(self, trained: &'a Trained) -> Self {
-        Self { trained: Some(trained), ..self }
     }
 
     /// For layers whose errors reach everything, and that add little to a step's memory. Any quantising holds them in int8.
@@ -159,22 +181,33 @@ impl<'a> Builder<'a> {
         Ok(stored)
     }
 
-    /// A small frozen tensor's values as one row of fp32, padded with zeros to a multiple of four.
-    pub fn row(&self, name: &str, shape: &[Option<usize>]) -> Result<Tensor> {
-        let mut values = self.tensor(name, shape)?.to_vec();
-        values.resize(values.len().next_multiple_of(4), 0.0);
-        Ok(self.device().upload(&values, values.len(), DType::F32))
+    /// A small matrix that is no layer's. Its rows are padded with zeros to a multiple of four values.
+    pub fn table(&self, name: &str, rows: usize, columns: usize) -> Result<Table> {
+        let (path, stored) = self.named(name, &[Some(rows), Some(columns)])?;
+        let weight = self.trained(&[(path, stored)], DType::F32).map_or_else(
+            || {
+                let layout = Layout::of(&stored.shape);
+                let fill = |bytes: &mut [u8]| layout.load(stored, DType::F32, bytes);
+                Weight::Frozen(Frozen::new(self.device().filled(rows, layout.columns(), DType::F32, fill)))
+            },
+            Weight::Trained,
+        );
+        Ok(Table { weight, rows })
     }
 
-    /// A row of `1 + weight` for each of the norms `at`, whose weights are gains counted from zero.
-    pub(super) fn gains_from_zero(at: &[Self], width: usize) -> Result<Weight> {
-        let mut gains = Vec::new();
-        for norm in at {
-            gains.extend(
-                norm.tensor("weight", &[Some(norm.check_width(width)?)])?.to_vec().iter().map(|weight| 1.0 + weight),
-            );
-        }
-        Ok(Weight::Frozen(Frozen::new(at[0].device().upload(&gains, width, DType::F32))))
+    /// A large one, if it trains. Otherwise it can stay in its file.
+    pub fn trained_table(&self, name: &str) -> Result<Option<Table>> {
+        let named = self.named(name, &[None, None])?;
+        let rows = named.1.shape[0];
+        Ok(self.trained(&[named], DType::F32).map(|own| Table { weight: Weight::Trained(own), rows }))
+    }
+
+    /// A row of `1 + weight` for each of the gains `parts`, which are counted from zero.
+    pub(super) fn gains_from_zero(&self, parts: &[Named]) -> Weight {
+        self.trained(parts, DType::F32).map(|own| Weight::Trained(own.plus_one())).unwrap_or_else(|| {
+            let gains = Vec::from_iter(parts.iter().flat_map(|(_, part)| part.to_vec()).map(|weight| 1.0 + weight));
+            Weight::Frozen(Frozen::new(self.device().upload(&gains, gains.len() / parts.len(), DType::F32)))
+        })
     }
 
     pub fn problem(&self, what: &str) -> Error {
@@ -192,32 +225,33 @@ impl<'a> Builder<'a> {
         }
     }
 
-    fn trained(&self, parts: &[Named], dtype: DType) -> Option<Weight> {
-        let parts = parts.iter().map(|(name, _)| self.trained?.parameter(name)).collect::<Option<_>>()?;
-        Some(Weight::Trained { parts, dtype })
+    fn trained(&self, parts: &[Named], dtype: DType) -> Option<TrainedWeight> {
+        let names = Vec::from_iter(parts.iter().map(|(name, _)| name.clone()));
+        let has_room = |bytes| parts[0].1.shape.len() == 1 || self.loader.placer.has_room(bytes);
+        let weight = self.loader.trained.get().and_then(|trained| trained.weight(&names, dtype, has_room));
+        self.loader.trainable.borrow_mut().push(names);
+        weight
     }
 
     /// Stacks the weights `parts`, each `[outputs, inputs, taps...]`, into `[outputs, taps * inputs]`
     /// on the device. Outputs and inputs are padded with zeros to multiples of four.
     pub(super) fn matrix(&self, parts: &[Named]) -> Weight {
-        self.trained(parts, self.dtype()).unwrap_or_else(|| {
+        self.trained(parts, self.dtype()).map(Weight::Trained).unwrap_or_else(|| {
             let first = parts[0].1.dtype();
             let stored = if parts.iter().all(|(_, part)| part.dtype() == first) { first } else { DType::F32 };
             self.frozen(parts, self.loader.policy.frozen(self.role, stored, self.device()))
         })
     }
 
-    /// A row of fp32 for each of the vectors `parts`.
+    /// A row of fp32 for each of the vectors `parts`, or one for all if their lengths differ.
     pub(super) fn vectors(&self, parts: &[Named]) -> Weight {
-        self.trained(parts, DType::F32).unwrap_or_else(|| self.frozen(parts, DType::F32))
-    }
-
-    /// The same, for a layer whose kernel gives them no gradient.
-    pub(super) fn frozen_vectors(&self, parts: &[Named]) -> Result<Weight> {
-        match self.trained {
-            Some(_) => Err(Error::input(format!("{} is an RMS norm, which lorakiln cannot train yet.", self.path))),
-            None => Ok(self.frozen(parts, DType::F32)),
-        }
+        self.trained(parts, DType::F32).map(Weight::Trained).unwrap_or_else(|| {
+            if parts.iter().all(|(_, part)| part.count() == parts[0].1.count()) {
+                return self.frozen(parts, DType::F32);
+            }
+            let whole = Stored::stacked(parts.iter().map(|&(_, part)| part.clone()));
+            self.frozen(&[(self.path.clone(), &whole)], DType::F32)
+        })
     }
 
     fn frozen(&self, parts: &[Named], dtype: DType) -> Weight {

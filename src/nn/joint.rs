@@ -1,10 +1,10 @@
 //! Attention over several streams of one sample's tokens at once, with rotary positions.
 
+use super::affine::Affine;
 use super::{Builder, Step};
 use crate::device::{DType, Device, Tensor};
 use crate::error::Result;
-use crate::ops::{Heads, Var, Weight, attention, place_heads, split_rows};
-use crate::precision::Frozen;
+use crate::ops::{Heads, Var, attention, place_heads, split_rows};
 
 /// Which two values of a head turn together.
 #[derive(Clone, Copy)]
@@ -117,7 +117,7 @@ impl Rotary {
     pub fn place(&self, step: &Step, streams: Vec<(Var, &HeadNorms)>, group: usize) -> (Var, Heads) {
         let HeadNorms { epsilon, dtype, .. } = *streams[0].1;
         let query_width = streams[0].0.value.columns() / (group + 2) * group;
-        let streams: Vec<_> = streams.into_iter().map(|(stream, norms)| (stream, norms.gains.clone())).collect();
+        let streams: Vec<_> = streams.into_iter().map(|(stream, norms)| (stream, norms.gains.adapted(step))).collect();
         let placed = place_heads(step.tape, &streams, query_width, &self.rope, epsilon);
         (placed, Heads { group, ..Heads::new(1, query_width / self.head_width, dtype) })
     }
@@ -126,7 +126,7 @@ impl Rotary {
     pub fn attend_to(&self, step: &Step, queries: Var, context: (Var, &Self), norms: &HeadNorms) -> Var {
         let width = queries.value.columns();
         let place = |x: Var, query_width: usize, rotary: &Self| {
-            place_heads(step.tape, &[(x, norms.gains.clone())], query_width, &rotary.rope, norms.epsilon)
+            place_heads(step.tape, &[(x, norms.gains.adapted(step))], query_width, &rotary.rope, norms.epsilon)
         };
         let heads = Heads::new(1, width / self.head_width, norms.dtype);
         attention(step.tape, &place(queries, width, self), Some(&place(context.0, 0, context.1)), heads)
@@ -142,7 +142,7 @@ impl Rotary {
 
 /// The RMS norms of a stream's queries and keys: of each head, or of all heads as one.
 pub struct HeadNorms {
-    gains: Weight,
+    gains: Affine,
     epsilon: Option<f32>,
     /// That of the attention's products.
     dtype: DType,
@@ -150,19 +150,18 @@ pub struct HeadNorms {
 
 impl HeadNorms {
     pub fn new(builder: &Builder, names: [&str; 2], width: usize, epsilon: f32) -> Result<Self> {
-        let [q, k] = names.map(|name| builder.at(name).named("weight", &[Some(width)]));
-        Ok(Self { gains: builder.vectors(&[q?, k?]), epsilon: Some(epsilon), dtype: builder.dtype() })
+        let gains = Affine::new(&names.map(|name| builder.at(name)), &["weight"], width)?;
+        Ok(Self { gains, epsilon: Some(epsilon), dtype: builder.dtype() })
     }
 
     /// They multiply by `1 + weight`.
     pub fn from_zero(builder: &Builder, names: [&str; 2], width: usize, epsilon: f32) -> Result<Self> {
-        let gains = Builder::gains_from_zero(&names.map(|name| builder.at(name)), width)?;
+        let gains = Affine::from_zero(&names.map(|name| builder.at(name)), width)?;
         Ok(Self { gains, epsilon: Some(epsilon), dtype: builder.dtype() })
     }
 
     /// For a model that has none.
     pub fn absent(builder: &Builder, head_width: usize) -> Self {
-        let ones = builder.device().upload(&vec![1.0; 2 * head_width], head_width, DType::F32);
-        Self { gains: Weight::Frozen(Frozen::new(ones)), epsilon: None, dtype: builder.dtype() }
+        Self { gains: Affine::ones(builder.device(), 2, head_width), epsilon: None, dtype: builder.dtype() }
     }
 }

@@ -4,7 +4,6 @@ use super::product::Product;
 use super::{Builder, Step};
 use crate::error::Result;
 use crate::ops::Var;
-use crate::weights::Stored;
 
 pub struct Linear(Product);
 
@@ -30,23 +29,15 @@ impl Linear {
 
     /// The layers `parts`, each with its outputs, as the one layer `name`. An adapter may change that, or any of them.
     pub fn joined(builder: &Builder, name: &str, parts: &[(&str, usize)], inputs: usize) -> Result<Self> {
+        let builders = Vec::from_iter(parts.iter().map(|(part, _)| builder.at(part)));
         let mut weights = Vec::new();
         let mut biases = Vec::new();
-        for &(part, outputs) in parts {
-            let part = builder.at(part);
+        for (part, &(_, outputs)) in builders.iter().zip(parts) {
             let outputs = Some(builder.check_width(outputs)?);
-            weights.push((part.tensor("weight", &[outputs, Some(builder.check_width(inputs)?)])?, part.clone()));
-            biases.push(part.tensor("bias", &[outputs])?.clone());
+            weights.push(part.named("weight", &[outputs, Some(builder.check_width(inputs)?)])?);
+            biases.push(part.named("bias", &[outputs])?);
         }
-        let whole = builder.at(name);
-        let bias = Stored::stacked(biases);
-        let weight = Stored::stacked(weights.iter().map(|&(weight, _)| weight.clone()));
-        let product = Product::new(
-            std::slice::from_ref(&whole),
-            &[(whole.at("weight").path, &weight)],
-            &[(whole.at("bias").path, &bias)],
-        );
-        Ok(Self(product.made_of(weights.iter().map(|(weight, part)| (part, *weight)))))
+        Ok(Self(Product::joined(&builder.at(name), &builders, &weights, &biases)))
     }
 
     /// Lets an adapter also change the layers that were just `fused` as the one layer `whole`.

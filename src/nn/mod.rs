@@ -1,5 +1,6 @@
 //! Layers: frozen or trained weights behind differentiable ops, with places for adapters.
 
+mod affine;
 mod builder;
 mod controls;
 mod conv;
@@ -12,6 +13,7 @@ mod placer;
 mod product;
 mod site;
 mod step;
+mod table;
 #[cfg(test)]
 mod tests;
 mod tiles;
@@ -26,5 +28,6 @@ pub use linear::Linear;
 pub use norm::{FeatureNorm, GroupNorm, LayerNorm, RmsNorm};
 pub use site::Site;
 pub use step::{Adapter, Adapters, Changes, Choices, Dropping, Step};
+pub use table::Table;
 pub use tiles::Tiles;
 pub use trained::Trained;

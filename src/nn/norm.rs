@@ -1,16 +1,16 @@
 //! Normalisation layers.
 
+use super::affine::Affine;
 use super::{Builder, FeatureMaps, Step};
 use crate::error::Result;
-use crate::ops::{self, Activation, ModulatedNorm, Var, Weight, activate, layer_norm, modulate};
+use crate::ops::{self, Activation, ModulatedNorm, Var, activate, layer_norm, modulate};
 
-fn gain_and_bias(builder: &Builder, width: usize) -> Result<Weight> {
-    let shape = [Some(builder.check_width(width)?)];
-    Ok(builder.vectors(&[builder.named("weight", &shape)?, builder.named("bias", &shape)?]))
+fn gain_and_bias(builder: &Builder, width: usize) -> Result<Affine> {
+    Affine::new(std::slice::from_ref(builder), &["weight", "bias"], width)
 }
 
 pub struct LayerNorm {
-    affine: Weight,
+    affine: Affine,
     epsilon: f32,
 }
 
@@ -24,12 +24,12 @@ impl LayerNorm {
     }
 
     pub fn forward(&self, step: &Step, x: &Var) -> Var {
-        layer_norm(step.tape, x, &self.affine, self.epsilon)
+        layer_norm(step.tape, x, &self.affine.adapted(step), self.epsilon)
     }
 }
 
 pub struct RmsNorm {
-    gain: Weight,
+    gain: Affine,
     epsilon: f32,
 }
 
@@ -39,13 +39,12 @@ impl RmsNorm {
     }
 
     pub fn with_epsilon(builder: &Builder, width: usize, epsilon: f32) -> Result<Self> {
-        let gain = builder.named("weight", &[Some(builder.check_width(width)?)])?;
-        Ok(Self { gain: builder.frozen_vectors(&[gain])?, epsilon })
+        Ok(Self { gain: Affine::new(std::slice::from_ref(builder), &["weight"], width)?, epsilon })
     }
 
     /// It multiplies by `1 + weight`.
     pub fn from_zero(builder: &Builder, width: usize, epsilon: f32) -> Result<Self> {
-        Ok(Self { gain: Builder::gains_from_zero(std::slice::from_ref(builder), width)?, epsilon })
+        Ok(Self { gain: Affine::from_zero(std::slice::from_ref(builder), width)?, epsilon })
     }
 
     pub fn forward(&self, step: &Step, x: &Var) -> Var {
@@ -54,21 +53,22 @@ impl RmsNorm {
 
     /// The result times `1 + scale`.
     pub fn scaled(&self, step: &Step, x: &Var, scale: Option<&Var>) -> Var {
-        modulate(step.tape, x, ModulatedNorm { scale, ..self.plain() })
+        self.normalise(step, x, scale, None)
     }
 
     /// The same, plus `shift`.
     pub fn modulated(&self, step: &Step, x: &Var, scale: &Var, shift: &Var) -> Var {
-        modulate(step.tape, x, ModulatedNorm { scale: Some(scale), shift: Some(shift), ..self.plain() })
+        self.normalise(step, x, Some(scale), Some(shift))
     }
 
-    fn plain(&self) -> ModulatedNorm<'_> {
-        ModulatedNorm { centred: false, epsilon: self.epsilon, gain: Some(&self.gain), scale: None, shift: None }
+    fn normalise(&self, step: &Step, x: &Var, scale: Option<&Var>, shift: Option<&Var>) -> Var {
+        let gain = Some(&self.gain.adapted(step));
+        modulate(step.tape, x, ModulatedNorm { centred: false, epsilon: self.epsilon, gain, scale, shift })
     }
 }
 
 /// A group norm and the activation after it.
-pub struct GroupNorm(pub(super) ops::GroupNorm);
+pub struct GroupNorm(pub(super) ops::GroupNorm, Affine);
 
 impl GroupNorm {
     pub fn new(
@@ -81,11 +81,13 @@ impl GroupNorm {
         if !channels.is_multiple_of(groups) {
             return Err(builder.problem(&format!("has {channels} channels, which do not divide into {groups} groups")));
         }
-        Ok(Self(ops::GroupNorm { affine: gain_and_bias(builder, channels)?, groups, epsilon, activation }))
+        let affine = gain_and_bias(builder, channels)?;
+        Ok(Self(ops::GroupNorm { affine: affine.weight.clone(), groups, epsilon, activation }, affine))
     }
 
     pub fn forward(&self, step: &Step, x: &FeatureMaps) -> FeatureMaps {
-        x.with(self.0.forward(step.tape, &x.pixels, x.grid.samples))
+        let norm = ops::GroupNorm { affine: self.1.adapted(step), ..self.0 };
+        x.with(norm.forward(step.tape, &x.pixels, x.grid.samples))
     }
 }
 

@@ -108,7 +108,7 @@ impl WeightPlacer {
         }
     }
 
-    fn has_room(&self, bytes: usize) -> bool {
+    pub fn has_room(&self, bytes: usize) -> bool {
         self.device.meter().live_bytes() + bytes as u64 <= self.full_at_bytes
     }
 

@@ -23,17 +23,21 @@ pub(super) struct Product {
 }
 
 /// Notes each layer as a site, and gives its path and its columns.
-fn list<'a>(
-    layers: impl Iterator<Item = (&'a Builder<'a>, &'a Stored)>,
-    whole: Option<&String>,
-) -> Vec<(String, Range<usize>)> {
+fn list<'a>(layers: impl Iterator<Item = (&'a Builder<'a>, &'a Stored)>) -> Vec<(String, Range<usize>)> {
     let mut end = 0;
     let note = |(builder, weight): (&Builder, &Stored)| {
         let outputs = weight.shape[0];
         let inputs = weight.shape[1];
         let kernel = weight.shape.get(2).copied();
-        let within = whole.map(|whole| (whole.clone(), end));
-        let site = Site { path: builder.path.clone(), inputs, outputs, kernel, weight: weight.clone(), within };
+        let site = Site {
+            path: builder.path.clone(),
+            inputs,
+            outputs,
+            kernel,
+            weight: weight.clone(),
+            within: None,
+            is_norm: false,
+        };
         builder.loader.sites.borrow_mut().push(site);
         end += outputs;
         (builder.path.clone(), end - outputs..end)
@@ -44,7 +48,7 @@ fn list<'a>(
 impl Product {
     /// `biases` holds one for each layer, or none.
     pub fn new(builders: &[Builder], weights: &[Named], biases: &[Named]) -> Self {
-        let layers = list(builders.iter().zip(weights.iter().map(|&(_, weight)| weight)), None);
+        let layers = list(builders.iter().zip(weights.iter().map(|&(_, weight)| weight)));
         let outputs = layers.last().map_or(0, |(_, columns)| columns.end);
         let bias = (!biases.is_empty()).then(|| builders[0].vectors(biases));
         Self {
@@ -58,10 +62,13 @@ impl Product {
         }
     }
 
-    /// The same one layer, whose outputs are those of `parts`.
-    pub fn made_of<'a>(mut self, parts: impl Iterator<Item = (&'a Builder<'a>, &'a Stored)>) -> Self {
-        let whole = self.layers.pop();
-        Self { layers: list(parts, whole.as_ref().map(|(path, _)| path)), whole, ..self }
+    /// The same as `new` and then `named`, but the site of the `whole` comes before those of its parts.
+    pub fn joined(whole: &Builder, builders: &[Builder], weights: &[Named], biases: &[Named]) -> Self {
+        let own = Self::new(builders, weights, biases).named(whole);
+        let mut sites = whole.loader.sites.borrow_mut();
+        let first = sites.len() - builders.len() - 1;
+        sites[first..].rotate_right(1);
+        own
     }
 
     /// Its layers are the last sites that were noted.
@@ -74,7 +81,15 @@ impl Product {
         }
         let weight = Stored::stacked(parts.iter().map(|part| part.weight.clone()));
         let Self { inputs, outputs, .. } = self;
-        sites.push(Site { path: whole.path.clone(), inputs, outputs, kernel: None, weight, within: None });
+        sites.push(Site {
+            path: whole.path.clone(),
+            inputs,
+            outputs,
+            kernel: None,
+            weight,
+            within: None,
+            is_norm: false,
+        });
         Self { whole: Some((whole.path.clone(), 0..outputs)), ..self }
     }
 

@@ -13,6 +13,8 @@ pub struct Site {
     pub weight: Stored,
     /// If it is part of a joined layer: that layer's path, and the first of its outputs there.
     pub within: Option<(String, usize)>,
+    /// Then `weight` is its gain, and `inputs` counts its vectors: the gain, and any bias.
+    pub is_norm: bool,
 }
 
 impl Site {

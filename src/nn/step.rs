@@ -7,6 +7,7 @@ use std::rc::Rc;
 
 use super::Controls;
 use crate::ops::{LowRank, Tape, Var};
+use crate::precision::Parameter;
 use crate::random::Key;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -14,6 +15,7 @@ pub enum Changes {
     Input,
     Weight,
     Output,
+    Norm,
 }
 
 /// A trained change to one frozen layer. Only the method that `changes` names is called.
@@ -27,6 +29,11 @@ pub trait Adapter {
     /// `weight` is fp32, and `[outputs, taps * inputs]`.
     fn change_weight(&self, _tape: &Tape, _choices: Choices, weight: Var) -> Var {
         weight
+    }
+
+    /// What it adds to a norm's gain and to any bias, and at what strength.
+    fn norm_changes(&self, _choices: Choices) -> Option<(&[Parameter], f32)> {
+        None
     }
 
     /// What it adds to these `columns` of the layer's output, which has `rows` rows.
@@ -50,6 +57,11 @@ impl Adapters {
     /// Adds a whole network, such as a ControlNet. The model that it serves asks for it by its type.
     pub fn attach_network(&mut self, network: impl Any) {
         self.networks.push(Rc::new(network));
+    }
+
+    /// Only its whole networks.
+    pub fn without_layers(&self) -> Self {
+        Self { by_path: HashMap::new(), networks: self.networks.clone() }
     }
 
     /// These, and after them `others`.

@@ -99,6 +99,13 @@ pub(super) fn without_gaps(x: Tensor) -> Tensor {
     if x.pitch() == x.columns() { x } else { cast(&x, 1.0, x.dtype()) }
 }
 
+/// A view of the one row of `x`, so many times.
+pub fn repeat_row(tape: &Tape, x: &Var, rows: usize) -> Var {
+    tape.record_one(x.value.repeat_row(rows), x.gradient.clone(), |gradient, to_x| {
+        to_x.add(super::product::sum_runs_of_rows(gradient, 1))
+    })
+}
+
 /// The same values in rows of another width.
 pub fn reshape(tape: &Tape, x: &Var, columns: usize) -> Var {
     let before = x.value.columns();

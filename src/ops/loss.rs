@@ -19,10 +19,12 @@ impl SquareSum {
         Self(sums)
     }
 
-    /// Each sum, in one read from the device.
+    /// Each sum. Neighbours on one device share a read.
     pub fn each(sums: &[&Self]) -> Result<Vec<f64>> {
-        let Some(first) = sums.first() else { return Ok(Vec::new()) };
-        let parts = first.0.device().read(&sums.iter().map(|sum| &sum.0).collect::<Vec<_>>())?;
+        let mut parts = Vec::new();
+        for sums in sums.chunk_by(|a, b| a.0.device().is_same(b.0.device())) {
+            parts.extend(sums[0].0.device().read(&Vec::from_iter(sums.iter().map(|sum| &sum.0)))?);
+        }
         Ok(parts.into_iter().map(|parts| parts.into_iter().map(f64::from).sum()).collect())
     }
 

@@ -3,6 +3,7 @@
 mod activation;
 mod algebra;
 mod attention;
+mod cayley;
 pub mod check;
 mod cpu;
 mod deferred;
@@ -19,17 +20,20 @@ mod product;
 mod replay;
 mod scaling;
 mod tape;
+mod trained_weight;
 mod weight;
 mod window;
 
 pub use activation::{activate, activate_half, gate};
 pub use algebra::{add, contract, multiply, outer_product, parameter, stack_rows};
 pub use attention::attention;
+pub use cayley::cayley_change;
 pub use head_norm::place_heads;
 pub use kernels::{Activation, Axis, Gate, Heads};
 pub use launch::Kernel;
 pub use layout::{
-    cast, clear, convert, copy, gather_rows, join_columns, pick_rows, reshape, scatter_rows, split_columns, split_rows,
+    cast, clear, convert, copy, gather_rows, join_columns, pick_rows, repeat_row, reshape, scatter_rows, split_columns,
+    split_rows,
 };
 pub use loss::{Loss, SquareSum};
 pub use low_rank::LowRank;
@@ -37,5 +41,6 @@ pub use modulation::{ModulatedNorm, add_gated, modulate};
 pub use norm::{GroupNorm, layer_norm};
 pub use product::{Change, Layer, product};
 pub use tape::{Tape, Var};
-pub use weight::Weight;
+pub use trained_weight::{GradientOffload, TrainedWeight};
+pub use weight::{Weight, table};
 pub use window::{Grid, Window};

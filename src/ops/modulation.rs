@@ -1,7 +1,8 @@
 //! How one sample's conditions modulate a transformer's block. A shift, a scale or a gate is one row of fp32.
 
-use super::kernels::{ColumnSums, LayerNorm, ScaleColumns};
+use super::kernels::{ColumnSums, Combine, LayerNorm, ScaleColumns};
 use super::tape::Gradient;
+use super::weight::add_rows;
 use super::{Kernel, Tape, Var, Weight};
 use crate::device::{DType, Tensor};
 
@@ -11,7 +12,6 @@ pub struct ModulatedNorm<'a> {
     /// The mean is taken off. An RMS norm leaves it.
     pub centred: bool,
     pub epsilon: f32,
-    /// Frozen.
     pub gain: Option<&'a Weight>,
     pub scale: Option<&'a Var>,
     pub shift: Option<&'a Var>,
@@ -24,14 +24,20 @@ pub fn modulate(tape: &Tape, x: &Var, norm: ModulatedNorm) -> Var {
     let gain = norm.gain.map(Weight::fetch);
     let [scale, shift] = [norm.scale, norm.shift].map(|row| row.map(|row| row.value.clone()));
     let to_rows = [norm.scale, norm.shift].map(|row| row.and_then(|row| row.gradient.clone()));
-    let trains = to_rows.iter().any(Option::is_some);
+    let trained_gain = norm.gain.filter(|gain| gain.trains()).cloned();
+    let rows_train = to_rows.iter().any(Option::is_some);
+    let trains = rows_train || trained_gain.is_some();
     let moments = trains.then(|| x.device().empty(x.rows(), 4, DType::F32));
     let out = x.empty_like();
     let plain = LayerNorm { centred, gain: gain.as_ref(), scale: scale.as_ref(), ..LayerNorm::of(&x, epsilon, &out) };
     LayerNorm { shift: shift.as_ref(), moments: moments.as_ref(), ..plain }.run();
 
     tape.record(out, trains || to_x.is_some(), move |gradient| {
-        if let Some(moments) = &moments {
+        if let Some((gain, moments)) = trained_gain.as_ref().zip(moments.as_ref()) {
+            let sums = ColumnSums { moments: Some(moments), ..ColumnSums::of(&x, &gradient) };
+            add_gain_gradient(gain, sums, scale.as_ref());
+        }
+        if let Some(moments) = moments.as_ref().filter(|_| rows_train) {
             let [weighted, plain] = to_rows.each_ref().map(|sum| sum.as_ref().map(|sum| sum.room(moments)));
             let sums = ColumnSums { moments: Some(moments), gain: gain.as_ref(), ..ColumnSums::of(&x, &gradient) };
             ColumnSums { weighted: weighted.as_ref(), plain: plain.as_ref(), ..sums }.run();
@@ -43,6 +49,18 @@ pub fn modulate(tape: &Tape, x: &Var, norm: ModulatedNorm) -> Var {
             LayerNorm { scale: scale.as_ref(), gradient: Some(&gradient), addend, ..norm }.run();
         });
     })
+}
+
+/// A gain meets `1 + scale` as that meets the gain.
+fn add_gain_gradient(gain: &Weight, sums: ColumnSums, scale: Option<&Tensor>) {
+    let width = sums.x.columns();
+    let factors = sums.x.device().upload(&vec![1.0; width], width, DType::F32);
+    if scale.is_some() {
+        Combine { x: scale, scale: 1.0, addend: Some(&factors), out: &factors }.run();
+    }
+    let terms = factors.empty_like();
+    ColumnSums { gain: Some(&factors), weighted: Some(&terms), ..sums }.run();
+    gain.add_gradients(&terms, &add_rows);
 }
 
 fn add_if_tracked(sum: Option<&Gradient>, term: Option<Tensor>) {

@@ -44,7 +44,7 @@ fn train_affine(affine: &Weight, activation: Activation, gradient: &Tensor, norm
     normalise(&device.upload(&[vec![1.0; width], vec![0.0; width]].concat(), width, DType::F32), &normal);
     let sums = device.empty(gradient.rows().div_ceil(RUN), 2 * width, DType::F32);
     AffineGradients { normal: &normal, affine: &affine.fetch(), activation, gradient, sums: &sums }.run();
-    affine.add_gradients(&sums, add_rows);
+    affine.add_gradients(&sums, &add_rows);
 }
 
 /// A group norm and the activation after it.

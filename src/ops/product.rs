@@ -68,7 +68,7 @@ impl Layer<'_> {
             let product = Matmul::new(gradient, &x.values, Transposed::A, out);
             Matmul { window: self.window, frozen: true, row_scales: row_scales.as_ref(), addend, ..product }.run();
         };
-        self.weight.add_gradients(&values, |own, sum| multiply(own, Some(sum), sum));
+        self.weight.add_gradients(&values, &multiply);
         if let Some(changed) = changed.filter(Var::is_tracked) {
             let to_changed = changed.value.empty_like();
             multiply(&values, None, &to_changed);
@@ -128,7 +128,7 @@ pub fn product<'m>(tape: &Tape<'m>, x: &Var, mut layer: Layer<'m>, addend: Optio
     let deferred = tape.deferred();
     tape.record(out, kept.is_some() || to_x.is_some() || to_addend.is_some(), move |gradient| {
         if let Some(bias) = &layer.bias {
-            bias.add_gradients(&gradient, add_rows);
+            bias.add_gradients(&gradient, &add_rows);
         }
         let scaled = layer.operand(&gradient);
         let for_addend = to_addend.map(|(sum, rows)| (sum, sum_runs_of_rows(gradient, rows)));
@@ -185,7 +185,7 @@ fn carry_back<'a>(
 }
 
 /// Sums equal runs of rows, until `rows` are left.
-fn sum_runs_of_rows(x: Tensor, rows: usize) -> Tensor {
+pub(super) fn sum_runs_of_rows(x: Tensor, rows: usize) -> Tensor {
     let run = x.rows() / rows;
     if run == 1 {
         return x;

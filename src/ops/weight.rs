@@ -2,72 +2,95 @@
 
 use std::ops::Range;
 
-use super::kernels::{Matmul, Transposed, ones_beside};
-use super::{Kernel, copy};
+use super::kernels::{Combine, Matmul, Transposed, ones_beside};
+use super::trained_weight::TrainedWeight;
+use super::{Kernel, Tape, Var, cast};
 use crate::device::{DType, Tensor};
 use crate::precision::{Fetched, Frozen, Parameter};
 
-/// Matrices of one shape, one under the other: those of fused layers, or a gain and a bias.
+/// Matrices of one width, one under the other: those of fused layers, or a gain and a bias.
 #[derive(Clone)]
 pub enum Weight {
     Frozen(Frozen),
-    /// Kernels read a copy in `dtype`, which is made for each use. Gradients go to the fp32 parts.
-    Trained {
-        parts: Vec<Parameter>,
-        dtype: DType,
+    Trained(TrainedWeight),
+    /// Vectors, with an adapter's change to one of them.
+    Changed {
+        base: Box<Weight>,
+        row: usize,
+        change: Parameter,
+        strength: f32,
     },
 }
+
+/// Writes a gradient from its terms, plus any addend, to the last tensor.
+pub(super) type AddGradient<'a> = &'a dyn Fn(&Tensor, Option<&Tensor>, &Tensor);
 
 impl Weight {
     /// A matrix as it is stored. It may be made for this use, so an op drops it and fetches again.
     pub(super) fn fetch_matrix(&self) -> Fetched {
         match self {
             Self::Frozen(frozen) => frozen.fetch(),
-            Self::Trained { .. } => Fetched { stored: self.fetch(), coding: None, scale: 1.0 },
+            _ => Fetched { stored: self.fetch(), coding: None, scale: 1.0 },
         }
     }
 
     /// The same for vectors, which are stored as they are.
     pub fn fetch(&self) -> Tensor {
-        let (parts, dtype) = match self {
-            Self::Frozen(frozen) => return frozen.fetch().stored,
-            Self::Trained { parts, dtype: DType::F32 } if parts.len() == 1 => return parts[0].values().clone(),
-            Self::Trained { parts, dtype } => (parts, *dtype),
-        };
-        let first = parts[0].values();
-        let rows = parts[0].values().rows();
-        let out = first.device().empty(parts.len() * rows, first.columns(), dtype);
-        for (index, part) in parts.iter().enumerate() {
-            copy(part.values(), &out.slice_rows(index * rows..(index + 1) * rows));
+        match self {
+            Self::Frozen(frozen) => frozen.fetch().stored,
+            Self::Trained(trained) => trained.fetch(),
+            Self::Changed { base, row, change, strength } => {
+                let all = cast(&base.fetch(), 1.0, DType::F32);
+                let out = &all.slice_rows(*row..row + 1);
+                Combine { x: Some(change.values()), scale: *strength, addend: Some(out), out }.run();
+                all
+            }
         }
-        out
     }
 
     /// Matrix `index`, which makes `own` of all the `outputs`.
     pub fn part(&self, index: usize, own: Range<usize>, outputs: usize) -> Self {
         match self {
             Self::Frozen(frozen) => Self::Frozen(frozen.part(own, outputs)),
-            Self::Trained { parts, dtype } => Self::Trained { parts: vec![parts[index].clone()], dtype: *dtype },
+            Self::Trained(trained) => Self::Trained(trained.part(index)),
+            Self::Changed { .. } => unreachable!("only a product is cut, and only a norm is changed so"),
         }
     }
 
     pub(super) fn trains(&self) -> bool {
-        matches!(self, Self::Trained { .. })
+        match self {
+            Self::Frozen(_) => false,
+            Self::Trained(_) => true,
+            Self::Changed { base, change, .. } => base.trains() || change.gradients().is_some(),
+        }
     }
 
-    /// Gives `add` each trained part's share of the columns of `terms`, and that part's gradient.
-    pub(super) fn add_gradients(&self, terms: &Tensor, add: impl Fn(&Tensor, &Tensor)) {
-        let Self::Trained { parts, .. } = self else { return };
-        let width = terms.columns() / parts.len();
-        for (index, part) in parts.iter().enumerate() {
-            if let Some(sum) = part.gradients() {
-                add(&terms.slice_columns(index * width..(index + 1) * width), sum);
+    /// Gives `add` the columns of `terms` that belong to each part that trains.
+    pub(super) fn add_gradients(&self, terms: &Tensor, add: AddGradient) {
+        match self {
+            Self::Frozen(_) => {}
+            Self::Trained(trained) => trained.add_gradients(terms, add),
+            Self::Changed { base, row, change, strength } => {
+                base.add_gradients(terms, add);
+                let Some(sum) = change.gradients() else { return };
+                let own = terms.slice_columns(row * sum.columns()..(row + 1) * sum.columns());
+                add(&cast(&own, *strength, own.dtype()), Some(sum), sum);
             }
         }
     }
 }
 
-/// Adds each row of `x` to the fp32 row `sum`.
-pub(super) fn add_rows(x: &Tensor, sum: &Tensor) {
-    Matmul { addend: Some(sum), ..Matmul::new(&ones_beside(x), x, Transposed::A, sum) }.run();
+/// An fp32 tensor that is no layer's matrix, such as a table of embeddings, as a value.
+pub fn table(tape: &Tape, weight: &Weight) -> Var {
+    let own = weight.clone();
+    tape.record(weight.fetch(), weight.trains(), move |gradient| {
+        if let Weight::Trained(trained) = own {
+            trained.add_to_part(0, |addend, out| Combine { x: Some(&gradient), scale: 1.0, addend, out }.run());
+        }
+    })
+}
+
+/// Writes the sum of the rows of `x`, and of any `addend`, to the fp32 row `out`.
+pub(super) fn add_rows(x: &Tensor, addend: Option<&Tensor>, out: &Tensor) {
+    Matmul { addend, ..Matmul::new(&ones_beside(x), x, Transposed::A, out) }.run();
 }

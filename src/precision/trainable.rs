@@ -135,6 +135,7 @@ impl Chunk {
 }
 
 pub struct Parameters {
+    device: Device,
     chunks: Vec<Chunk>,
 }
 
@@ -187,7 +188,7 @@ impl Parameters {
             }));
             chunks.push(Chunk { values, gradients });
         }
-        (Self { chunks }, placed)
+        (Self { device: device.clone(), chunks }, placed)
     }
 
     /// Places `matrices` in one more chunk, with gradients.
@@ -196,6 +197,11 @@ impl Parameters {
         let (more, placed) = Self::place(device, vec![matrices], true);
         self.chunks.extend(more.chunks);
         placed.into_iter().flatten().map(|own| Parameter { chunk, ..own }).collect()
+    }
+
+    /// The one that computes with them, or its host.
+    pub fn device(&self) -> &Device {
+        &self.device
     }
 
     pub fn chunks(&self) -> &[Chunk] {

@@ -31,6 +31,8 @@ pub struct Request {
     /// The same, for a family that sees them.
     pub references: Vec<Reference>,
     pub start: Option<Start>,
+    /// That of the adapter which trains, in a run's own samples.
+    pub strength: f32,
 }
 
 /// The image that img2img starts from.
@@ -64,6 +66,7 @@ impl Request {
             controls: Vec::new(),
             references: Vec::new(),
             start: None,
+            strength: 1.0,
         }
     }
 
@@ -106,6 +109,11 @@ impl Request {
             self.controls.push(control.into());
         }
         Ok(())
+    }
+
+    /// What tells it from a run's other samples.
+    pub fn label(&self) -> String {
+        if self.strength == 1.0 { self.prompt.clone() } else { format!("{} (strength {})", self.prompt, self.strength) }
     }
 
     /// Grows with the memory that it takes.

@@ -41,12 +41,13 @@ impl Run {
         remarks = [&inputs.plan.remarks, &remarks].into_iter().collect();
 
         let memory = fit_memory(&inputs, caches_captions, progress)?;
-        let Inputs { plan, device, state, dataset, checkpoint, previews, token_names, .. } = inputs;
+        let Inputs { plan, device, state, dataset, checkpoint, tuned, previews, token_names, .. } = inputs;
         let mut run = Self {
             model_fingerprint: checkpoint.family.identifying_weights().fingerprint(),
             remarks,
             plan,
             checkpoint,
+            tuned,
             dataset,
             cache,
             token_names,
@@ -64,7 +65,7 @@ impl Run {
         run.remarks = [&run.remarks, &more].into_iter().collect();
         replicas.rank_zero_first(|| if replicas.is_rank_zero() { run.check_room() } else { Ok(()) })?;
         run.check_replicas()?;
-        run.check_class_images()?;
+        run.check_missing_images()?;
         Ok(run)
     }
 
@@ -171,7 +172,7 @@ fn heaviest<'a>(
     weight: fn(Size, usize) -> usize,
 ) -> Workload<'a> {
     let mut batches = dataset.fullest_batches();
-    if dataset.missing_class_images > 0 {
+    if dataset.missing_images > 0 {
         let (width, height) = plan.data.datasets[0].cropped_size();
         batches.push((Size { width, height }, dataset.batch_sizes[0]));
     }
@@ -198,5 +199,7 @@ fn fit_memory(inputs: &Inputs, caches_captions: bool, progress: &dyn Progress) -
     let largest = heaviest(plan, dataset, checkpoint, device, caches_captions, |size, _| size.area());
     let (tiles, encoding) = largest.encoding(plan.memory)?;
     let peak_bytes = encoding.needed_bytes.max(step.footprint.needed_bytes).max(sampling.needed_bytes);
-    Ok(Fitted { step, tiles, preview_tiles, peak_bytes })
+    let spare = device.budget(plan.memory.limit).spare_on_host(step.footprint);
+    let maps_values = step.host_bytes * plan.data.replicas as u64 > spare;
+    Ok(Fitted { step, tiles, preview_tiles, peak_bytes, maps_values })
 }

@@ -1,6 +1,6 @@
 //! Moves what an earlier run left to `NAME.previous-N`, so that this run replaces nothing.
 
-use std::collections::BTreeSet;
+use std::collections::HashSet;
 use std::fs;
 use std::io;
 use std::path::{Path, PathBuf};
@@ -13,7 +13,7 @@ use crate::error::{Error, Result};
 use crate::paths::is_same;
 use crate::progress::Progress;
 use crate::report;
-use crate::weights::{CONFIG, Weights};
+use crate::weights::Weights;
 
 /// After the run's name, and before a number.
 const FOLDER: &str = ".previous-";
@@ -41,11 +41,7 @@ pub fn set_aside(run: &Run, progress: &dyn Progress) -> Result<()> {
         let place = folder.join(file.strip_prefix(&output.folder).unwrap_or(file));
         keep(file, &place, *fate).map_err(|cause| Error::unwritable(&place, cause))?;
     }
-    let subfolders = BTreeSet::from_iter(earlier.iter().filter_map(|(file, _)| file.parent()));
-    for subfolder in subfolders.into_iter().filter(|&subfolder| subfolder != output.folder) {
-        // It fails for one that holds anything else.
-        let _ = fs::remove_dir(subfolder);
-    }
+    files::remove_emptied(output, earlier.iter().map(|(file, _)| file));
     if let Some(folder) = kept_in {
         progress.note(&format!("Earlier files that this run would replace are now in {}", folder.display()));
     }
@@ -79,10 +75,9 @@ fn earlier_files(run: &Run) -> Vec<(PathBuf, Fate)> {
         if !stays(&step) {
             let adapter = output.adapter(&ending);
             let is_start = start.is_some_and(|start| is_same(start, &tensors) || is_same(start, &adapter));
-            let companion = if output.saves_folders { adapter.join(CONFIG) } else { Tokens::beside(&adapter) };
-            earlier.extend(
-                [tensors.clone(), companion].map(|file| (file, if is_start { Fate::Copied } else { replaced })),
-            );
+            let tokens = (!output.saves_folders()).then(|| Tokens::beside(&adapter));
+            let files = output.files_of(&ending).into_iter().chain(tokens);
+            earlier.extend(files.map(|file| (file, if is_start { Fate::Copied } else { replaced })));
         }
         let folder = files::state_folder(output, &ending);
         if !stays(&|| state::step_of(&folder)) {
@@ -110,7 +105,9 @@ fn earlier_files(run: &Run) -> Vec<(PathBuf, Fate)> {
         true => {}
         false => earlier.push((config, if is_input { Fate::Moved } else { replaced })),
     }
-    earlier.retain(|(file, _)| file.is_file());
+    // A model's own card may lie where the run's goes.
+    let mut seen = HashSet::new();
+    earlier.retain(|(file, _)| file.is_file() && seen.insert(file.clone()));
     earlier
 }
 

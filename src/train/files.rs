@@ -25,7 +25,18 @@ pub fn epoch_ending(epoch: usize) -> String {
 
 /// The file that holds the tensors of the save whose name has this `ending`.
 pub fn tensors_file(output: &OutputPlan, ending: &str) -> PathBuf {
-    if output.saves_folders { output.adapter(ending).join(NETWORK_FILE) } else { output.adapter(ending) }
+    output.files_of(ending).swap_remove(0)
+}
+
+/// Removes the folders inside the run's that held `files`, and now hold nothing.
+pub fn remove_emptied<'a>(output: &OutputPlan, files: impl Iterator<Item = &'a PathBuf>) {
+    let is_inside = |folder: &&Path| folder.starts_with(&output.folder) && *folder != output.folder;
+    for folder in
+        BTreeSet::from_iter(files.flat_map(|file| file.ancestors().skip(1).take_while(is_inside))).iter().rev()
+    {
+        // It fails for one that holds anything else.
+        let _ = fs::remove_dir(folder);
+    }
 }
 
 pub fn state_folder(output: &OutputPlan, ending: &str) -> PathBuf {
@@ -42,7 +53,7 @@ pub fn resolved_config(plan: &Plan, resolved: &str) -> PathBuf {
 
 /// Where the model card goes. It does not take the place of a user's own file.
 pub fn card(output: &OutputPlan) -> PathBuf {
-    let usual = if output.saves_folders { output.adapter("").join("README.md") } else { output.file(".md") };
+    let usual = if output.saves_folders() { output.adapter("").join("README.md") } else { output.file(".md") };
     let is_users = usual.exists() && !fs::read_to_string(&usual).is_ok_and(|text| is_unedited_card(&text));
     if is_users { usual.with_file_name(format!("{}.card.md", output.name)) } else { usual }
 }
@@ -107,7 +118,9 @@ pub fn checkpoints_of(run: &Path) -> Vec<Save> {
         }
         // One that is damaged is named when it is opened.
         let weights = Weights::open(&file).ok();
-        let is_adapter = |own: &Weights| Control::is_controlnet(own) || !matches!(Summary::of(own), Ok(None));
+        let is_full = |own: &Weights| own.metadata.get("ss_network_module").is_some_and(|module| module == "full");
+        let is_adapter =
+            |own: &Weights| Control::is_controlnet(own) || is_full(own) || !matches!(Summary::of(own), Ok(None));
         let step = weights.as_ref().and_then(|own| step_of(&own.metadata));
         // A ControlNet's last save may be the run's folder itself.
         let is_folders_own = path.ends_with(NETWORK_FILE);

@@ -1,7 +1,7 @@
 //! Opens what a plan names, and gives all that is wrong with it at once.
 
 use super::state::State;
-use super::{files, pivotal, previews, process_group};
+use super::{files, full, pivotal, previews, process_group};
 use crate::adapters::{AdapterFile, Target, TokenNames, Tokens, check_layout, unmapped_in_diffusers_layout};
 use crate::cache::Cache;
 use crate::components::Component;
@@ -17,7 +17,7 @@ use crate::paths::is_same;
 use crate::progress::{Progress, Silent, as_argument};
 use crate::replicas::Replicas;
 use crate::sample::Request;
-use crate::weights::{self, CONFIG, Location};
+use crate::weights::{self, CONFIG, Location, TunedModel};
 
 const MOST_FITTED_CHUNKS: usize = 3;
 
@@ -28,6 +28,7 @@ pub struct Inputs {
     pub state: Option<State>,
     pub dataset: Dataset,
     pub checkpoint: Checkpoint,
+    pub tuned: Option<TunedModel>,
     pub previews: Vec<Request>,
     pub token_names: TokenNames,
     /// They have not been shown.
@@ -66,10 +67,17 @@ impl Inputs {
         check_buckets(&dataset, checkpoint.family.spec(), &mut problems);
         checkpoint.warnings().into_iter().for_each(|warning| problems.warn(warning));
         name_distillation(&plan, &checkpoint, &mut problems);
+        problems.keep(full::saves(&plan, &checkpoint));
         let remarks = [&problems.take_remarks(), &dataset.remarks].into_iter().collect();
         problems.finish()?;
         let checkpoint = if dry { checkpoint } else { checkpoint.downloaded(&plan.model, progress)? };
-        Ok(Self { plan, device, state, dataset, checkpoint, previews, token_names, remarks })
+        // Only now are all of the model's files at hand.
+        let tuned = full::saves(&plan, &checkpoint)?;
+        let plan = match tuned.as_ref().and_then(TunedModel::files_in_folder) {
+            Some(files) => plan.saving_folders_of(files),
+            None => plan,
+        };
+        Ok(Self { plan, device, state, dataset, checkpoint, tuned, previews, token_names, remarks })
     }
 }
 
@@ -200,14 +208,14 @@ fn check_text_cache(plan: &StepPlan, checkpoint: &Checkpoint, problems: &mut Pro
 /// Where the run writes must be a folder, and must not be where the model is.
 fn check_output(plan: &Plan, problems: &mut Problems) {
     let events = plan.watch.events.as_ref().map(|events| ("logging_dir", &events.folder));
-    let class_images = plan.data.prior.as_ref().map(|prior| ("class_data_dir", &prior.folder));
+    let class_images = plan.data.prior().map(|prior| ("class_data_dir", &prior.folder));
     for (option, folder) in [Some(("output_dir", &plan.output.folder)), events, class_images].into_iter().flatten() {
         if folder.ancestors().any(|folder| folder.is_file()) {
             problems
                 .refuse(option, format!("{option} ({}) is a file, or inside one. Give a folder.", folder.display()));
         }
     }
-    if plan.output.saves_folders {
+    if plan.output.saves_folders() {
         let folder = plan.output.adapter("");
         let is_controlnet = |config: serde_json::Value| config["_class_name"] == "ControlNetModel";
         if folder.join(CONFIG).exists() && !weights::read_json(&folder.join(CONFIG)).is_ok_and(is_controlnet) {
@@ -237,7 +245,8 @@ fn check_output(plan: &Plan, problems: &mut Problems) {
 fn check_layer_names(plan: &NetworkPlan, targets: &[Target], problems: &mut Problems) {
     let paths = || {
         let own = targets.iter().filter(|target| matches!(target.part, Part::Denoiser) && target.layer.is_some());
-        own.map(|target| target.site.path.as_str())
+        own.filter(|target| !target.site.is_norm || plan.is_full || plan.adapts_norms)
+            .map(|target| target.site.path.as_str())
     };
     plan.filter.check(&Vec::from_iter(paths()), problems);
     for name in plan.layer_names.iter().filter(|name| !paths().any(|path| names_layer(name, path))) {
@@ -267,7 +276,7 @@ fn check_family(plan: &Plan, spec: FamilySpec, problems: &mut Problems) {
 
 /// A file that does not fit is refused by the memory plan.
 fn name_unused_of_start(plan: &NetworkPlan, checkpoint: &Checkpoint, problems: &mut Problems) {
-    let start = plan.start.as_ref().filter(|_| plan.control.is_none());
+    let start = plan.start.as_ref().filter(|_| plan.has_modules());
     if let Some(file) = start.and_then(|(path, _)| AdapterFile::open(path, &checkpoint.targets).ok()) {
         file.warnings.into_iter().for_each(|warning| problems.warn(warning));
     }

@@ -4,7 +4,7 @@ use image::RgbImage;
 use indicatif::BinaryBytes;
 
 use super::state::State;
-use super::{Trainer, previews};
+use super::{Trainer, passes, previews};
 use crate::config::{ControlPlan, MemoryPlan, Method, Precision, Quantize, Recompute, StepPlan};
 use crate::device::{Device, Fit, Footprint};
 use crate::error::Result;
@@ -44,6 +44,8 @@ pub struct Choice {
     pub blocks: usize,
     pub placement: WeightPlacement,
     pub offloaded_bytes: u64,
+    /// Values that train, their gradients and the optimizer's state, if those are on the host.
+    pub host_bytes: u64,
     pub footprint: Footprint,
     pub modules: usize,
     pub trainable_values: usize,
@@ -119,10 +121,11 @@ impl<'a> Workload<'a> {
 
     pub fn simulate(&self, recomputed: usize, resident_bytes: u64) -> Result<Choice> {
         let example = stand_in_with(self.controls, self.checkpoint.family.spec(), self.size, Key::new(0, 0, 0));
-        let known = self.caches_captions.then(|| example.prompt());
+        let texts = [example.prompt()].into_iter().chain(passes::slider_texts(self.plan.slider.as_ref()));
+        let known = Vec::from_iter(texts.filter(|_| self.caches_captions));
         let batch = Batch::of(example, self.batch_size);
         let (footprint, trainer) = self.device.simulate(|device| {
-            let (mut trainer, encoder) = self.residents(device, known.as_slice(), recomputed, resident_bytes)?;
+            let (mut trainer, encoder) = self.residents(device, &known, recomputed, resident_bytes)?;
             if let Some(state) = self.state {
                 state.restore(&mut trainer)?;
             }
@@ -134,11 +137,13 @@ impl<'a> Workload<'a> {
         })?;
         let network = &trainer.network;
         let blocks = trainer.blocks;
+        let home = network.parameters.device();
         Ok(Choice {
             recomputed: recomputed.min(blocks),
             blocks,
             placement: self.placement(resident_bytes),
             offloaded_bytes: trainer.device.meter().offloaded_bytes.get(),
+            host_bytes: if home.is_same(&trainer.device) { 0 } else { home.meter().live_bytes() },
             footprint,
             modules: network.modules(),
             trainable_values: network.values(),

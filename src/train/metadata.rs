@@ -122,6 +122,7 @@ pub fn of_run(run: &Run) -> HashMap<String, String> {
     let (kind, own) = match network.control {
         Some(ControlPlan::ControlNet) => ("controlnet", json!({"format": "pt"})),
         Some(ControlPlan::Lllite(_)) => ("control-net-lllite", json!({})),
+        None if network.is_full => ("", json!({})),
         None => ("lora", of_factors(network)),
     };
     let mut settings = json!({

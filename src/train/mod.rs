@@ -3,10 +3,11 @@
 mod bench;
 mod changes;
 mod checks;
-mod class_images;
 mod earlier;
 mod files;
 mod format_1;
+mod full;
+mod generated_images;
 mod identity;
 mod inputs;
 mod launch;
@@ -18,6 +19,7 @@ mod outcome;
 #[cfg(test)]
 mod overflow;
 mod passed_over;
+mod passes;
 mod pivotal;
 mod previews;
 mod process_group;
@@ -58,6 +60,7 @@ use crate::families::KnownPrompts;
 use crate::nn::Loader;
 use crate::optim::lr_factor;
 use crate::progress::{Commands, Progress};
+use crate::sample::Request;
 
 impl Run {
     /// Only rank 0 has an outcome.
@@ -69,7 +72,7 @@ impl Run {
             progress.send(Event::State(&state.folder));
         }
         share::check_upload(&self, progress);
-        self.generate_class_images(progress)?;
+        self.generate_missing_images(progress)?;
         let latents = self.encode_images(progress)?;
         let mut trainer = self.load(progress)?;
         self.cache.trim();
@@ -105,7 +108,8 @@ impl Run {
 
     fn load(&self, progress: &dyn Progress) -> Result<Trainer> {
         progress.begin("Loading the model", None);
-        let loader = Loader::placement(&self.device, self.policy, self.memory.step.placement);
+        let mut loader = Loader::placement(&self.device, self.policy, self.memory.step.placement);
+        loader.folder_for_values = self.memory.maps_values.then(|| self.plan.output.folder.clone());
         let known = KnownPrompts {
             texts: &self.texts(),
             is_complete: self.caches_captions,
@@ -119,7 +123,7 @@ impl Run {
         trainer.process_group = self.process_group.clone();
         trainer.model_weights = self.checkpoint.weights();
         trainer.length = self.order.steps;
-        self.process_group.check_in_sync(&trainer.network.parameters, "at the start").map(|()| trainer)
+        self.process_group.check_in_sync(&trainer.network, "at the start").map(|()| trainer)
     }
 
     fn the_loop(
@@ -131,7 +135,8 @@ impl Run {
         progress: &dyn Progress,
     ) -> Result<()> {
         let replicas = &self.process_group.replicas;
-        let prompts = Vec::from_iter(self.previews.iter().map(|request| request.prompt.as_str()));
+        let prompts = Vec::from_iter(self.previews.iter().map(Request::label));
+        let prompts = Vec::from_iter(prompts.iter().map(String::as_str));
         progress.send(Event::Started { steps_done: self.steps_done(), steps: self.order.steps, prompts: &prompts });
         if let Some(watcher) = watcher {
             watcher.before_training(trainer)?;
@@ -148,7 +153,7 @@ impl Run {
                 break;
             }
         }
-        let in_sync = self.process_group.check_in_sync(&trainer.network.parameters, "at the end");
+        let in_sync = self.process_group.check_in_sync(&trainer.network, "at the end");
         trainer.is_sound &= in_sync.is_ok();
         in_sync
     }

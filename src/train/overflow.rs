@@ -150,7 +150,7 @@ fn the_enlarged_models_are_past_fp16() {
         let mut trainer = trainer(&checkpoint, adapter, &Device::cpu(), Precision::Fp32);
         let peaks = Rc::<RefCell<HashMap<_, _>>>::default();
         // The parts of a joined layer have no inputs of their own.
-        let is_own = |site: &&Site| site.path.starts_with("transformer.") && site.within.is_none();
+        let is_own = |site: &&Site| site.path.starts_with("transformer.") && site.within.is_none() && !site.is_norm;
         for site in checkpoint.targets.iter().map(|target| &target.site).filter(is_own) {
             trainer.network.adapters.attach(&site.path, Probe { site: site.clone(), peaks: peaks.clone() });
         }

@@ -13,9 +13,11 @@ use crate::sample::{self, Request};
 /// A prompt without a seed gets the run's, plus its place in the list.
 pub fn requests(plan: &Plan, spec: FamilySpec, problems: &mut Problems) -> Vec<Request> {
     let prompts = plan.watch.prompts.iter().zip(0..);
-    prompts
-        .map(|(prompt, place)| Request::of_line(prompt, plan.step.seed.wrapping_add(place), spec, problems))
-        .collect()
+    let requests =
+        prompts.map(|(prompt, place)| Request::of_line(prompt, plan.step.seed.wrapping_add(place), spec, problems));
+    let at_each_strength =
+        |own: Request| plan.watch.strengths.iter().map(move |&strength| Request { strength, ..own.clone() });
+    requests.flat_map(at_each_strength).collect()
 }
 
 /// All that the text encoders read for `requests`.
@@ -35,7 +37,13 @@ pub fn generate(
     progress: &dyn Progress,
 ) -> Result<RgbImage> {
     let request = &request.encoded(family, loader)?;
-    let latents = sample::denoise(&*trainer.model, &trainer.sampled_adapters(), family.spec(), request, progress)?;
+    let latents = sample::denoise(
+        &*trainer.model,
+        &trainer.sampled_adapters(request.strength),
+        family.spec(),
+        request,
+        progress,
+    )?;
     loader.device.release_unused()?;
     sample::to_rgb(&family.vae().decoder(loader)?.decode(&latents)?)
 }

@@ -5,6 +5,7 @@ use std::time::Instant;
 
 use sha2::{Digest, Sha256};
 
+use crate::adapters::Network;
 use crate::config::{DeviceChoice, Devices};
 use crate::device::{self, Device};
 use crate::error::{Error, Problems, Result};
@@ -83,24 +84,29 @@ impl ProcessGroup {
     }
 
     /// Before a step. Unlike devices round an update differently, so there all take rank 0's values.
-    pub fn level(&self, parameters: &Parameters) -> Result<()> {
+    pub fn level(&self, network: &Network) -> Result<()> {
+        if self.is_uniform {
+            return Ok(());
+        }
         let take = |values: &mut [f32]| {
             if !self.replicas.is_rank_zero() {
                 values.fill(0.0);
             }
             self.replicas.sum(values)
         };
-        parameters.chunks().iter().filter(|_| !self.is_uniform).try_for_each(|chunk| chunk.values().edit(take))
+        network.parameters.chunks().iter().try_for_each(|chunk| chunk.values().edit(take))?;
+        network.whole.refresh();
+        Ok(())
     }
 
     /// Fails unless every replica holds the same bits.
-    pub fn check_in_sync(&self, parameters: &Parameters, when: &str) -> Result<()> {
+    pub fn check_in_sync(&self, network: &Network, when: &str) -> Result<()> {
         if self.replicas.place.count == 1 {
             return Ok(());
         }
-        self.level(parameters)?;
+        self.level(network)?;
         let mut hash = Sha256::new();
-        for chunk in parameters.chunks() {
+        for chunk in network.parameters.chunks() {
             hash.update(bytemuck::cast_slice(&chunk.values().to_vec()?));
         }
         let hashes = self.replicas.gather(&format!("{:x}", hash.finalize()))?;

@@ -32,12 +32,22 @@ impl Run {
         }
     }
 
-    /// Of the tensors in all the adapters and states that are still to come, and that are kept.
+    /// Of one adapter or model, and of one state.
+    pub(super) fn bytes_of_a_save(&self) -> [u64; 2] {
+        let values = self.memory.step.trainable_values as f64;
+        let adapter = values * DType::from(self.plan.output.precision).size() as f64;
+        let state = values * 4.0 * self.plan.step.optimizer.state_values();
+        [self.tuned.as_ref().map_or(adapter as u64, |model| model.bytes), state as u64]
+    }
+
+    /// Of all the adapters and states that are still to come and that are kept, and of any values that are mapped.
     fn bytes_to_save(&self) -> u64 {
         let output = &self.plan.output;
-        let values = self.memory.step.trainable_values as f64;
-        let adapter = values * DType::from(output.precision).size() as f64;
-        let state = values * 4.0 * self.plan.step.optimizer.state_values();
+        let [adapter, state] = self.bytes_of_a_save().map(|bytes| bytes as f64);
+        let mapped = u64::from(self.memory.maps_values) * self.memory.step.host_bytes * self.plan.data.replicas as u64;
+        // A whole model is too large to overlook: the best is one more, and a file is replaced only once its successor is whole.
+        let has_best = self.dataset.validation_set().next().is_some();
+        let spare = if self.tuned.is_some() { f64::from(has_best) * adapter + state.max(adapter) } else { 0.0 };
         let of_series = |series: Series, count: usize| {
             let saves = series.every.map_or(0, |every| count / every);
             let kept = |most: Option<usize>| saves.min(most.unwrap_or(usize::MAX)) as f64;
@@ -46,6 +56,6 @@ impl Run {
         };
         let steps = self.order.steps.saturating_sub(self.steps_done());
         let by_epochs = of_series(self.saves_by_epochs(), steps.saturating_sub(1) / self.order.steps_per_epoch);
-        (adapter + state + of_series(output.by_steps, steps) + by_epochs) as u64
+        (adapter + state + of_series(output.by_steps, steps) + by_epochs + spare) as u64 + mapped
     }
 }

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use super::identity::{Identity, Setting};
 use super::memory::Choice;
-use super::previews;
 use super::process_group::ProcessGroup;
 use super::state::State;
+use super::{passes, previews};
 use crate::adapters::TokenNames;
 use crate::cache::Cache;
 use crate::config::{Need, Plan, Series};
@@ -17,10 +17,13 @@ use crate::error::Remarks;
 use crate::families::{Checkpoint, Prompt};
 use crate::precision::Policy;
 use crate::sample::Request;
+use crate::weights::TunedModel;
 
 pub struct Run {
     pub(super) plan: Plan,
     pub(super) checkpoint: Checkpoint,
+    /// What a full fine-tune saves.
+    pub(super) tuned: Option<TunedModel>,
     pub(super) dataset: Dataset,
     pub(super) cache: Cache,
     pub(super) token_names: TokenNames,
@@ -44,6 +47,8 @@ pub struct Fitted {
     pub tiles: usize,
     pub preview_tiles: usize,
     pub peak_bytes: u64,
+    /// The host has no room for the step's `host_bytes`, so they are mapped from files in the output folder.
+    pub maps_values: bool,
 }
 
 impl Run {
@@ -56,7 +61,8 @@ impl Run {
     /// Every caption and prompt that is known before the run.
     pub(super) fn texts(&self) -> Vec<Prompt> {
         let captions = self.dataset.all_prompts(self.checkpoint.family.spec()).into_iter().flatten();
-        Vec::from_iter(captions.chain(previews::texts(&self.previews)).collect::<BTreeSet<_>>())
+        let of_slider = passes::slider_texts(self.plan.step.slider.as_ref());
+        Vec::from_iter(captions.chain(of_slider).chain(previews::texts(&self.previews)).collect::<BTreeSet<_>>())
     }
 
     pub fn device_timeout(&self) -> Option<Duration> {

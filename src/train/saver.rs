@@ -27,10 +27,9 @@ pub struct Saver<'a> {
 
 /// Removes our files, and their folder if that was all of it.
 fn remove(output: &OutputPlan, ending: &str) {
-    let removed = fs::remove_file(tensors_file(output, ending));
-    let folder = output.adapter(ending);
-    if removed.is_ok() && output.saves_folders {
-        let _ = fs::remove_file(folder.join(CONFIG)).and_then(|()| fs::remove_dir(folder));
+    let own = output.files_of(ending);
+    if own.iter().try_for_each(fs::remove_file).is_ok() {
+        files::remove_emptied(output, own.iter());
     }
 }
 
@@ -163,8 +162,16 @@ impl<'a> Saver<'a> {
         let path = self.output.adapter(ending);
         metadata.extend(self.metadata.clone());
         metadata.extend(metadata::of_save(step, step.div_ceil(self.run.order.steps_per_epoch)));
-        let file = network.file(&chunks, self.output, &self.run.checkpoint.targets)?;
-        file.write(&tensors_file(self.output, ending), metadata)?;
+        match &self.run.tuned {
+            Some(model) => {
+                trainer.model_weights.check_unchanged()?;
+                model.write(&path, &|name| network.whole.values(name, &chunks), &metadata)?;
+            }
+            None => {
+                let file = network.file(&chunks, self.output, &self.run.checkpoint.targets)?;
+                file.write(&tensors_file(self.output, ending), metadata)?;
+            }
+        }
         if let Some((tokens, path)) = network.tokens.as_ref().zip(self.tokens_file(ending)) {
             Export::new(tokens.export(&chunks)?, self.output.precision.into()).write(&path, tokens.names.metadata())?;
         }

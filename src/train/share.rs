@@ -9,7 +9,7 @@ use crate::error::Result;
 use crate::paths::{in_link, name_of, short_name};
 use crate::progress::Progress;
 use crate::report::{Card, SAMPLES, find_samples, is_unedited_card};
-use crate::weights::{CONFIG, UploadFile, Uploader, as_hub_id, write_atomically};
+use crate::weights::{UploadFile, Uploader, as_hub_id, write_atomically};
 
 /// The Hub shows the card of this name.
 const README: &str = "README.md";
@@ -25,11 +25,14 @@ pub fn check_upload(run: &Run, progress: &dyn Progress) {
 
 pub fn share(run: &Run, outcome: Outcome, progress: &dyn Progress) -> Outcome {
     let output = &run.plan.output;
-    let companion = match run.plan.step.network.tokens {
-        Some(_) => Some(Tokens::beside(&output.adapter(""))),
-        None => output.saves_folders.then(|| output.adapter("").join(CONFIG)),
-    };
-    let files = Vec::from_iter([files::tensors_file(output, "")].into_iter().chain(companion));
+    let save = output.adapter("");
+    let tokens = run.plan.step.network.tokens.as_ref().map(|_| Tokens::beside(&save));
+    let named = output.files_of("").into_iter().chain(tokens).map(|file| {
+        let inside = file.strip_prefix(&save).ok().filter(|_| output.saves_folders());
+        (inside.map_or_else(|| name_of(&file), |own| own.to_string_lossy().replace('\\', "/")), file)
+    });
+    // The run's card takes the place of the base model's.
+    let files = Vec::from_iter(named.filter(|(name, _)| name != README));
     let samples = last_samples(run);
     let path = files::card(output);
     let written = write_atomically(&path, card(run, &files, &samples).render().as_bytes());
@@ -57,7 +60,7 @@ fn last_samples(run: &Run) -> Vec<(String, PathBuf)> {
     of_prompt.collect()
 }
 
-fn card(run: &Run, files: &[PathBuf], samples: &[(String, PathBuf)]) -> Card {
+fn card(run: &Run, files: &[(String, PathBuf)], samples: &[(String, PathBuf)]) -> Card {
     let output = &run.plan.output;
     let model = &run.plan.model.path;
     let told = |key: &str| output.metadata.as_ref()?.get(key).cloned();
@@ -72,12 +75,13 @@ fn card(run: &Run, files: &[PathBuf], samples: &[(String, PathBuf)]) -> Card {
         licence: told("modelspec.license"),
         kind: match run.plan.step.network.control {
             Some(ControlPlan::ControlNet | ControlPlan::Lllite(_)) => "controlnet",
+            None if run.tuned.is_some() => "fine-tune",
             None => "lora",
         },
         family: run.checkpoint.family.spec().name,
         model_name: short_name(model),
         model_id: as_hub_id(model).filter(|_| !model.exists()).map(|(id, _)| id),
-        files: files.iter().map(|file| name_of(file)).collect(),
+        files: files.iter().map(|(name, _)| name.clone()).collect(),
         samples: samples.iter().map(|(prompt, file)| (prompt.clone(), name_of(file))).collect(),
         settings: output.metadata.as_ref().map(|_| run.plan.chosen(run.order.steps).to_string()),
     }
@@ -86,23 +90,23 @@ fn card(run: &Run, files: &[PathBuf], samples: &[(String, PathBuf)]) -> Card {
 /// Returns the address of the repository.
 fn upload(
     plan: &UploadPlan,
-    files: &[PathBuf],
+    files: &[(String, PathBuf)],
     samples: &[(String, PathBuf)],
     card: Option<&Path>,
     progress: &dyn Progress,
 ) -> Result<String> {
     let of_samples = samples.iter().map(|(_, file)| (file, format!("{SAMPLES}/{}", name_of(file))));
-    let named = files.iter().map(|file| (file, name_of(file))).chain(of_samples);
+    let named = files.iter().map(|(name, file)| (file, name.clone())).chain(of_samples);
     let mut uploads = named.map(|(file, name)| UploadFile::open(file, name)).collect::<Result<Vec<_>>>()?;
     let uploader = Uploader::new(plan, progress)?.open()?;
     if let Some(card) = card {
         let mut file = UploadFile::open(card, README.into())?;
-        let link = format!("]({})", in_link(&name_of(&files[0])));
+        let link = format!("]({})", in_link(&files[0].0));
         if uploader.replaced_text(&file)?.is_some_and(|text| !is_unedited_card(&text) || !text.contains(&link)) {
             file.name = name_of(card);
             progress.note(&format!("The repository has a {README} of its own, so the card is {} there.", file.name));
         }
         uploads.push(file);
     }
-    uploader.commit(&uploads, &format!("Upload {}", name_of(&files[0])))
+    uploader.commit(&uploads, &format!("Upload {}", files[0].0))
 }

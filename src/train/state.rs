@@ -166,6 +166,7 @@ impl State {
         }
         optimizer.steps.clone_from(group_steps);
         optimizer.scalars().iter_mut().zip(scalars).for_each(|(scalar, &bits)| *scalar = f64::from_bits(bits));
+        trainer.network.whole.refresh();
         trainer.loss_scale.go_on_from(*loss_scale);
         Ok(())
     }

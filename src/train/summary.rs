@@ -6,6 +6,8 @@ use indicatif::{BinaryBytes, HumanCount};
 use serde::Serialize;
 
 use super::Run;
+use crate::components::Found;
+use crate::config::Part;
 use crate::device::{DType, Description};
 use crate::networks::Size;
 use crate::precision::Role;
@@ -15,6 +17,15 @@ pub struct Bucket {
     pub width: usize,
     pub height: usize,
     pub images: usize,
+}
+
+#[derive(Serialize)]
+pub struct FullFineTune {
+    /// What messages call each component that trains.
+    pub parts: Vec<&'static str>,
+    /// On the disk, for each save and each state.
+    pub save_bytes: u64,
+    pub state_bytes: u64,
 }
 
 #[derive(Serialize)]
@@ -43,6 +54,7 @@ pub struct Summary<'a> {
     /// By the run that this one resumes.
     pub steps_done: usize,
     pub seed: u64,
+    pub full_fine_tune: Option<FullFineTune>,
     pub modules: usize,
     /// Each word of `token_abstraction`, with the names of its tokens.
     pub new_tokens: BTreeMap<&'a str, String>,
@@ -52,6 +64,9 @@ pub struct Summary<'a> {
     pub segments: usize,
     pub recomputed_segments: usize,
     pub offloaded_bytes: u64,
+    /// Trainable values, gradients and the optimizer's state that lie on the host, and whether in mapped files.
+    pub host_bytes: u64,
+    pub host_bytes_are_mapped: bool,
     pub vae_bands: usize,
     pub save_state_every_minutes: f64,
     pub overwrite: bool,
@@ -65,6 +80,20 @@ impl Run {
     /// For the first dataset.
     pub(super) fn effective_batch(&self) -> usize {
         self.dataset.batch_sizes[0] * self.plan.data.batches_per_step
+    }
+
+    fn full_fine_tune(&self) -> Option<FullFineTune> {
+        let network = Some(&self.plan.step.network).filter(|network| network.is_full)?;
+        let rates = self.checkpoint.tuned_rates(network);
+        let trains = |found: &&Found| rates.keys().any(|name| name.split('.').next() == Some(found.component.folder));
+        let encoders = self.checkpoint.family.text().iter().flat_map(|source| &source.components).filter(trains);
+        let denoiser = rates.values().any(|&(part, _)| part == Part::Denoiser).then_some("denoiser");
+        let [save_bytes, state_bytes] = self.bytes_of_a_save();
+        Some(FullFineTune {
+            parts: denoiser.into_iter().chain(encoders.map(|found| found.component.what)).collect(),
+            save_bytes,
+            state_bytes,
+        })
     }
 
     pub fn summary(&self) -> Summary<'_> {
@@ -83,13 +112,16 @@ impl Run {
             images: self.dataset.with_repeats(),
             image_files: self.dataset.files(),
             validation_images: self.dataset.validation_set().count(),
-            class_images_to_draw: self.dataset.missing_class_images,
+            class_images_to_draw: self.dataset.missing_images,
             sample_prompts: self.previews.len(),
             buckets: buckets.map(|(Size { width, height }, images)| Bucket { width, height, images }).collect(),
             epochs: self.order.epochs(),
             steps: self.order.steps,
             steps_done: self.steps_done(),
             seed: self.plan.step.seed,
+            full_fine_tune: self.full_fine_tune(),
+            host_bytes: self.memory.step.host_bytes,
+            host_bytes_are_mapped: self.memory.maps_values,
             modules: self.memory.step.modules,
             new_tokens: self.token_names.spellings().into_iter().collect(),
             trainable_parameters: self.memory.step.trainable_values,
@@ -115,12 +147,14 @@ impl Summary<'_> {
         let Self { image_files, images, validation_images, class_images_to_draw, steps, steps_done, .. } = *self;
         let buckets =
             self.buckets.iter().map(|bucket| format!("{}x{} ({})", bucket.width, bucket.height, bucket.images));
-        let images = format!(
+        let to_generate = format!("{class_images_to_draw} to generate");
+        let at_hand = format!(
             "{image_files} files, {images} with repeats, in {}{}{}",
             buckets.collect::<Vec<_>>().join(", "),
             any(validation_images, format!("; {validation_images} in the validation set")),
             any(class_images_to_draw, format!("; {class_images_to_draw} class images to generate")),
         );
+        let images = if image_files == 0 { to_generate } else { at_hand };
         let resumed = any(steps_done, format!(", resuming after step {steps_done}"));
         let memory = format!(
             "{} of {}, recomputing {} of {} checkpointed blocks{}{}",
@@ -145,14 +179,35 @@ impl Summary<'_> {
             any(self.replicas - 1, format!(", over {} replicas", self.replicas))
         );
         let tokens = String::from_iter(self.new_tokens.iter().map(|(word, names)| format!("; {word} is {names}")));
+        let trained = match &self.full_fine_tune {
+            Some(FullFineTune { parts, save_bytes, state_bytes }) => (
+                "Trains",
+                format!(
+                    "a full fine-tune of the {}, {values} values in fp32; each save takes {}, and each state {}",
+                    parts.join(" and "),
+                    BinaryBytes(*save_bytes),
+                    BinaryBytes(*state_bytes)
+                ),
+            ),
+            None => ("Adapter", format!("{} modules, {values} trainable values in fp32{tokens}", self.modules)),
+        };
+        let home = if self.host_bytes_are_mapped {
+            "files in output_dir, since the host's memory is too small"
+        } else {
+            "the host's memory"
+        };
+        let on_host = any(
+            usize::from(self.host_bytes > 0),
+            format!("; {} for the values and the optimizer in {home}", BinaryBytes(self.host_bytes)),
+        );
         vec![
             ("Device", devices.collect::<Vec<_>>().join("; ")),
             ("Model", format!("{} in {}{weights}{stored}{download}", self.family, self.compute_dtype)),
-            ("Adapter", format!("{} modules, {values} trainable values in fp32{tokens}", self.modules)),
+            trained,
             ("Images", images),
             ("Batch", batch),
             ("Length", format!("{steps} steps over {} epochs, seed {}{resumed}", self.epochs, self.seed)),
-            ("Memory", memory),
+            ("Memory", memory + &on_host),
         ]
     }
 }

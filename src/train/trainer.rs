@@ -2,10 +2,11 @@
 
 use std::time::Instant;
 
+use super::passes::Pass;
 use super::process_group::ProcessGroup;
 use crate::adapters::Network;
 use crate::config::{LossPlan, StepPlan};
-use crate::device::{DType, Device, Tensor};
+use crate::device::{DType, Device};
 use crate::error::{Error, Result};
 use crate::events::Metrics;
 use crate::families::{Batch, Checkpoint, KnownPrompts, Model};
@@ -23,7 +24,7 @@ pub struct Trainer {
     pub model: Box<dyn Model>,
     pub network: Network,
     /// The checkpoint's own adapters as training sees them, and as samples do.
-    frozen: Adapters,
+    pub(super) frozen: Adapters,
     base_weights: Adapters,
     pub optimizer: Optimizer,
     pub loss_scale: LossScale,
@@ -51,8 +52,10 @@ impl Trainer {
         recomputed: usize,
     ) -> Result<Self> {
         let device = loader.device.clone();
+        // A model that trains is built from its trainable values.
+        let tuned = checkpoint.tuned_network(loader, &plan.network)?;
         let model = checkpoint.model(loader, &plan.network, texts)?;
-        let network = checkpoint.network(loader, &plan.network, plan.seed)?;
+        let network = tuned.map_or_else(|| checkpoint.network(loader, &plan.network, plan.seed), Ok)?;
         let mut base_weights = Adapters::default();
         checkpoint.base_weights.iter().for_each(|(file, strength)| file.attach(&mut base_weights, &device, *strength));
         let mut frozen = base_weights.clone();
@@ -60,6 +63,7 @@ impl Trainer {
         let optimizer = Optimizer::new(&plan.optimizer, &network.parameters, network.param_groups());
         let loss_scale = LossScale::new(loader.policy, plan.initial_loss_scale);
         device.finish()?;
+        network.parameters.device().finish()?;
         Ok(Self {
             plan: plan.clone(),
             device,
@@ -79,9 +83,9 @@ impl Trainer {
         })
     }
 
-    /// All that a sample is generated with.
-    pub fn sampled_adapters(&self) -> Adapters {
-        self.base_weights.and(&self.network.adapters)
+    /// All that a sample is generated with, where the adapter that trains has this `strength`.
+    pub fn sampled_adapters(&self, strength: f32) -> Adapters {
+        self.base_weights.and(&self.network.adapters_at(strength))
     }
 
     /// The adapter's tensors, as its file should hold them.
@@ -93,29 +97,37 @@ impl Trainer {
     /// Runs `look` on the adapter as a file of `dtype` would hold it: averaged, and rounded. Every bit is then put back.
     pub fn as_saved<T>(&self, dtype: DType, look: impl FnOnce() -> T) -> Result<T> {
         let averages = self.optimizer.averages();
-        if averages.is_none() && dtype == DType::F32 {
+        // A whole model is not rounded, since the host would need room for it twice.
+        if averages.is_none() && (dtype == DType::F32 || self.plan.network.is_full) {
             return Ok(look());
         }
         let chunks: Vec<_> = self.network.parameters.chunks().iter().map(|chunk| chunk.values()).collect();
-        let own = self.device.read(&chunks)?;
+        let own = self.network.parameters.device().read(&chunks)?;
         let replaced: Result<()> = chunks.iter().enumerate().try_for_each(|(index, chunk)| {
             let mut values = averages.as_ref().map_or_else(|| Ok(own[index].clone()), |all| all[index].to_vec())?;
             dtype.round(&mut values);
             chunk.overwrite(|| values);
             Ok(())
         });
+        self.network.whole.refresh();
         let seen = replaced.map(|()| look());
         chunks.iter().zip(own).for_each(|(chunk, values)| chunk.overwrite(|| values));
+        self.network.whole.refresh();
         seen
     }
 
     /// The loss of `batch` without dropout, and without a gradient.
     pub fn loss(&self, batch: &Batch, plan: &LossPlan, rank: usize) -> Result<f64> {
         let adapters = self.frozen.and(&self.network.adapters);
-        let tape = Tape::off();
-        let choices = Choices { rank: Some((rank, self.plan.network.rank)), dropout: None, strength: batch.strength };
-        let loss = self.model.loss(&Step { choices, ..Step::plain(&tape, &adapters) }, &batch.examples, plan)?;
-        Ok(SquareSum::totals([&[loss.backward(tape, 1.0, 1.0)]])?[0])
+        let mut losses = Vec::new();
+        for Pass { batch: Batch { examples, strength, weight, .. }, targets } in self.passes(batch, plan)? {
+            let tape = Tape::off();
+            let choices = Choices { rank: Some((rank, self.plan.network.rank)), dropout: None, strength };
+            let mut loss = self.model.loss(&Step { choices, ..Step::plain(&tape, &adapters) }, &examples, plan)?;
+            loss.targets = targets.unwrap_or(loss.targets);
+            losses.push(loss.backward(tape, weight / batch.weight, 1.0));
+        }
+        Ok(SquareSum::totals([&losses])?[0])
     }
 
     /// The schedule multiplies every learning rate by `lr_factor`.
@@ -133,7 +145,7 @@ impl Trainer {
 
         self.optimizer.share_done = number.saturating_sub(1) as f64 / self.length as f64;
         self.optimizer.steps_done = number.saturating_sub(1);
-        self.process_group.level(&self.network.parameters)?;
+        self.process_group.level(&self.network)?;
         let (mut loss, mut grad_norm) = self.gradients(batches, rank)?;
         self.model_weights.check_unchanged()?;
         if !loss.is_finite() && self.process_group.replicas.any(self.device.widen_sums())? {
@@ -152,6 +164,7 @@ impl Trainer {
             self.optimizer.step(rank, lr_factor, clipping / loss_scale)?;
             self.network.constrain(self.optimizer.share_done)?;
             self.optimizer.update_average();
+            self.network.whole.refresh();
         }
         self.is_sound = true;
         Ok(Metrics {
@@ -168,23 +181,6 @@ impl Trainer {
         })
     }
 
-    /// The targets of a batch in which some examples keep the base model's prediction, as kohya's
-    /// `diff_output_preservation` has it.
-    fn preserving_targets(&self, batch: &Batch) -> Result<Option<Tensor>> {
-        if !batch.preserved.contains(&true) {
-            return Ok(None);
-        }
-        let base = self.model.loss(&Step::plain(&Tape::off(), &self.frozen), &batch.examples, &self.plan.loss)?;
-        let mut targets = base.targets.to_vec()?;
-        let predictions = base.prediction.value.to_vec()?;
-        let length = targets.len() / batch.examples.len();
-        let examples = targets.chunks_mut(length).zip(predictions.chunks(length)).zip(&batch.preserved);
-        examples
-            .filter(|(_, is_preserved)| **is_preserved)
-            .for_each(|((target, prediction), _)| target.copy_from_slice(prediction));
-        Ok(Some(self.device.upload(&targets, base.targets.columns(), DType::F32)))
-    }
-
     /// Leaves the scaled gradients of all replicas in their chunks. Returns the mean loss and their unscaled norm,
     /// which are the same for all, so that all decide alike.
     pub fn gradients(&mut self, batches: &[Batch], rank: usize) -> Result<(f64, f64)> {
@@ -192,20 +188,24 @@ impl Trainer {
         optim::clear_gradients(&self.network.parameters);
         let adapters = self.frozen.and(&self.network.adapters);
         let mut losses = Vec::new();
-        for batch @ &Batch { ref examples, strength, key, before, weight, .. } in batches {
-            let preserving = self.preserving_targets(batch)?;
-            let tape = Tape::recording(self.recomputed);
-            let choices = Choices {
-                rank: Some((rank, self.plan.network.rank)),
-                dropout: Some(Dropping { key, before, samples: examples.len() }),
-                strength,
-            };
-            let mut loss =
-                self.model.loss(&Step { choices, ..Step::plain(&tape, &adapters) }, examples, &self.plan.loss)?;
-            loss.targets = preserving.unwrap_or(loss.targets);
-            self.blocks = tape.blocks();
-            losses.push(loss.backward(tape, weight, loss_scale));
+        for batch in batches {
+            for Pass { batch: Batch { examples, strength, key, before, weight, .. }, targets } in
+                self.passes(batch, &self.plan.loss)?
+            {
+                let tape = Tape::recording(self.recomputed);
+                let choices = Choices {
+                    rank: Some((rank, self.plan.network.rank)),
+                    dropout: Some(Dropping { key, before, samples: examples.len() }),
+                    strength,
+                };
+                let mut loss =
+                    self.model.loss(&Step { choices, ..Step::plain(&tape, &adapters) }, &examples, &self.plan.loss)?;
+                loss.targets = targets.unwrap_or(loss.targets);
+                self.blocks = tape.blocks();
+                losses.push(loss.backward(tape, weight, loss_scale));
+            }
         }
+        self.network.whole.finish_gradients();
         self.optimizer.clear_finished_gradients();
         self.summing_seconds = self.process_group.sum_gradients(&self.device, &self.network.parameters)?;
         let own = SquareSum::totals([&losses, &optim::squared_norm(&self.network.parameters, loss_scale)])?;

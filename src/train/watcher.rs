@@ -207,11 +207,14 @@ impl<'a> Watcher<'a> {
                 let generated = trainer.model_weights.check_unchanged().and(generated);
                 let adapter = Applied {
                     name: run.plan.output.name.clone(),
-                    strength: 1.0,
+                    strength: request.strength,
                     is_control: run.plan.step.network.control.is_some(),
                     ..Applied::default()
                 };
-                let text = parameters(request, &run.plan.model.path, &[adapter]);
+                let text = match run.tuned {
+                    Some(_) => parameters(request, &run.plan.output.adapter(""), &[]),
+                    None => parameters(request, &run.plan.model.path, &[adapter]),
+                };
                 if let Err(error) = generated.and_then(|image| save_png(&image, &path, &[(PARAMETERS, &text)])) {
                     self.send(Event::Warning(&format!(
                         "Sample {prompt} of step {step} failed, and training goes on: {error}"
@@ -247,7 +250,7 @@ fn about(run: &Run) -> About {
         buckets: summary.buckets.iter().map(|bucket| (bucket.width, bucket.height, bucket.images)).collect(),
         prompts: prompts
             .map(|request| Prompt {
-                text: request.prompt.clone(),
+                text: request.label(),
                 seed: request.seed,
                 control: request.controls.first().and_then(|control| to_rgb(control).ok()),
             })

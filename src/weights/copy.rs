@@ -64,16 +64,21 @@ fn weights_of(file: &Path) -> Vec<PathBuf> {
     shards.unwrap_or_default().into_values().map(|name| file.with_file_name(name)).collect()
 }
 
+/// The files of a copy of the model at `source`, and the other versions of its weights. It is read from those that are `used`.
+pub(super) fn files_of_model(source: &Path, used: &BTreeSet<&Path>) -> Result<(Vec<PathBuf>, Vec<PathBuf>)> {
+    let folders = BTreeSet::from_iter(used.iter().filter_map(|file| file.parent()).chain([source]));
+    let is_copied = |file: &PathBuf| {
+        !file.parent().is_some_and(|folder| folders.contains(folder))
+            || weights_of(file).iter().all(|own| used.contains(own.as_path()))
+    };
+    let all = files_at(source).map_err(|cause| Error::unreadable(source, cause))?;
+    Ok(all.into_iter().partition(is_copied))
+}
+
 impl ModelCopy {
     /// `used` are the files that the model at `source` is read from.
     pub fn plan(source: &Path, used: &BTreeSet<&Path>, out: &Path) -> Result<Self> {
-        let folders = BTreeSet::from_iter(used.iter().filter_map(|file| file.parent()).chain([source]));
-        let is_copied = |file: &PathBuf| {
-            !file.parent().is_some_and(|folder| folders.contains(folder))
-                || weights_of(file).iter().all(|own| used.contains(own.as_path()))
-        };
-        let all = files_at(source).map_err(|cause| Error::unreadable(source, cause))?;
-        let (files, left_out) = all.into_iter().partition(is_copied);
+        let (files, left_out) = files_of_model(source, used)?;
         let own = Self { source: source.to_owned(), out: out.to_owned(), files, left_out };
         own.check_folder().map(|()| own)
     }

@@ -96,6 +96,11 @@ impl Extent {
         (&self.map.path, self.start as u64)
     }
 
+    /// All of its file.
+    pub fn file(&self) -> &[u8] {
+        &self.map
+    }
+
     /// Without a copy. If it `releases`, the pages are given up when it is dropped.
     pub fn lend(self, releases: bool) -> Bytes {
         Bytes::from_owner(Lent { extent: self, releases })

@@ -15,6 +15,7 @@ mod quantised;
 mod recipes;
 mod spool;
 mod stored;
+mod tuned;
 mod write;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
@@ -44,6 +45,7 @@ pub use quantised::PackedRows;
 use recipes::Fault;
 pub use spool::Spool;
 pub use stored::{Stored, peak};
+pub use tuned::TunedModel;
 pub use write::{Export, HASH_KEY, Outline, Saved, encode, write_atomically};
 
 use crate::error::{Error, Result};

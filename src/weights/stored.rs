@@ -210,6 +210,11 @@ impl Stored {
         self.picked(shape, run, move |place| place / padded * length + (place % padded).min(length - 1))
     }
 
+    /// Whether its file holds its transpose.
+    pub fn is_transposed(&self) -> bool {
+        self.by_columns
+    }
+
     /// The transpose of a matrix.
     pub fn transposed(&self) -> Self {
         let by_columns = self.shape.len() == 2 && !self.by_columns;

@@ -144,15 +144,26 @@ fn unsavable(cause: impl std::fmt::Display) -> Error {
 
 /// All that comes before the values.
 fn header(outline: &Outline, dtype: DType, metadata: HashMap<String, String>) -> Result<Vec<u8>> {
-    let stored = match dtype {
+    header_of(outline.iter().map(|(name, shape)| (name, shape, as_stored(dtype))), metadata)
+}
+
+pub(super) fn as_stored(dtype: DType) -> Dtype {
+    match dtype {
         DType::F32 => Dtype::F32,
         DType::F16 => Dtype::F16,
         DType::BF16 => Dtype::BF16,
-    };
-    let tensors = outline.iter().scan(0, |end, (name, shape)| {
+    }
+}
+
+/// For tensors that each have their own dtype.
+pub(super) fn header_of<'a>(
+    tensors: impl Iterator<Item = (&'a String, &'a Vec<usize>, Dtype)>,
+    metadata: HashMap<String, String>,
+) -> Result<Vec<u8>> {
+    let tensors = tensors.scan(0, |end, (name, shape, dtype)| {
         let start = *end;
-        *end += shape.iter().product::<usize>() * dtype.size();
-        Some((name.clone(), TensorInfo { dtype: stored, shape: shape.clone(), data_offsets: (start, *end) }))
+        *end += shape.iter().product::<usize>() * dtype.bitsize() / 8;
+        Some((name.clone(), TensorInfo { dtype, shape: shape.clone(), data_offsets: (start, *end) }))
     });
     let mut text =
         serde_json::to_vec(&Metadata::new(Some(metadata), tensors.collect()).map_err(unsavable)?).map_err(unsavable)?;

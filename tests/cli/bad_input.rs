@@ -73,7 +73,6 @@ fn wrong_options_are_named() {
         ("--save_model_as ckpt", "safetensors"),
         ("--output_dir run.toml/out", "output_dir"),
         ("--device 3", "--device 3"),
-        ("--network_dim 0", "full fine-tune"),
         ("--v2", "the model is SDXL"),
         ("--caption_dropout_rate 5", "from 0 to 1"),
         ("--conditioning_data_dir img", "masked_loss = true"),

@@ -185,7 +185,10 @@ fn read_model(model: &Section) -> Arch {
 fn read_network(job: &Section, arch: Arch, filters: [Option<Vec<String>>; 2]) {
     let out = job.out;
     let Some(Value::Table(table)) = job.raw("network") else {
-        return out.refuse("network", None, "is missing, which asks for a full fine-tune. Add it, with type: lora");
+        let [only, ignored] = filters.map(Option::unwrap_or_default);
+        out.set("include_layers", only);
+        out.set("exclude_layers", ignored);
+        return out.set("network_module", "full");
     };
     let network = job.child("network", table);
     let kinds = [("lora|locon", "lora"), ("lokr", "lokr"), ("dora", "dora")];

@@ -62,7 +62,9 @@ pub fn flags(words: impl IntoIterator<Item = String>) -> Result<Document, String
 }
 
 fn is_trainer(word: &str) -> bool {
-    word.rsplit(['/', '\\']).next().is_some_and(|name| name.ends_with(".py") && name.contains("train"))
+    word.rsplit(['/', '\\'])
+        .next()
+        .is_some_and(|name| name.ends_with(".py") && name.contains("train") || name == "fine_tune.py")
 }
 
 /// Without comments, and with each that goes on joined to the next.
@@ -163,10 +165,25 @@ pub fn read(text: &str, out: &Translation) -> Result<Document> {
         }
     }
     let mut options = of_launcher(&words[..*script]);
+    options.extend(of_script(&words[*script]));
     for (_, file) in own.extract_if(.., |(key, _)| key == "config_file") {
         options.extend(document::flatten(document::read(&PathBuf::read(&file).unwrap_or_default())?));
     }
     Ok(options.into_iter().chain(own).collect())
+}
+
+/// What a script does with no flag for it. Those that fine-tune fully take the flags of those that train a LoRA.
+fn of_script(path: &str) -> Document {
+    let name = path.rsplit(['/', '\\']).next().unwrap_or_default();
+    let is_diffusers = ["train_dreambooth", "train_text_to_image"].iter().any(|start| name.starts_with(start));
+    let mut options = Document::new();
+    if is_diffusers && !name.contains("lora") {
+        options.push(("network_module".into(), "full".into()));
+    }
+    if name == "train_db.py" {
+        options.push(("train_text_encoder".into(), true.into()));
+    }
+    options
 }
 
 /// Of accelerate's flags, those that change a run.

@@ -58,7 +58,7 @@ const LYCORIS: &str = "LyCORIS_preset use_tucker bypass_mode dora_wd use_scalar 
 const KRONECKER: &str = "factor use_cp decompose_both";
 
 /// `LoRA_type`, its `network_module`, its LyCORIS `algo` and its fields.
-const ADAPTERS: [(&str, &str, Option<&str>, &[&str]); 10] = [
+const ADAPTERS: [(&str, &str, Option<&str>, &[&str]); 14] = [
     ("Standard", "networks.lora", None, &[BLOCKS]),
     ("Flux1", "networks.lora", None, &[FLUX_ARGUMENTS]),
     ("Kohya LoCon", "networks.lora", None, &[CONV, BLOCKS]),
@@ -69,6 +69,10 @@ const ADAPTERS: [(&str, &str, Option<&str>, &[&str]); 10] = [
     ("LyCORIS/LoCon", "lycoris.kohya", Some("locon"), &[CONV, LYCORIS]),
     ("LyCORIS/LoHa", "lycoris.kohya", Some("loha"), &[CONV, LYCORIS]),
     ("LyCORIS/LoKr", "lycoris.kohya", Some("lokr"), &[CONV, LYCORIS, KRONECKER]),
+    ("LyCORIS/Diag-OFT", "lycoris.kohya", Some("diag-oft"), &[CONV, LYCORIS, "rescaled"]),
+    ("LyCORIS/BOFT", "lycoris.kohya", Some("boft"), &[CONV, LYCORIS, "rescaled"]),
+    ("LyCORIS/iA3", "lycoris.kohya", Some("ia3"), &[CONV, "LyCORIS_preset train_on_input"]),
+    ("LyCORIS/GLoRA", "lycoris.kohya", Some("glora"), &[CONV, LYCORIS]),
 ];
 
 pub fn is_preset(document: &Document) -> bool {
@@ -239,7 +243,9 @@ fn adapter(fields: &mut Table, out: &Translation) -> Vec<String> {
     }
     arguments.extend(lacks_conv_dim.then(|| "conv_dim=0".into()));
     let unused = take(fields, |key| {
-        [BLOCKS, CONV, LYCORIS, KRONECKER, FLUX_ARGUMENTS, "unit"].iter().any(|names| holds(names, key))
+        [BLOCKS, CONV, LYCORIS, KRONECKER, FLUX_ARGUMENTS, "unit rescaled train_on_input"]
+            .iter()
+            .any(|names| holds(names, key))
     });
     fields.insert("network_module".into(), module.into());
     fields.insert("network_args".into(), arguments.into());

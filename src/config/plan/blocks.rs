@@ -27,7 +27,7 @@ impl Block {
         ["down_lr_weight", "mid_lr_weight", "up_lr_weight", "train_double_block_indices", "train_single_block_indices"];
 
     /// In a list of all of a U-Net's blocks. SDXL's has its embeddings first and its last layer last.
-    pub(super) fn place(self) -> Option<usize> {
+    pub fn place(self) -> Option<usize> {
         let start = match (self.stage, self.count) {
             (0, 12) => 0,
             (0, _) => 1,

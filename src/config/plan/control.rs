@@ -19,7 +19,7 @@ pub struct LlliteSizes {
 
 impl Options {
     pub(super) fn control(&self) -> Option<ControlPlan> {
-        match self.module()? {
+        match self.module() {
             NetworkModule::ControlNet => Some(ControlPlan::ControlNet),
             NetworkModule::Lllite => Some(ControlPlan::Lllite(LlliteSizes {
                 embedding: self.adapter.cond_emb_dim.read().map(|width| width.0),
@@ -41,13 +41,17 @@ impl Options {
 
     /// For the options of adapters that are no control network.
     pub(super) fn without_control(&self) -> When {
-        let module = self.module().unwrap_or(NetworkModule::Lora);
-        When::holds(!self.trains_control_network(), format!("for network_module = \"{module}\""))
+        When::holds(!self.trains_control_network(), format!("for network_module = \"{}\"", self.module()))
+    }
+
+    /// For those of an adapter's modules.
+    pub(super) fn with_modules(&self) -> When {
+        self.without_control().and(When::holds(!self.is_full(), "in a full fine-tune"))
     }
 
     pub(super) fn check_control(&self, problems: &mut Problems) {
         let control = self.control();
-        let module = self.module().unwrap_or(NetworkModule::Lora);
+        let module = self.module();
         let is_any = control.is_some();
         let is_full = control == Some(ControlPlan::ControlNet);
         let is_lllite = is_any && !is_full;

@@ -30,17 +30,27 @@ pub struct DataPlan {
     pub most_images: usize,
     /// The run's, which draws them.
     pub seed: u64,
-    pub prior: Option<PriorPlan>,
+    pub generated: Option<GeneratedPlan>,
 }
 
-/// DreamBooth's class images. They are the regularisation subset of the only dataset.
-pub struct PriorPlan {
+/// Images that the base model generates, where they are missing.
+pub struct GeneratedPlan {
     pub folder: PathBuf,
     pub count: usize,
-    /// What generates those that are missing.
-    pub prompt: SamplePrompt,
+    /// They take turns.
+    pub prompts: Vec<SamplePrompt>,
+    /// DreamBooth's, which are the regularisation subset of the only dataset. Others are all that a slider has.
+    pub are_class_images: bool,
 }
 
+impl GeneratedPlan {
+    pub fn path(&self, seed: u64) -> PathBuf {
+        let kind = if self.are_class_images { "class" } else { "image" };
+        self.folder.join(format!("{kind}-{seed:05}.png"))
+    }
+}
+
+#[derive(Clone)]
 pub struct DatasetPlan {
     /// Width and height.
     pub resolution: (usize, usize),
@@ -52,6 +62,11 @@ pub struct DatasetPlan {
 }
 
 impl DataPlan {
+    /// Its class images.
+    pub fn prior(&self) -> Option<&GeneratedPlan> {
+        self.generated.as_ref().filter(|generated| generated.are_class_images)
+    }
+
     /// Whether the images have controls. All do, or none.
     pub fn is_paired(&self) -> bool {
         self.datasets.iter().flat_map(|dataset| &dataset.subsets).any(|subset| subset.controls.is_some())
@@ -91,11 +106,13 @@ impl Options {
 
     /// A dataset config's content takes the place of its path, for the resolved config.
     pub(super) fn data(&mut self, problems: &mut Problems) -> DataPlan {
-        let datasets = match self.data.dataset_config.read().map(|config| problems.keep(config.load())) {
-            None => self.datasets(&self.own_subsets(problems), problems),
+        let of_slider = self.slider_images(problems);
+        let mut datasets = match self.data.dataset_config.read().map(|config| problems.keep(config.load())) {
+            None => self.datasets(&self.own_subsets(of_slider.as_ref(), problems), problems),
             Some(None) => Vec::new(),
             Some(Some((table, origin))) => self.listed_datasets(table, &origin, problems),
         };
+        self.fit_to_slider(&mut datasets, of_slider.is_some(), problems);
 
         let subsets = || datasets.iter().flat_map(|dataset| &dataset.subsets);
         let has_mask_files = subsets().any(|subset| subset.mask_folder.is_some() || subset.has_masks_beside);
@@ -141,7 +158,7 @@ impl Options {
             most_images: self.data.max_train_samples.read_if(Need::SpareImages).map_or(usize::MAX, |count| count.0),
             batches_per_step: self.length.gradient_accumulation_steps.read().0,
             replicas: 1,
-            prior,
+            generated: prior.or(of_slider),
         }
     }
 

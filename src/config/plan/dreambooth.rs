@@ -1,6 +1,6 @@
 //! DreamBooth as diffusers' scripts do it: one prompt for the subject, and class images beside each batch.
 
-use super::{PriorPlan, Source, SubsetPlan};
+use super::{GeneratedPlan, Source, SubsetPlan};
 use crate::config::Options;
 use crate::config::prompts::SamplePrompt;
 use crate::config::tracked::{Need, When};
@@ -32,7 +32,7 @@ impl Options {
         subject.into_iter().chain(class)
     }
 
-    pub(super) fn prior(&self, size: (usize, usize), problems: &mut Problems) -> Option<PriorPlan> {
+    pub(super) fn prior(&self, size: (usize, usize), problems: &mut Problems) -> Option<GeneratedPlan> {
         let is_on = self.data.with_prior_preservation.read();
         let on = When::holds(is_on, "without with_prior_preservation");
         let folder = self.data.class_data_dir.read_if(&on);
@@ -67,6 +67,6 @@ impl Options {
         // The options of the samples must not change what trains.
         let usual = Self::default().usual_prompt(size, problems);
         let prompt = SamplePrompt { text, place: "class_prompt".into(), ..usual };
-        Some(PriorPlan { folder, count, prompt })
+        Some(GeneratedPlan { folder, count, prompts: vec![prompt], are_class_images: true })
     }
 }

@@ -17,7 +17,7 @@ impl Options {
         self.optimizer.learning_rate.unwrap_or(match () {
             () if self.optimizer.optimizer_type.0.finds_its_lr() => 1.0,
             () if self.optimizer.unet_lr.is_some() => 2e-6,
-            () if self.trains_controlnet() => 5e-6,
+            () if self.trains_controlnet() || self.is_full() => 5e-6,
             () => 1e-4,
         })
     }
@@ -48,8 +48,15 @@ impl Options {
     /// Never empty.
     pub(super) fn text_encoder_lrs(&self, when: &When) -> Vec<f64> {
         let own = self.optimizer.text_encoder_lr.read_if(self.takes_lrs().and(when));
-        let shared = self.shared_lr(when, own.is_empty());
-        if own.is_empty() { vec![shared] } else { own }
+        let is_open = When::holds(self.is_full(), "but in a full fine-tune. Set text_encoder_lr")
+            .and(When::holds(own.is_empty(), "beside text_encoder_lr"));
+        let adapter = &self.adapter;
+        let kohyas = [&adapter.learning_rate_te, &adapter.learning_rate_te1, &adapter.learning_rate_te2];
+        let [all, first, second] =
+            kohyas.map(|lr| lr.read_if(is_open.and(self.takes_lrs()).and(when)).filter(|_| self.is_full()));
+        let each = [first.or(all), second.or(all)];
+        let shared = self.shared_lr(when, own.is_empty() && each.contains(&None));
+        if own.is_empty() { each.map(|lr| lr.unwrap_or(shared)).into() } else { own }
     }
 
     /// Those of the text encoders' adapters. Zero for those that get none.

@@ -6,6 +6,7 @@ mod control;
 mod data;
 mod dreambooth;
 mod flow;
+mod full;
 mod host_optimizers;
 mod layer_filter;
 mod learning_rates;
@@ -17,6 +18,7 @@ mod own_kind;
 mod pivotal;
 mod resolved;
 mod schedule;
+mod slider;
 mod subsets;
 mod upload;
 mod watch;
@@ -30,6 +32,7 @@ pub use captions::*;
 pub use control::*;
 pub use data::*;
 pub use flow::*;
+pub use full::BLOCK_LRS;
 pub use host_optimizers::*;
 pub use layer_filter::LayerFilter;
 pub use model::*;
@@ -38,6 +41,7 @@ pub use optimizer::*;
 pub use output::*;
 pub use pivotal::*;
 pub use schedule::*;
+pub use slider::*;
 pub use subsets::*;
 pub use upload::UploadPlan;
 pub use watch::*;
@@ -81,6 +85,8 @@ pub struct StepPlan {
     pub loss: LossPlan,
     /// `cache_text_encoder_outputs` is set.
     pub caches_text: bool,
+    /// If the adapter learns the difference between prompts.
+    pub slider: Option<SliderPlan>,
     /// Each image has a control image.
     pub is_paired: bool,
     pub precision: Precision,
@@ -138,6 +144,7 @@ impl Plan {
         let mut options = given.options(&mut problems);
         let data = options.data(&mut problems);
         options.check_pairs(&data, &mut problems);
+        options.check_data_of_full(&data, &mut problems);
 
         let mut required = |name: &str, path: &Tracked<Option<PathBuf>>| {
             path.read().unwrap_or_else(|| {
@@ -152,10 +159,15 @@ impl Plan {
         let mut step = StepPlan {
             seed: options.length.seed.read().unwrap_or_else(|| rand::random::<u32>().into()),
             is_paired: data.is_paired(),
+            slider: options.slider(&data, &mut problems),
             ..options.step(&mut problems)
         };
         if !model.base_weights.is_empty() && step.network.form.dora_on_output.is_some() {
             let why = "A DoRA normalises the weights without base_weights, and other programs with them. Remove one of the two.";
+            problems.refuse("base_weights", why);
+        }
+        if !model.base_weights.is_empty() && step.network.form.algorithm.reads_weight() {
+            let why = "This algo would change the weights with base_weights in them. Bake those into the model with `lorakiln merge`.";
             problems.refuse("base_weights", why);
         }
         options.check_lrs(&step.network, &step.optimizer, &mut problems);
@@ -215,6 +227,11 @@ impl Plan {
         parts.iter().for_each(|(&option, file)| *self.options.part_mut(option) = Some(file.clone()));
         self.model.parts.extend(parts.clone());
         self
+    }
+
+    /// For a run whose saves are folders of these `files`.
+    pub fn saving_folders_of(self, files: Vec<PathBuf>) -> Self {
+        Self { output: OutputPlan { folder_files: files, ..self.output }, ..self }
     }
 
     /// For a model that takes images in patches of this `side`.
@@ -324,6 +341,7 @@ impl Options {
         StepPlan {
             network,
             caches_text,
+            slider: None,
             is_paired: self.control().is_some(),
             loss: self.loss(problems),
             optimizer: self.optimizer(problems),

@@ -11,7 +11,7 @@ use crate::config::setting::{Count, choices};
 use crate::config::tracked::{Need, Tracked, When};
 use crate::error::Problems;
 
-choices!(Algorithm { Lora = "lora" | "locon", Loha = "loha", Lokr = "lokr", });
+choices!(Algorithm { Lora = "lora" | "locon", Loha = "loha", Lokr = "lokr", Oft = "diag-oft", Boft = "boft", Ia3 = "ia3", Glora = "glora", });
 choices!(Preset {
     Full = "full",
     FullLinear = "full-lin",
@@ -20,6 +20,7 @@ choices!(Preset {
     Unet = "unet-only",
     UnetTransformers = "unet-transformer-only",
     UnetConvolutions = "unet-convblock-only",
+    Ia3 = "ia3",
 });
 
 choices!(BlockKinds { All = "all", Double = "double", Single = "single", });
@@ -69,6 +70,19 @@ pub struct Form {
     pub factor: Option<usize>,
     pub decompose_both: bool,
     pub full_matrix: bool,
+    /// An OFT also scales each output.
+    pub rescales: bool,
+    /// An (IA)³ scales the inputs of every layer.
+    pub on_input: bool,
+    /// Only the layers of the (IA)³ paper are adapted.
+    pub has_ia3_layers: bool,
+}
+
+impl Algorithm {
+    /// Whether its change depends on the layer's weight.
+    pub fn reads_weight(self) -> bool {
+        matches!(self, Self::Oft | Self::Boft | Self::Ia3 | Self::Glora)
+    }
 }
 
 /// Each is a probability.
@@ -88,11 +102,17 @@ pub struct NetworkPlan {
     pub arguments: Vec<(String, String)>,
     /// If it is a control network. Of the rest, only the start, the denoiser's learning rate and neuron dropout then count.
     pub control: Option<ControlPlan>,
+    /// The model's own tensors train. Then only the learning rates and the choice of layers count.
+    pub is_full: bool,
+    /// kohya's `block_lr`, if it is given.
+    pub block_lrs: Vec<f64>,
     /// New tokens, which train in place of the text encoders' adapters.
     pub tokens: Option<TokensPlan>,
     /// The share of the run in which the adapter trains.
     pub share: f64,
     pub form: Form,
+    /// LyCORIS's `train_norm`.
+    pub adapts_norms: bool,
     pub own_kind: Option<OwnKind>,
     pub rank: usize,
     pub alpha: f32,
@@ -126,6 +146,11 @@ pub struct NetworkPlan {
 }
 
 impl NetworkPlan {
+    /// Whether it trains an adapter for each of some layers.
+    pub fn has_modules(&self) -> bool {
+        self.control.is_none() && !self.is_full
+    }
+
     /// The ranks that train are the multiples of this.
     pub fn unit(&self) -> usize {
         self.dynamic_unit.unwrap_or(self.rank)
@@ -209,6 +234,9 @@ impl NetworkPlan {
             problems.refuse("text_encoder_lr", "text_encoder_lr or stop_text_encoder_after_* has a third value, and this model has no third text encoder that trains. Give one or two.");
         }
         self.block_ranks.iter().for_each(|ranks| ranks.check(blocks, problems));
+        if !self.block_lrs.is_empty() && !blocks.iter().any(|block| (block.stage, block.count) == (1, 3)) {
+            problems.refuse("block_lr", "block_lr is for SDXL. Remove it, and see down_lr_weight in docs/adapters.md.");
+        }
         for (stage, name) in Block::ARGUMENTS.into_iter().enumerate() {
             match (&self.block_weights[stage], blocks.iter().find(|block| block.stage == stage)) {
                 (Some(_), None) => problems
@@ -245,7 +273,7 @@ impl Preset {
         match self {
             Self::Full => (ALL, TRANSFORMERS, true),
             Self::FullLinear => (ALL, TRANSFORMERS, false),
-            Self::AttentionAndMlp => (TRANSFORMERS, TRANSFORMERS, false),
+            Self::AttentionAndMlp | Self::Ia3 => (TRANSFORMERS, TRANSFORMERS, false),
             Self::Attention => (&[Attention], &[Attention], false),
             Self::Unet => (ALL, &[], true),
             Self::UnetTransformers => (TRANSFORMERS, &[], false),
@@ -255,23 +283,16 @@ impl Preset {
 }
 
 /// Arguments that are not built, and that GUIs always write.
-const UNBUILT: [&str; 9] = [
-    "split_qkv",
-    "use_scalar",
-    "bypass_mode",
-    "train_norm",
-    "rs_lora",
-    "unbalanced_factorization",
-    "constraint",
-    "rescaled",
-    "disable_conv_cp",
-];
+const UNBUILT: [&str; 7] =
+    ["split_qkv", "use_scalar", "bypass_mode", "rs_lora", "unbalanced_factorization", "constraint", "disable_conv_cp"];
 
 fn form(module: NetworkModule, arguments: &mut Arguments) -> Form {
     let algorithm = match module {
-        NetworkModule::Lora | NetworkModule::Dylora | NetworkModule::ControlNet | NetworkModule::Lllite => {
-            Algorithm::Lora
-        }
+        NetworkModule::Lora
+        | NetworkModule::Dylora
+        | NetworkModule::ControlNet
+        | NetworkModule::Lllite
+        | NetworkModule::Full => Algorithm::Lora,
         NetworkModule::Loha => Algorithm::Loha,
         NetworkModule::Lokr => Algorithm::Lokr,
         NetworkModule::Lycoris => arguments.take("algo").unwrap_or(Algorithm::Lora),
@@ -284,11 +305,18 @@ fn form(module: NetworkModule, arguments: &mut Arguments) -> Form {
         factor: None,
         decompose_both: false,
         full_matrix: false,
+        rescales: false,
+        on_input: false,
+        has_ia3_layers: false,
     };
     if module != NetworkModule::Dylora {
         let is_lokr = algorithm == Algorithm::Lokr;
-        let [tucker, cp, conv_cp, dora] =
-            ["use_tucker", "use_cp", "use_conv_cp", "dora_wd"].map(|name| arguments.take(name).unwrap_or(false));
+        let [tucker, cp, conv_cp, dora] = ["use_tucker", "use_cp", "use_conv_cp", "dora_wd"].map(|name| {
+            arguments.take_if(name, !algorithm.reads_weight(), "but for a LoRA, a LoHa or a LoKr").unwrap_or(false)
+        });
+        let is_oft = matches!(algorithm, Algorithm::Oft | Algorithm::Boft);
+        let rescales = arguments.take_if("rescaled", is_oft, "but for an OFT or a BOFT").unwrap_or(false);
+        let on_input = arguments.take_if("train_on_input", algorithm == Algorithm::Ia3, "but for an (IA)³");
         let [both, full] = ["decompose_both", "full_matrix"]
             .map(|name| arguments.take_if(name, is_lokr, "but for a LoKr").unwrap_or(false));
         let on_output = arguments.take_if("wd_on_output", dora, "without dora_wd");
@@ -302,6 +330,9 @@ fn form(module: NetworkModule, arguments: &mut Arguments) -> Form {
             factor,
             decompose_both: both,
             full_matrix: full,
+            rescales,
+            on_input: on_input.unwrap_or(false),
+            ..form
         };
     }
     form
@@ -360,17 +391,12 @@ impl Options {
 
     pub(super) fn network(&self, problems: &mut Problems) -> NetworkPlan {
         self.check_control(problems);
-        if self.module().is_none() && self.adapter.network_dim.is_none() {
-            problems.add("Without network_module this asks for a full fine-tune, which lorakiln does not do. Set network_module = \"networks.lora\".");
-        }
-        let module = self.module().unwrap_or(NetworkModule::Lora);
+        self.check_full(problems);
+        let module = self.module();
+        let block_lrs = self.block_lrs(problems);
         let start = self.start();
         let is_decided = start.as_ref().is_some_and(|&(_, decides)| decides);
-        let shaped = self.without_control().and(When::holds(!is_decided, "under dim_from_weights"));
-        let rank = self.adapter.network_dim.read_if(&shaped).map_or(4, |rank| rank.0);
-        let alpha = self.adapter.network_alpha.read_if(&shaped);
-        let with_alpha =
-            |rank: usize, alpha: f64| Rank { rank, alpha: if alpha == 0.0 { rank as f32 } else { alpha as f32 } };
+        let shaped = self.with_modules().and(When::holds(!is_decided, "under dim_from_weights"));
         let filter = self.layer_filter(problems);
         let encoder_stops = self.encoder_stops(problems);
         let items = self.adapter.network_args.read();
@@ -382,7 +408,16 @@ impl Options {
         }
         let dynamic_unit =
             (module == NetworkModule::Dylora).then(|| arguments.take::<Count>("unit").map_or(1, |unit| unit.0));
-        let form = form(module, &mut arguments);
+        let mut form = form(module, &mut arguments);
+        let has_rank = When::holds(form.algorithm != Algorithm::Ia3, "for an (IA)³");
+        let has_alpha =
+            When::holds(!matches!(form.algorithm, Algorithm::Oft | Algorithm::Boft), "for an OFT or a BOFT");
+        let shaped = shaped.and(has_rank);
+        let rank = self.adapter.network_dim.read_if(&shaped).map_or(4, |rank| rank.0);
+        let alpha = self.adapter.network_alpha.read_if(shaped.and(has_alpha));
+        let with_alpha =
+            |rank: usize, alpha: f64| Rank { rank, alpha: if alpha == 0.0 { rank as f32 } else { alpha as f32 } };
+        let adapts_norms = arguments.take_if("train_norm", module == NetworkModule::Lycoris, "but for lycoris.kohya");
 
         let block_ranks = match module {
             NetworkModule::Lora => BlockRanks::ARGUMENTS.map(|names| BlockRanks::take(names, &mut arguments)),
@@ -396,7 +431,9 @@ impl Options {
             "without conv_dim",
         );
         let (denoiser_layers, encoder_layers, convolutions) = if module == NetworkModule::Lycoris {
-            let (denoiser, encoders, large) = arguments.take("preset").unwrap_or(Preset::Full).layers();
+            let preset = arguments.take("preset").unwrap_or(Preset::Full);
+            form.has_ia3_layers = preset == Preset::Ia3;
+            let (denoiser, encoders, large) = preset.layers();
             let conv_rank = conv_rank.unwrap_or(Some(Count(rank))).filter(|_| large);
             (denoiser, encoders, conv_rank.map(|rank| with_alpha(rank.0, conv_alpha.unwrap_or(alpha))))
         } else {
@@ -438,9 +475,12 @@ impl Options {
             module: module.to_string(),
             arguments: arguments::pairs(&items).map(|(name, value)| (name.into(), value.into())).collect(),
             control: self.control(),
+            is_full: self.is_full(),
+            block_lrs,
             tokens: self.tokens(),
             share: self.adapter.train_transformer_frac.read().0,
             form,
+            adapts_norms: adapts_norms.unwrap_or(false),
             own_kind: None,
             rank,
             alpha: with_alpha(rank, alpha).alpha,

@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::ControlPlan;
 use crate::config::options::{AdapterLayout, Options, Precision, SavePrecision, USUAL_NAME};
 use crate::config::setting::Count;
 use crate::config::tracked::{Need, When};
 use crate::error::Problems;
+
+const CONTROLNET_FILES: [&str; 2] = ["diffusion_pytorch_model.safetensors", "config.json"];
 
 /// Saves that are made every so many epochs, or steps.
 #[derive(Clone, Copy)]
@@ -23,8 +24,10 @@ pub struct OutputPlan {
     pub folder: PathBuf,
     pub name: String,
     pub layout: AdapterLayout,
-    /// Each save is a diffusers model folder. As in diffusers, the last of a run with no name is `folder` itself.
-    pub saves_folders: bool,
+    /// If each save is a diffusers folder, its files. The first has the run's header.
+    pub folder_files: Vec<PathBuf>,
+    /// As diffusers saves a ControlNet, the last save of a run with no name is `folder` itself.
+    pub(super) ends_in_own_folder: bool,
     /// An earlier run's files may be deleted.
     pub overwrites: bool,
     pub precision: Precision,
@@ -50,10 +53,20 @@ impl OutputPlan {
     /// The file or the folder of the save whose name has this `ending`. That of the last has none.
     pub fn adapter(&self, ending: &str) -> PathBuf {
         match ending {
-            _ if !self.saves_folders => self.file(&format!("{ending}.safetensors")),
-            "" if self.name == USUAL_NAME => self.folder.clone(),
+            _ if !self.saves_folders() => self.file(&format!("{ending}.safetensors")),
+            "" if self.ends_in_own_folder => self.folder.clone(),
             _ => self.file(ending),
         }
+    }
+
+    pub fn saves_folders(&self) -> bool {
+        !self.folder_files.is_empty()
+    }
+
+    /// Those of that save, but for new tokens.
+    pub fn files_of(&self, ending: &str) -> Vec<PathBuf> {
+        let save = self.adapter(ending);
+        if self.saves_folders() { self.folder_files.iter().map(|file| save.join(file)).collect() } else { vec![save] }
     }
 }
 
@@ -154,11 +167,14 @@ impl Options {
             Some(_) => When::default(),
             None => When::moot("without save_every_n_steps or save_every_n_epochs: the last state is always kept"),
         };
+        let name = self.output_name(problems);
+        let is_controlnet = self.trains_controlnet();
         OutputPlan {
             folder,
-            name: self.output_name(problems),
-            layout: self.output.adapter_layout.read_if(self.without_control()).unwrap_or(AdapterLayout::Kohya),
-            saves_folders: self.control() == Some(ControlPlan::ControlNet),
+            ends_in_own_folder: is_controlnet && name == USUAL_NAME,
+            name,
+            layout: self.output.adapter_layout.read_if(self.with_modules()).unwrap_or(AdapterLayout::Kohya),
+            folder_files: CONTROLNET_FILES.iter().filter(|_| is_controlnet).map(PathBuf::from).collect(),
             overwrites: self.output.overwrite.read(),
             precision: self.output.save_precision.read().into(),
             by_epochs,

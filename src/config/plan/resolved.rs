@@ -16,7 +16,7 @@ const OTHER_TOPICS: [&str; 7] = ["Upload", "Output", "Resuming", "Samples", "Log
 /// Free text may be a caption or a name. That of these is only a setting.
 const SHAREABLE_TEXT: &str = "network_args lora_layers optimizer_args lr_scheduler_args token_abstraction output_name \
     caption_extension caption_separator keep_tokens_separator secondary_separator validation_prompt \
-    trigger_word include_layers exclude_layers";
+    trigger_word include_layers exclude_layers block_lr slider_positive slider_negative slider_target";
 
 fn names_files(kind: Kind) -> bool {
     matches!(kind, Kind::Path | Kind::List(Kind::Path))
@@ -68,8 +68,8 @@ impl Plan {
     /// Those of them that decide what is learnt.
     pub fn recorded(&self, steps: usize) -> Table {
         let mut options = self.shareable(steps);
-        // A control network has no such shape.
-        options.retain(|name, _| self.step.network.control.is_none() || name != "network_alpha");
+        // Only an adapter's modules have one.
+        options.retain(|name, _| self.step.network.has_modules() || name != "network_alpha");
         options
             .retain(|name, _| definitions().any(|option| option.name == name && !OTHER_TOPICS.contains(&option.topic)));
         options
@@ -124,6 +124,7 @@ impl Options {
             self.adapter.network_weights.value_mut(),
             self.augmentation.conditioning_data_dir.value_mut(),
             self.captions.shared_caption_file.value_mut(),
+            self.adapter.slider_negative_dir.value_mut(),
             data.train_data_dir.value_mut(),
             data.reg_data_dir.value_mut(),
             data.in_json.value_mut(),

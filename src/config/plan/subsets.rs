@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use serde::Serialize;
 
-use super::CaptionPlan;
+use super::{CaptionPlan, GeneratedPlan};
 use crate::config::dataset_config::Level;
 use crate::config::options::{IMAGE_COLUMN, Interpolation, Options};
 use crate::config::tracked::{Need, When};
@@ -119,7 +119,7 @@ impl Handling {
 
 impl Options {
     /// The subsets of a run that has no dataset config.
-    pub(super) fn own_subsets(&self, problems: &mut Problems) -> Vec<SubsetPlan> {
+    pub(super) fn own_subsets(&self, generated: Option<&GeneratedPlan>, problems: &mut Problems) -> Vec<SubsetPlan> {
         let name = self.data.dataset_name.read();
         let config = self.data.dataset_config_name.read_if(When::holds(name.is_some(), "without dataset_name"));
         let sources = [
@@ -130,6 +130,7 @@ impl Options {
                 "train_data_dir",
             ),
             (self.data.instance_data_dir.read().map(Source::Tree), "instance_data_dir"),
+            (generated.map(|own| Source::Folder(own.folder.clone())), "slider_target"),
         ];
         let mut sources = sources.into_iter().filter_map(|(source, origin)| Some((source?, origin)));
         let images = sources.next().map(|(source, origin)| self.subset(source, origin.into(), false));
@@ -174,7 +175,7 @@ impl Options {
             self.data.prior_loss_weight.read_if(When::holds(is_regularisation, "without regularisation images"));
         let per_epoch = self.data.images_per_epoch.read().map(|count| count.0).filter(|&count| count > 0.0);
         let least_mask_weight = self.augmentation.min_mask_weight.read_if(Need::Masks).0 as f32;
-        let strength = self.data.network_multiplier.read_if(self.without_control()).0 as f32;
+        let strength = self.data.network_multiplier.read_if(self.with_modules()).0 as f32;
         let is_tree = matches!(source, Source::Tree(_));
         SubsetPlan {
             source,

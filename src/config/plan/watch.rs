@@ -42,6 +42,8 @@ pub struct Events {
 }
 
 pub struct WatchPlan {
+    /// Each prompt is sampled with the adapter at each of these.
+    pub strengths: &'static [f32],
     pub prompts: Vec<SamplePrompt>,
     pub samples: Cadence,
     pub sample_interval: Option<Duration>,
@@ -97,6 +99,7 @@ impl Options {
         let validations = Cadence::read(&own.validate_every_n_steps, &own.validate_every_n_epochs, &validated);
         WatchPlan {
             prompts,
+            strengths: if self.is_slider() { &[-1.0, 0.0, 1.0] } else { &[1.0] },
             samples: Cadence::read(&own.sample_every_n_steps, &own.sample_every_n_epochs, &sampled),
             sample_interval: interval(own.sample_every_n_minutes.read_if(&sampled)),
             samples_at_first: own.sample_at_first.read_if(&sampled),

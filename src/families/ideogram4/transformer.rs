@@ -1,11 +1,10 @@
 //! diffusers' `Ideogram4Transformer2DModel`: the text and the image share every block.
 
-use crate::device::Tensor;
 use crate::error::Result;
 use crate::networks::dit::*;
 use crate::networks::embedding::Perceptron;
-use crate::nn::{Builder, Linear, RmsNorm, RotaryAxes, Step};
-use crate::ops::{Activation, Var, activate, add, stack_rows};
+use crate::nn::{Builder, Linear, RmsNorm, RotaryAxes, Step, Table};
+use crate::ops::{Activation, Var, activate, add, convert, repeat_row, split_rows, stack_rows};
 
 const HEAD_EPSILON: f32 = 1e-5;
 /// On each axis, the image starts here, where no text reaches.
@@ -18,7 +17,7 @@ pub struct Transformer {
     text_norm: RmsNorm,
     text_in: Linear,
     /// A row that is added to each token of the text, and one for the image.
-    indicators: Tensor,
+    indicators: Table,
     blocks: Vec<SandwichBlock>,
     final_layer: FinalLayer,
 }
@@ -34,13 +33,12 @@ impl Transformer {
             let modulation = Linear::new(&at.at("adaln_modulation"), time_out.outputs(), 4 * width)?;
             SandwichBlock::new(at, Some(modulation), widths, epsilon)
         };
-        let indicators = builder.tensor("embed_image_indicator.weight", &[Some(2), Some(width)])?.to_vec();
         let last = ["final_layer.adaln_modulation", "final_layer.linear"];
         Ok(Self {
             time: Perceptron::named(&outer.at("t_embedding"), ["mlp_in", "mlp_out"], width, Some(width))?,
             text_norm: RmsNorm::with_epsilon(&outer.at("llm_cond_norm"), text_width, EPSILON)?,
             text_in: Linear::new(&outer.at("llm_cond_proj"), text_width, width)?,
-            indicators: embedders.device.upload(&indicators, width, embedders.wide),
+            indicators: builder.table("embed_image_indicator.weight", 2, width)?,
             blocks: builder.list("layers").iter().map(block).collect::<Result<_>>()?,
             final_layer: FinalLayer::new(builder, last, Makes::Scale, time_out.outputs(), &embedders)?.negated(),
             time_out,
@@ -71,11 +69,12 @@ impl Stages for Transformer {
         let text = input.text.first().map(|text| self.text_in.forward(step, &self.text_norm.forward(step, text)));
         let text_tokens = text.as_ref().map_or(0, |text| text.value.rows());
         let parts = [text, Some(self.embedders.tokens(step, &[input.noisy]))];
-        let indicated = parts.iter().enumerate().filter_map(|(kind, part)| {
-            let part = part.as_ref()?;
-            let indicator = self.indicators.slice_rows(kind..kind + 1).repeat_row(part.value.rows());
-            Some(add(step.tape, part, &indicator.into(), 1.0))
-        });
+        let indicators = convert(step.tape, &self.indicators.value(step), self.embedders.wide);
+        let indicated =
+            parts.iter().zip(split_rows(step.tape, &indicators, &[1, 1])).filter_map(|(part, indicator)| {
+                let part = part.as_ref()?;
+                Some(add(step.tape, part, &repeat_row(step.tape, &indicator, part.value.rows()), 1.0))
+            });
         let tokens = stack_rows(step.tape, indicated.collect());
 
         let places =

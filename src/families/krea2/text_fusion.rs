@@ -4,13 +4,13 @@
 use super::block::Block;
 use crate::device::DType;
 use crate::error::Result;
-use crate::nn::{Builder, Rotary, Step};
+use crate::nn::{Builder, Rotary, Step, Table};
 use crate::ops::{Axis, Var, contract, convert, gather_rows, stack_rows};
 
 pub struct TextFusion {
     across_layers: Vec<Block>,
     /// A weight for each layer. With its one output, it is no layer that an adapter can change.
-    projector: Var,
+    projector: Table,
     across_tokens: Vec<Block>,
 }
 
@@ -19,7 +19,7 @@ impl TextFusion {
         let blocks = |list| builder.list(list).iter().map(|at| Block::new(at, width, epsilon)).collect::<Result<_>>();
         Ok(Self {
             across_layers: blocks("layerwise_blocks")?,
-            projector: builder.row("projector.weight", &[Some(1), Some(layers)])?.into(),
+            projector: builder.table("projector.weight", 1, layers)?,
             across_tokens: blocks("refiner_blocks")?,
         })
     }
@@ -37,7 +37,13 @@ impl TextFusion {
             Axis { size: count, a: width, b: 1, out: 0 },
             Axis { size: tokens, a: count * width, b: 0, out: width },
         ];
-        let sum = contract(step.tape, &convert(step.tape, &mixed, DType::F32), &self.projector, &axes, (tokens, width));
+        let sum = contract(
+            step.tape,
+            &convert(step.tape, &mixed, DType::F32),
+            &self.projector.value(step),
+            &axes,
+            (tokens, width),
+        );
         through(step, &self.across_tokens, convert(step.tape, &sum, mixed.value.dtype()), 1)
     }
 }

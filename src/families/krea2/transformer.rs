@@ -6,8 +6,8 @@ use crate::device::DType;
 use crate::error::Result;
 use crate::networks::dit::*;
 use crate::networks::embedding::Perceptron;
-use crate::nn::{Builder, Linear, RmsNorm, RotaryAxes, Step};
-use crate::ops::{Activation, Var, activate, add, convert, split_columns, stack_rows};
+use crate::nn::{Builder, Linear, RmsNorm, RotaryAxes, Step, Table};
+use crate::ops::{Activation, Var, activate, add, convert, reshape, split_rows, stack_rows};
 
 pub struct Transformer {
     embedders: Embedders,
@@ -17,7 +17,7 @@ pub struct Transformer {
     text_norm: RmsNorm,
     text_in: Perceptron,
     /// Each with its table.
-    blocks: Vec<(Block, Var)>,
+    blocks: Vec<(Block, Table)>,
     final_layer: FinalLayer,
 }
 
@@ -31,7 +31,7 @@ impl Transformer {
         let perceptron = |name, inputs| {
             Perceptron::new(&outer.at(name), inputs, Some(width)).map(|own| own.with(Activation::TanhGelu))
         };
-        let table = |at: &Builder, rows| at.row("scale_shift_table", &[Some(rows), Some(width)]).map(Var::from);
+        let table = |at: &Builder, rows| at.table("scale_shift_table", rows, width);
         let block = |at: &Builder| {
             at.tensor("attn.norm_q.weight", &[Some(axes.head_width())])?;
             Ok((Block::new(at, width, epsilon)?, table(at, 6)?))
@@ -42,8 +42,8 @@ impl Transformer {
         let last_table = table(&last, 2)?;
         let last_modulation = move |step: &Step, x: &Var, temb: &Var| {
             let temb = convert(step.tape, temb, DType::F32);
-            let [scale, shift] =
-                split_columns(step.tape, &last_table, [width; 2]).map(|own| add(step.tape, &temb, &own, 1.0));
+            let rows = split_rows(step.tape, &last_table.value(step), &[1, 1]);
+            let [scale, shift] = [0, 1].map(|row| add(step.tape, &temb, &rows[row], 1.0));
             last_norm.modulated(step, x, &scale, &shift)
         };
         Ok(Self {
@@ -81,7 +81,8 @@ impl Stages for Transformer {
 
     fn block(&self, index: usize, step: &Step, x: &Var, (sample, shared): &(Sample, Var)) -> Var {
         let (block, table) = &self.blocks[index];
-        block.modulated(step, x, &sample.rotary, &add(step.tape, shared, table, 1.0))
+        let table = reshape(step.tape, &table.value(step), shared.value.columns());
+        block.modulated(step, x, &sample.rotary, &add(step.tape, shared, &table, 1.0))
     }
 
     fn final_layer(&self) -> &FinalLayer {

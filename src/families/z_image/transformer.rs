@@ -1,12 +1,11 @@
 //! diffusers' `ZImageTransformer2DModel`:
 //! the image and the text are each refined alone, and then share every block.
 
-use crate::device::Tensor;
 use crate::error::Result;
 use crate::networks::dit::*;
 use crate::networks::embedding::Perceptron;
-use crate::nn::{Builder, Linear, RmsNorm, RotaryAxes, Step};
-use crate::ops::{Activation, Var, activate, stack_rows};
+use crate::nn::{Builder, Linear, RmsNorm, RotaryAxes, Step, Table};
+use crate::ops::{Activation, Var, activate, convert, repeat_row, stack_rows};
 
 /// The text and the image are each filled up to a multiple of this many tokens, with a token that was learned.
 const GRAIN: usize = 32;
@@ -26,7 +25,7 @@ pub struct Transformer {
     text_norm: RmsNorm,
     text_in: Linear,
     /// For the text, and for the image.
-    fillers: [Tensor; 2],
+    fillers: [Table; 2],
     blocks: Vec<(Reach, SandwichBlock)>,
     final_layer: FinalLayer,
 }
@@ -38,11 +37,7 @@ impl Transformer {
         let width = embedders.width();
         let time = Perceptron::named(&outer.at("t_embedder.mlp"), ["0", "2"], TIMESTEP_WIDTH, None)?;
         let widths = Widths { model: width, norm: axes.head_width(), norm_epsilon: HEAD_EPSILON };
-        let filler = |name: &str| -> Result<_> {
-            let token = builder.tensor(name, &[Some(1), Some(width)])?;
-            let wide = embedders.wide;
-            Ok(embedders.device.filled(1, width, wide, |bytes| wide.encode(&token.to_vec(), bytes)))
-        };
+        let filler = |name: &str| builder.table(name, 1, width);
         let lists = [("noise_refiner", Reach::Image), ("context_refiner", Reach::Text), ("layers", Reach::All)];
         let blocks =
             lists.into_iter().flat_map(|(list, reach)| builder.list(list).into_iter().map(move |at| (reach, at)));
@@ -75,7 +70,8 @@ impl Stages for Transformer {
         let parts = [text, self.embedders.tokens(step, &[input.noisy])].into_iter().zip(&self.fillers);
         let filled = parts.flat_map(|(part, filler)| {
             let missing = part.value.rows().next_multiple_of(GRAIN) - part.value.rows();
-            [part].into_iter().chain((missing > 0).then(|| filler.repeat_row(missing).into()))
+            let row = || convert(step.tape, &filler.value(step), self.embedders.wide);
+            [part].into_iter().chain((missing > 0).then(|| repeat_row(step.tape, &row(), missing)))
         });
         let tokens = stack_rows(step.tape, filled.collect());
 

@@ -17,6 +17,7 @@ use crate::weights::Weights;
 
 /// Tokens in a prompt, with its start and end marks.
 pub const LENGTH: usize = 77;
+const POSITIONS: &str = "embeddings.position_embedding.weight";
 const TOKENS: &str = "embeddings.token_embedding.weight";
 
 #[derive(Clone)]
@@ -133,7 +134,7 @@ impl Clip {
                 widen,
             })
         };
-        let positions = model.tensor("embeddings.position_embedding.weight", &[None, Some(width)])?;
+        let positions = model.tensor(POSITIONS, &[None, Some(width)])?;
         if positions.shape[0] < config.length {
             return Err(model.problem(&format!("has fewer than {} positions", config.length)));
         }
@@ -143,6 +144,7 @@ impl Clip {
                 encoder: config.encoder,
                 tokens: token_embedding,
                 positions: Some((positions.clone(), config.length)),
+                trained: model.trained_table(TOKENS)?.zip(model.trained_table(POSITIONS)?).map(Into::into),
                 device: builder.device().clone(),
                 dtype: builder.dtype(),
             },

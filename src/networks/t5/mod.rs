@@ -128,6 +128,7 @@ impl T5 {
                 encoder: Encoder::T5,
                 tokens: token_embedding,
                 positions: None,
+                trained: None,
                 device: builder.device().clone(),
                 dtype: builder.wide_dtype(),
             },

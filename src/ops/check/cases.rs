@@ -72,7 +72,7 @@ fn values(rows: usize, columns: usize) -> Input {
 /// The operands one under the other, which kernels read as `dtype` if they train.
 fn weight(parts: &[Operand], dtype: DType) -> Weight {
     match parts.iter().map(|part| part.parameter.clone()).collect() {
-        Some(parts) => Weight::Trained { parts, dtype },
+        Some(parts) => Weight::Trained(ops::TrainedWeight::new(parts, dtype, None)),
         None => {
             let stacked = ops::stack_rows(&Tape::off(), parts.iter().map(|part| part.var.clone()).collect());
             Weight::Frozen(Frozen::new(stacked.value))

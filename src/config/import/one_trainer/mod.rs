@@ -76,9 +76,9 @@ pub fn is_in(table: &Table) -> bool {
 
 pub fn translate(table: Table, path: &Path, out: &Translation) {
     let config = Section::new(versions::upgraded(table), out);
-    match config.text_or("training_method", "FINE_TUNE").as_str() {
-        "LORA" => {}
-        other => config.refuse("training_method", other, "Set it to LORA"),
+    let method = config.text_or("training_method", "FINE_TUNE");
+    if !["LORA", "FINE_TUNE"].contains(&method.as_str()) {
+        config.refuse("training_method", &method, "Set it to LORA or FINE_TUNE");
     }
     let written = config.text_or("model_type", FAMILIES[0].0);
     let family = FAMILIES.iter().find(|(name, _)| *name == written).map(|&(_, family)| family).unwrap_or_else(|| {
@@ -103,7 +103,8 @@ pub fn translate(table: Table, path: &Path, out: &Translation) {
     });
 
     read_model(&config, &denoiser, family);
-    let mut arguments = read_adapter(&config, family);
+    let mut arguments = if method == "FINE_TUNE" { read_full(&config) } else { read_adapter(&config) };
+    read_layers(&config, family);
     let lr = read_parts(&config, &denoiser, family, (lr_scale.sqrt(), epochs), &mut arguments);
     out.set("network_args", as_items(&arguments));
     optimizer::translate(&config, lr, accumulation);
@@ -206,8 +207,15 @@ fn read_model(config: &Section, denoiser: &Section, family: Family) {
     }
 }
 
+/// It has no items of `network_args`.
+fn read_full(config: &Section) -> Table {
+    config.out.set("network_module", "full");
+    config.idle("peft_type dropout_probability");
+    Table::new()
+}
+
 /// Returns the items of `network_args`.
-fn read_adapter(config: &Section, family: Family) -> Table {
+fn read_adapter(config: &Section) -> Table {
     let out = config.out;
     let kinds = [("LORA", "networks.lora"), ("LOHA", "networks.loha"), ("LOKR", "networks.lokr")];
     let module = config.choose("peft_type", "LORA", "network_module", &kinds).unwrap_or(kinds[0].1);
@@ -238,7 +246,11 @@ fn read_adapter(config: &Section, family: Family) -> Table {
     config.carry_or("lora_alpha", "network_alpha", 1.0);
     config.carry("dropout_probability", "network_dropout");
     config.carry("lora_model_name", "network_weights");
+    arguments
+}
 
+fn read_layers(config: &Section, family: Family) {
+    let out = config.out;
     let filter = config.text("layer_filter").unwrap_or_else(|| {
         let of_preset = match (config.text_or("layer_filter_preset", "full").as_str(), family) {
             ("attn-mlp", _) if family.is_unet() => "attentions",
@@ -251,7 +263,6 @@ fn read_adapter(config: &Section, family: Family) -> Table {
     let patterns = Vec::from_iter(filter.split(',').map(str::trim));
     out.set("include_layers", if patterns.contains(&"") { vec!["."] } else { patterns });
     out.imply("layers_regex", config.is_on("layer_filter_regex", false));
-    arguments
 }
 
 /// Which parts train, at what learning rate and for how long. Returns the learning rate that they share.
