@@ -1,12 +1,12 @@
-//! Each kind of adapter against LyCORIS's own modules, on one Linear and one convolution.
+//! Each kind of adapter against LyCORIS's own modules, on one Linear, one convolution and two norms.
 
 use std::collections::BTreeMap;
 
 use super::{Network, Target};
 use crate::config::{Layer, Part};
 use crate::device::DType;
-use crate::nn::{Conv, FeatureMaps, Linear, Loader, Step};
-use crate::ops::{Grid, Tape, Var};
+use crate::nn::{Builder, Conv, FeatureMaps, GroupNorm, LayerNorm, Linear, Loader, Step};
+use crate::ops::{Activation, Grid, Tape, Var};
 use crate::precision::{Policy, Role};
 use crate::testing::{assert_close, fixture, on_each_device, step_plan};
 use crate::weights::{Export, Saved, Stored};
@@ -17,6 +17,34 @@ struct Case {
     network_dim: usize,
     network_alpha: f32,
     network_args: Vec<String>,
+}
+
+enum Tested {
+    Linear(Linear),
+    Conv(Conv),
+    LayerNorm(LayerNorm),
+    GroupNorm(GroupNorm),
+}
+
+impl Tested {
+    fn new(name: &str, builder: &Builder) -> Self {
+        match name {
+            "linear" => Self::Linear(Linear::new(builder, 32, 24).unwrap()),
+            "conv" => Self::Conv(Conv::new(builder, 16, 24, 3).unwrap()),
+            "layer_norm" => Self::LayerNorm(LayerNorm::new(builder, 32).unwrap()),
+            _ => Self::GroupNorm(GroupNorm::new(builder, 16, 4, 1e-5, Activation::Identity).unwrap()),
+        }
+    }
+
+    fn forward<'m>(&'m self, step: &Step<'_, 'm>, x: &Var) -> Var {
+        let maps = FeatureMaps { pixels: x.clone(), grid: Grid { samples: 2, height: 5, width: 3 } };
+        match self {
+            Self::Linear(own) => own.forward(step, x),
+            Self::Conv(own) => own.forward(step, &maps).pixels,
+            Self::LayerNorm(own) => own.forward(step, x),
+            Self::GroupNorm(own) => own.forward(step, &maps).pixels,
+        }
+    }
 }
 
 /// `[samples, channels, ...]` as a row for each pixel.
@@ -36,8 +64,7 @@ on_each_device! {
         for (name, case) in serde_json::from_str::<BTreeMap<String, Case>>(&file.metadata["cases"]).unwrap() {
             let loader = Loader::new(&device, Policy::FULL);
             let builder = loader.builder(&file, &case.layer, Role::Ordinary);
-            let linear = Linear::new(&builder, 32, 24);
-            let conv = Conv::new(&builder, 16, 24, 3);
+            let adapted = Tested::new(&case.layer, &builder);
             let site = loader.into_sites().remove(0);
             let targets = [Target { naming: crate::adapters::Naming::Usual, original: None, site, name: name.clone(), part: Part::Denoiser, layer: Some(Layer::Resnet), block: None }];
 
@@ -56,13 +83,13 @@ on_each_device! {
             let tape = Tape::recording(0);
             let x = Var::leaf(upload(tensor(format!("{layer}.x"))));
             let step = Step::plain(&tape, &network.adapters);
-            let y = match linear {
-                Ok(linear) => linear.forward(&step, &x),
-                Err(_) => conv.unwrap().forward(&step, &FeatureMaps { pixels: x.clone(), grid: Grid { samples: 2, height: 5, width: 3 } }).pixels,
-            };
+            let y = adapted.forward(&step, &x);
             assert_close(&name, &y.value.to_vec().unwrap(), &channels_last(tensor(format!("{name}.y"))), 1e-5);
             tape.backward(y, upload(tensor(format!("{layer}.dy"))));
             assert_close(&format!("{name}.dx"), &x.take_gradient().unwrap().to_vec().unwrap(), &channels_last(tensor(format!("{name}.dx"))), 1e-5);
+            if name.ends_with("_limited") {
+                continue;
+            }
             let gradients = network.export_gradients().unwrap();
             assert_eq!(gradients.len(), file.under(&format!("{name}.grad.")).count());
             for gradient in gradients {

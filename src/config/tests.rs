@@ -46,10 +46,14 @@ fn object(value: impl Strategy<Value = Value>) -> impl Strategy<Value = Map<Stri
 }
 
 fn plan(name: &str, bytes: &[u8]) -> Result<Plan> {
+    plan_over(RUN, name, bytes)
+}
+
+fn plan_over(run: &str, name: &str, bytes: &[u8]) -> Result<Plan> {
     let folder = tempfile::tempdir().unwrap();
     let mut given = Given::default();
     fs::write(folder.path().join(name), bytes).unwrap();
-    given.add_toml(RUN, "run")?;
+    given.add_toml(run, "run")?;
     given.add_file(&folder.path().join(name))?;
     Plan::new(&given, &Silent)
 }
@@ -57,9 +61,8 @@ fn plan(name: &str, bytes: &[u8]) -> Result<Plan> {
 /// A plan's resolved config gives that plan again; a refusal says something.
 fn is_sound(outcome: Result<Plan>) -> bool {
     match outcome {
-        Ok(first) => {
-            plan("again.toml", first.resolved(1).as_bytes()).is_ok_and(|again| again.resolved(1) == first.resolved(1))
-        }
+        Ok(first) => plan_over("", "again.toml", first.resolved(1).as_bytes())
+            .is_ok_and(|again| again.resolved(1) == first.resolved(1)),
         Err(error) => !error.to_string().is_empty(),
     }
 }

@@ -14,6 +14,8 @@ mod flux;
 mod flux2;
 mod flux3;
 mod full;
+#[cfg(test)]
+mod full_parity;
 mod guidance;
 mod hidream;
 mod ideogram4;

@@ -57,6 +57,8 @@ const GATED: [&str; 8] = ["w1", "w3", "ff.gate", "ff.up", "img_mlp.gate_layer", 
 const FACTOR: f32 = 2e5;
 /// For Flux.3's gates. At `FACTOR`, SiLU is a corner, and one value that is rounded across it can change its gradient by a third.
 const GATE_FACTOR: f32 = 1e2;
+/// For the values that those gates let through, which make up for them.
+const GATED_FACTOR: f32 = 4e6;
 /// What adds to the residual stream after those. Z-Image normalises each branch first.
 const LAST: [(&str, f32); 3] = [("net.2", 1e4), ("attention_norm2", 1e7), ("ffn_norm2", 1e7)];
 
@@ -79,7 +81,11 @@ fn enlarged(model: &str, folder: &Path) -> Checkpoint {
         let of_last = LAST.iter().find(|(layer, _)| is_one_of(path, &[layer])).map(|&(_, factor)| factor);
         let factor = if widens(model, path) { FACTOR } else { of_last.unwrap_or(1.0) };
         let gates = if model == "flow/flux3" && is_one_of(path, &["linear_in"]) { stored.count() / 2 } else { 0 };
-        let factor_at = |index| if index < gates { GATE_FACTOR } else { factor };
+        let factor_at = |index| match gates {
+            0 => factor,
+            _ if index < gates => GATE_FACTOR,
+            _ => GATED_FACTOR,
+        };
         let values = (0..).zip(stored.to_vec()).map(|(index, value)| value * factor_at(index)).collect();
         Saved { name: name.clone(), shape: stored.shape.clone(), values }
     });

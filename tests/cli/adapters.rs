@@ -11,6 +11,10 @@ use crate::support::*;
 const LYCORIS: &str = "--network_module lycoris.kohya --network_dim 2 --network_args";
 const KINDS: [&str; 4] = ["algo=locon", "algo=loha use_tucker=True", "algo=lokr", "dora_wd=True wd_on_output=False"];
 
+/// Those that change a weight by its own values, and changes to norms.
+const LATER_KINDS: [&str; 5] =
+    ["algo=diag-oft rescaled=True", "algo=boft", "algo=ia3 preset=ia3", "algo=glora", "algo=locon train_norm=True"];
+
 fn sd15_studio() -> Studio {
     let studio = Studio::new();
     studio.write("model.safetensors", fs::read(fixture("sd15.safetensors")).unwrap());
@@ -44,6 +48,28 @@ on_each_backend! {
             studio.write("lora.safetensors", fs::read(fixture(&format!("{name}-lora.safetensors"))).unwrap());
             assert_samples(&studio, &format!("--backend {backend} --model folder"), &format!("{name}-base.png"));
             assert_samples(&studio, &format!("--backend {backend} --model model.safetensors --adapter lora.safetensors"), &format!("{name}-adapted.png"));
+        }
+    }
+}
+
+#[test]
+fn the_later_kinds_learn_and_load_on_every_family() {
+    for (folder, length) in crate::families::FAMILIES {
+        let studio = crate::families::studio(folder, length);
+        let run = "--overwrite --mixed_precision fp16 --initial_loss_scale 256 --validation_split 0.25 --validate_every_n_steps 1";
+        for kind in LATER_KINDS {
+            let rank = if kind.contains("boft") { 44 } else { 4 };
+            let flags = format!("{run} --network_module lycoris.kohya --network_dim {rank} --network_args {kind}");
+            let adapter = studio.train(&format!("{flags} --max_train_steps 12 --learning_rate 2e-3"));
+            let losses = studio.metric("out/last.metrics.jsonl", "validation_loss");
+            assert!(losses[11] < losses[0], "{folder} {kind}: {losses:?}");
+            assert_eq!(adapter.values("w_norm").iter().any(|&value| value != 0.0), kind.contains("norm"), "{folder}");
+
+            let unmoved =
+                "--network_weights out/last.safetensors --output_name again --learning_rate 1e-12 --max_train_steps 1";
+            studio.train(&format!("{flags} {unmoved}"));
+            let again = studio.metric("out/again.metrics.jsonl", "validation_loss")[0];
+            assert!((again / losses[11] - 1.0).abs() < 1e-4, "{folder} {kind}: {again} after {losses:?}");
         }
     }
 }

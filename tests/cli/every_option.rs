@@ -41,6 +41,9 @@ const VALUES: &str = "
     network_dropout=0.5 network_weights=first/last.safetensors dim_from_weights network_train_unet_only
     network_train_text_encoder_only scale_weight_norms=0.0001
 
+    learning_rate_te=0.01 learning_rate_te1=0.01 learning_rate_te2=0.01 block_lr=1 slider_positive=old
+    slider_negative=young slider_target=cat slider_guidance=2 slider_negative_dir=plain
+
     train_text_encoder_ti token_abstraction=cat num_new_tokens_per_abstraction=3 initializer_concept=dog enable_t5_ti
     train_text_encoder_ti_frac=1 train_transformer_frac=0.5 controlnet_model_name_or_path=control cond_emb_dim=8
 

@@ -58,6 +58,9 @@ KINDS = [
     "--network_module networks.lokr",
     "--network_args dora_wd=True",
     "--network_module lycoris.kohya --network_args use_tucker=True",
+    "--network_module lycoris.kohya --network_args algo=diag-oft",
+    "--network_module lycoris.kohya --network_dim 44 --network_args algo=boft",
+    "--network_module lycoris.kohya --network_args algo=glora train_norm=True",
 ]
 
 

@@ -64,7 +64,8 @@ def apply_adapter(pipeline: StableDiffusionPipeline, arguments: argparse.Namespa
     else:
         PRESET["full"]["unet_target_name"] = target_names
         # Starts from the widest preset, since the file decides which modules are kept.
-        options = dict(argument.split("=", 1) for argument in arguments.network_args) | {"preset": "full"}
+        options = dict(argument.split("=", 1) for argument in arguments.network_args) 
+        options["preset"] = "ia3" if options.get("preset") == "ia3" else "full"
         rank, alpha = arguments.network_dim, arguments.network_alpha
         network = create_network(1.0, rank, alpha, None, encoder, pipeline.unet, **options)
         network.unet_loras = [m for m in network.unet_loras if m.lora_name in names]
@@ -85,7 +86,7 @@ def apply_adapter(pipeline: StableDiffusionPipeline, arguments: argparse.Namespa
 
 
 def has_alpha(module: torch.nn.Module, weights: dict[str, torch.Tensor]) -> bool:
-    alpha = float(module.alpha)
+    alpha = float(getattr(module, "alpha", 0))
     return math.isclose(weights.get(f"{module.lora_name}.alpha", alpha), alpha, rel_tol=1e-2)
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 from lycoris.kohya import create_network
+from lycoris.modules.ia3 import IA3Module
 from safetensors.torch import save_file
 
 FIXTURES = Path(__file__).resolve().parent / "fixtures"
@@ -28,6 +29,15 @@ CASES = {
     "dora_input": (4, f"algo=locon {DORA} wd_on_output=False"),
     "dora_loha": (4, f"algo=loha {DORA}"),
     "dora_lokr": (2, f"algo=lokr {DORA}"),
+    "oft": (4, "algo=diag-oft"),
+    "oft_odd": (3, "algo=diag-oft rescaled=True"),
+    "oft_limited": (4, "algo=diag-oft constraint=0.05"),
+    # Blocks of 6 take three stages at 24 outputs.
+    "boft": (6, "algo=boft"),
+    "boft_rescaled": (12, "algo=boft rescaled=True"),
+    "ia3": (4, "algo=ia3"),
+    "ia3_input": (4, "algo=ia3 train_on_input=True"),
+    "glora": (3, "algo=glora"),
 }
 TUCKER_CASES = {
     "locon_tucker": (4, "algo=locon use_tucker=True"),
@@ -44,7 +54,11 @@ def run_case(
     layer: torch.nn.Module, x: torch.Tensor, dy: torch.Tensor, rank: int, arguments: list[str]
 ) -> dict[str, torch.Tensor]:
     model = torch.nn.Sequential(ResnetBlock2D(copy.deepcopy(layer)))
-    network = create_network(1.0, rank, ALPHA, None, None, model, **dict(a.split("=") for a in arguments))
+    options = dict(argument.split("=") for argument in arguments)
+    network = create_network(1.0, rank, ALPHA, None, None, model, **options)
+    if "train_on_input" in options:
+        # Only a preset passes this on.
+        network.unet_loras = [IA3Module("layer", model[0][0], train_on_input=True)]
     network.apply_to(None, model, apply_text_encoder=False, apply_unet=True)
     (module,) = network.unet_loras
     parameters = dict(module.named_parameters())
@@ -58,16 +72,20 @@ def run_case(
     y = model(x)
     dx, *gradients = torch.autograd.grad(y, [x, *parameters.values()], dy)
     tensors = {f"grad.{name}": gradient for name, gradient in zip(parameters, gradients, strict=True)}
-    return tensors | dict(module.state_dict()) | {"y": y, "dx": dx}
+    # lorakiln applies a file's limit as it loads, and trains without one.
+    return ({} if "constraint" in options else tensors) | dict(module.state_dict()) | {"y": y, "dx": dx}
 
 
 def main() -> None:
     torch.set_num_threads(1)
     torch.manual_seed(0)
     logging.disable(logging.WARNING)
+    norm = {"norm": (4, "algo=locon train_norm=True")}
     layers = {
         "linear": (torch.nn.Linear(32, 24), torch.randn(5, 32), CASES),
         "conv": (torch.nn.Conv2d(16, 24, 3, padding=1), torch.randn(2, 16, 5, 3), CASES | TUCKER_CASES),
+        "layer_norm": (torch.nn.LayerNorm(32), torch.randn(5, 32), norm),
+        "group_norm": (torch.nn.GroupNorm(4, 16), torch.randn(2, 16, 5, 3), norm),
     }
     tensors, cases = {}, {}
     for kind, (layer, x, layer_cases) in layers.items():
@@ -80,7 +98,7 @@ def main() -> None:
                 "layer": kind,
                 "network_dim": rank,
                 "network_alpha": ALPHA,
-                "network_args": arguments.split(),
+                "network_args": [own for own in arguments.split() if not own.startswith("constraint")],
             }
             tensors |= {f"{case}.{n}": t for n, t in run_case(layer, x, dy, rank, arguments.split()).items()}
     tensors = {name: tensor.detach().float().contiguous() for name, tensor in tensors.items()}

@@ -21,6 +21,7 @@ from make_flux import GUIDANCE, Tensors, pair, randomise
 OUT = FIXTURES / "flow"
 EDITED = FIXTURES / "flux/dev.png"
 UPRIGHT = OUT / "upright.png"
+LEVELS = [0.05, 0.7]
 ROWS, COLUMNS = flow.HEIGHT // 8, flow.WIDTH // 8
 
 
@@ -173,7 +174,7 @@ def write_step(pipeline: Any, family: str, factors: Tensors, **more: Any) -> Non
         reference = encode(pipeline, family, path)
         step[f"reference{index}"] = reference["encoded"][:, :channels].expand(2, -1, -1, -1)
         step |= {f"seen{index}": reference["picture"]} if family in flow.SEEING else {}
-    samples = zip(PROMPTS, step["noisy"].split(1), [0.05, 0.7], strict=True)
+    samples = zip(PROMPTS, step["noisy"].split(1), LEVELS, strict=True)
     outputs, sigmas = zip(*(predict(pipeline, family, *sample, **more) for sample in samples), strict=True)
     step |= {"prediction": torch.cat(outputs), "sigmas": torch.stack(sigmas)}
     step["loss"] = torch.nn.functional.mse_loss(step["prediction"], step["noise"])

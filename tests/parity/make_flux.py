@@ -4,6 +4,7 @@ import gzip
 import json
 import shutil
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ RANK, ALPHA = 2, 1.0
 TOKENS, SIGMAS, GUIDANCE = 24, [0.037, 0.801], 2.5
 WIDTH, HEIGHT = 64, 48
 Tensors = dict[str, torch.Tensor]
+SHAPE = (2, 16, HEIGHT // 8, WIDTH // 8)
 
 
 @torch.no_grad()
@@ -83,9 +85,9 @@ def save(tensors: Tensors, name: str, metadata: dict[str, str] | None = None) ->
     save_file({n: t.detach().contiguous().clone() for n, t in tensors.items()}, OUT / name, metadata)
 
 
-def load(kind: Any = FluxPipeline) -> Any:
+def load(kind: Any = FluxPipeline, folder: Path = OUT / "dev") -> Any:
     tokenizer = AutoTokenizer.from_pretrained(flux.T5_SMALL)
-    pipeline = kind.from_pretrained(OUT / "dev", tokenizer_2=tokenizer, dtype=torch.float32)
+    pipeline = kind.from_pretrained(folder, tokenizer_2=tokenizer, dtype=torch.float32)
     pipeline.set_progress_bar_config(disable=True)
     return pipeline
 
@@ -149,15 +151,13 @@ def attach_diffusers(pipeline: FluxPipeline) -> Tensors:
     return factors
 
 
-def write_step(pipeline: Any, name: str, factors: Tensors, masked: bool, paired: bool) -> None:
-    shape = (2, 16, HEIGHT // 8, WIDTH // 8)
-    step = {key: torch.randn(shape) for key in ["noisy", "noise"] + ["reference"] * paired}
+def predict(pipeline: Any, step: Tensors, masked: bool = False) -> Any:
     texts = pipeline.tokenizer_2(
         PROMPTS, padding="max_length", max_length=TOKENS, truncation=True, return_tensors="pt"
     )
     context = pipeline.text_encoder_2(texts.input_ids, texts.attention_mask if masked else None)[0]
     pooled = pipeline.text_encoder(sdxl.tokenize(pipeline.tokenizer, PROMPTS)).pooler_output
-    tokens = [pipeline._pack_latents(step[key], *shape) for key in step if key != "noise"]
+    tokens = [pipeline._pack_latents(step[key], *SHAPE) for key in ["noisy", "reference"] if key in step]
     places = pipeline._prepare_latent_image_ids(2, HEIGHT // 16, WIDTH // 16, "cpu", torch.float32)
     seen = torch.cat([texts.attention_mask, torch.ones(2, len(tokens) * len(places))], 1).bool()
     predicted = pipeline.transformer(
@@ -170,7 +170,12 @@ def write_step(pipeline: Any, name: str, factors: Tensors, masked: bool, paired:
         txt_ids=torch.zeros(TOKENS, 3),
         joint_attention_kwargs={"attention_mask": seen[:, None, None]} if masked else None,
     ).sample[:, : len(places)]
-    step["prediction"] = pipeline._unpack_latents(predicted, HEIGHT, WIDTH, 8)
+    return pipeline._unpack_latents(predicted, HEIGHT, WIDTH, 8)
+
+
+def write_step(pipeline: Any, name: str, factors: Tensors, masked: bool, paired: bool) -> None:
+    step = {key: torch.randn(SHAPE) for key in ["noisy", "noise"] + ["reference"] * paired}
+    step["prediction"] = predict(pipeline, step, masked)
     step["loss"] = torch.nn.functional.mse_loss(step["prediction"], step["noise"])
     gradients = torch.autograd.grad(step["loss"], list(factors.values()), materialize_grads=True)
     step |= {f"grad.{key}": gradient for key, gradient in zip(factors, gradients, strict=True)}

@@ -57,7 +57,10 @@ pub fn step(
     loss_scale: f32,
 ) -> Stepped {
     let plan = step_plan(&format!("network_weights = {adapter:?}\ndim_from_weights = true")).network;
-    let network = Network::new(&loader.device, targets, &plan, 0).unwrap();
+    step_with(model, &Network::new(&loader.device, targets, &plan, 0).unwrap(), expected, loader, loss_scale)
+}
+
+pub fn step_with(model: &Denoiser, network: &Network, expected: &Weights, loader: &Loader, loss_scale: f32) -> Stepped {
     let prompts: Vec<String> = serde_json::from_str(&expected.metadata["prompts"]).unwrap();
     let [references, pixels] =
         ["reference", "seen"].map(|kind| Vec::from_iter(expected.under(kind).map(|(name, _)| images(expected, name))));
@@ -96,7 +99,7 @@ impl Stepped {
     }
 }
 
-fn open(name: &str) -> Pipeline {
+pub fn open(name: &str) -> Pipeline {
     let (_, length, family, open) = FLOW.into_iter().find(|&(own, ..)| own == name).unwrap();
     open(&components(family, &fixture_path("flow").join(name), &format!("max_sequence_length = {length}"))).unwrap()
 }

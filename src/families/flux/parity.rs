@@ -21,7 +21,7 @@ const KOHYA: [&str; 3] = ["kohya", "kohya", ""];
 const MASKED: [&str; 3] = ["masked", "kohya", "apply_t5_attn_mask = true"];
 const KONTEXT: [&str; 3] = ["kontext", "diffusers", "adapter_layout = 'diffusers'"];
 
-fn open(model: &Path, toml: &str) -> Pipeline {
+pub fn open(model: &Path, toml: &str) -> Pipeline {
     super::open(&components(&FAMILY, model, &format!("t5xxl_max_token_length = 24\n{toml}"))).unwrap()
 }
 

@@ -22,12 +22,13 @@ pub const FAMILY: Registration = Registration {
     name: "Ideogram 4",
     pipelines: &["Ideogram4Pipeline"],
     is_in: |file| TRANSFORMER.inside(file).is_some(),
-    components: &[TRANSFORMER, flux2::VAE, qwen_image21::LLM, UNCONDITIONAL],
+    components: &[TRANSFORMER, flux2::VAE, LLM, UNCONDITIONAL],
     open: |components| Ok(Box::new(Guided::new(open(components)?, components))),
     sizes: &[PublishedSize::folder("ideogram4", include_str!("../../../configs/ideogram4-lora-12gb.toml"))],
 };
 
 const TRANSFORMER: Component = Component { marks: &["embed_image_indicator."], ..Component::TRANSFORMER };
+const LLM: Component = Component { tokenizer: None, ..qwen_image21::LLM };
 const UNCONDITIONAL: Component = Component {
     folder: "unconditional_transformer",
     what: "unconditional transformer",

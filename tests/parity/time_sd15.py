@@ -1,6 +1,6 @@
-"""Times the step of diffusers' train_controlnet.py: full-size SD 1.5, random weights, cached latents.
+"""Times the step of diffusers' train_controlnet.py or train_dreambooth.py: full-size SD 1.5, random weights.
 
-It is the peer of `lorakiln bench --control controlnet`. Prints one JSON object.
+It is the peer of `lorakiln bench` with `--control controlnet` or `--full`. Prints one JSON object.
 """
 
 import argparse
@@ -30,6 +30,8 @@ def filled(network: torch.nn.Module, dtype: torch.dtype) -> torch.nn.Module:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("trained", choices=["controlnet", "full"])
+    parser.add_argument("--gradient_checkpointing", action="store_true")
     parser.add_argument("--resolution", type=int, default=512)
     parser.add_argument("--steps", type=int, default=3, help="timed steps, after one that warms up")
     parser.add_argument("--dtype", default="bfloat16")
@@ -39,26 +41,35 @@ def main() -> None:
     with torch.device("meta"):
         pipeline = make_sd15.build_pipeline(make_sd15.FULL_SIZES, 8, sdxl.clip_merges())
         controlnet = ControlNetModel.from_unet(pipeline.unet, load_weights_from_unet=False)
-    unet, encoder = filled(pipeline.unet, dtype), filled(pipeline.text_encoder, dtype)
-    weights = list(filled(controlnet, torch.float32).requires_grad_().train().parameters())
+    is_full = arguments.trained == "full"
+    encoder = filled(pipeline.text_encoder, dtype)
+    unet = pipeline.unet if is_full else filled(pipeline.unet, dtype)
+    trained = filled(unet if is_full else controlnet, torch.float32).requires_grad_().train()
+    if arguments.gradient_checkpointing:
+        trained.enable_gradient_checkpointing()
+    weights = list(trained.parameters())
     optimizer = torch.optim.AdamW(weights, lr=1e-5, fused=True)
 
     tokens, control = torch.randint(3, 49000, (1, sdxl.POSITIONS)), torch.rand(1, 3, side, side, dtype=dtype)
+    autocast = torch.autocast("cpu", torch.bfloat16, enabled=dtype == torch.bfloat16)
+    # lorakiln caches the text, and so does its peer.
+    context = encoder(tokens).last_hidden_state
+    del encoder, pipeline.text_encoder
+
+    def predict(noisy: torch.Tensor) -> torch.Tensor:
+        with autocast:
+            if is_full:
+                return torch.as_tensor(unet(noisy, 500, context).sample)
+            down, middle = controlnet(noisy, 500, context, control, return_dict=False)
+        residuals = [residual.to(dtype) for residual in down]
+        more = {"down_block_additional_residuals": residuals, "mid_block_additional_residual": middle.to(dtype)}
+        return torch.as_tensor(unet(noisy, 500, context, **more).sample)
+
     seconds = []
     for _ in range(arguments.steps + 1):
         start = time.perf_counter()
         noisy, noise = torch.randn(2, 1, 4, side // 8, side // 8, dtype=dtype)
-        context = encoder(tokens).last_hidden_state
-        with torch.autocast("cpu", torch.bfloat16, enabled=dtype == torch.bfloat16):
-            down, middle = controlnet(noisy, 500, context, control, return_dict=False)
-        predicted = unet(
-            noisy,
-            500,
-            context,
-            down_block_additional_residuals=[residual.to(dtype) for residual in down],
-            mid_block_additional_residual=middle.to(dtype),
-        ).sample
-        (predicted.float() - noise).square().mean().backward()
+        (predict(noisy).float() - noise).square().mean().backward()
         if not 0 < torch.nn.utils.clip_grad_norm_(weights, 1.0) < float("inf"):
             raise SystemExit("the gradients are zero, or not finite")
         optimizer.step()
