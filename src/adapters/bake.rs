@@ -1,5 +1,7 @@
 //! Adds adapters' changes to the weights in a copy of their model.
 
+use std::collections::BTreeMap;
+
 use super::Target;
 use super::blocks::network_of;
 use super::dense::Dense;
@@ -32,6 +34,21 @@ fn check(target: &Target, copy: &ModelCopy) -> Result<()> {
     Err(Error::input(format!("The adapters change {path}, which {what}.")))
 }
 
+/// What `files` add to the gains and the biases of norms, by those tensors' names.
+fn changes_to_norms(files: &[(AdapterFile, f32)]) -> BTreeMap<String, Dense> {
+    let mut sums = BTreeMap::new();
+    for (file, strength) in files {
+        for design in file.norms().filter(|design| strength * design.weight != 0.0) {
+            for (factor, ending) in design.factors.iter().zip(["weight", "bias"]) {
+                let sum = sums.entry(format!("{}.{ending}", design.target.site.path));
+                let sum = sum.or_insert_with(|| Dense::zeros(1, factor.columns()));
+                sum.add(0, &Dense::new(1, factor.given()), strength * design.weight);
+            }
+        }
+    }
+    sums
+}
+
 /// `model` are the weights that `targets` read.
 pub fn bake(
     files: &[(AdapterFile, f32)],
@@ -43,7 +60,13 @@ pub fn bake(
     let sum = Sum::of(files.iter().map(|(file, strength)| (file, *strength)));
     let groups = changed_groups(&sum, targets)?;
     groups.iter().flat_map(Group::apart).try_for_each(|(target, _)| check(target, copy))?;
+    files.iter().flat_map(|(file, _)| file.norms()).try_for_each(|design| check(&design.target, copy))?;
     let copy = copy.start(progress)?;
+    for (name, mut changed) in changes_to_norms(files) {
+        let stored = model.get(&name)?;
+        changed.add(0, &Dense::read(stored), 1.0);
+        copy.replace(stored, &mut changed.values)?;
+    }
     progress.begin("Baking", Some(groups.len()));
     let mut layers = 0;
     let mut change_square = 0.0;

@@ -146,7 +146,8 @@ impl SavedModule<'_> {
             let large = of_whole("lokr_w2").or_else(|| of_product("lokr_w2", "lokr_t2", taps))?;
             Some([small[0].checked_mul(large[0])?, small[1].checked_mul(large[1])?])
         };
-        of_lora().or_else(|| of_product("hada_w1", "hada_t1", taps)).or_else(of_lokr)
+        let of_glora = || Some([side("b1.weight", 0)?, side("a2.weight", 1)?]);
+        of_lora().or_else(of_glora).or_else(|| of_product("hada_w1", "hada_t1", taps)).or_else(of_lokr)
     }
 
     /// Whether it is a LoRA on a convolution larger than 1x1.
@@ -162,6 +163,7 @@ impl SavedModule<'_> {
         Some(match (self.has(MAGNITUDES), kind) {
             (true, "LoRA" | "LoCon") => "DoRA".to_owned(),
             (true, _) => format!("{kind} with DoRA"),
+            (false, "OFT") if self.shape("oft_blocks").is_some_and(|shape| shape.len() == 4) => "BOFT".to_owned(),
             (false, _) => kind.to_owned(),
         })
     }

@@ -6,7 +6,6 @@ use super::Target;
 use super::design::{AdapterFile, Design};
 use super::joined::{Group, join_parts, part_of};
 use super::layout::{arrange, diffusers_holds};
-use super::names::ALPHA;
 use crate::config::AdapterLayout;
 use crate::device::DType;
 use crate::error::{Error, Result};
@@ -15,7 +14,8 @@ use crate::weights::{Saved, Weights, encode};
 fn tensors_of(design: &Design) -> Vec<Saved> {
     let saved = |ending: &str, shape, values| Saved { name: format!("{}.{ending}", design.target.name), shape, values };
     let factors = design.factors.iter().map(|factor| saved(factor.ending, factor.file_shape.clone(), factor.given()));
-    factors.chain([saved(ALPHA, Vec::new(), vec![design.alpha])]).collect()
+    let numbers = design.kind.numbers(design.alpha).into_iter();
+    factors.chain(numbers.map(|(ending, number)| saved(ending, Vec::new(), vec![number]))).collect()
 }
 
 pub fn convert(file: &AdapterFile, targets: &[Target], layout: AdapterLayout) -> Result<Vec<Saved>> {

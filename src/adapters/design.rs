@@ -28,7 +28,7 @@ pub struct Design {
     pub target: Target,
     /// A hash of its name, which its random numbers follow.
     pub number: usize,
-    pub kind: Rc<dyn Kind>,
+    pub(super) kind: Rc<dyn Kind>,
     pub dora: Option<Dora>,
     pub alpha: f32,
     /// The kind's, and then a DoRA's magnitudes.
@@ -220,6 +220,11 @@ impl AdapterFile {
     /// Those of the layers that it changes.
     pub fn paths(&self) -> impl Iterator<Item = &str> {
         self.designs.iter().map(|design| design.target.site.path.as_str())
+    }
+
+    /// Its modules that change norms.
+    pub fn norms(&self) -> impl Iterator<Item = &Design> {
+        self.designs.iter().filter(|design| design.target.site.is_norm)
     }
 
     /// Refuses one that holds a value which is not finite.

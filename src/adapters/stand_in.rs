@@ -34,7 +34,8 @@ fn resized(target: &Target, [outputs, inputs]: [usize; 2], first: usize) -> Targ
 pub fn fit_targets(targets: &[Target], files: &[&Weights]) -> Option<Fitted> {
     let mut modules = HashMap::<_, _>::from_iter(modules_of(files));
     let mut fitted = Fitted { targets: Vec::new(), is_exact: true };
-    for group in Group::all(targets) {
+    let (norms, matrices): (Vec<_>, Vec<_>) = targets.iter().cloned().partition(|target| target.site.is_norm);
+    for group in Group::all(&matrices) {
         let members = Vec::from_iter(group.members());
         let mut found = Vec::new();
         for (target, _) in &members {
@@ -52,6 +53,14 @@ pub fn fit_targets(targets: &[Target], files: &[&Weights]) -> Option<Fitted> {
             target.site.kernel = kernel;
             fitted.targets.push(target);
         }
+    }
+    let of_files = files.iter().flat_map(|weights| Contents::of(weights).modules);
+    let widths = HashMap::<_, _>::from_iter(
+        of_files.filter_map(|own| Some((plain_name(own.name), *own.shape("w_norm")?.first()?))),
+    );
+    for norm in norms {
+        let width = plain_names(&norm).iter().find_map(|name| widths.get(name));
+        fitted.targets.extend(width.map(|&width| resized(&norm, [width, norm.site.inputs], 0)));
     }
     modules.is_empty().then_some(fitted)
 }

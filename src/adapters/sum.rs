@@ -15,7 +15,7 @@ use crate::nn::{Adapter, Choices};
 use crate::ops::Tape;
 
 pub struct Sum<'a> {
-    /// With their strengths, by their layers' paths.
+    /// With their strengths, by their layers' paths. Those of norms are left out.
     designs: HashMap<&'a str, Vec<(&'a Design, f32)>>,
 }
 
@@ -37,7 +37,9 @@ impl<'a> Sum<'a> {
     pub fn of(files: impl IntoIterator<Item = (&'a AdapterFile, f32)>) -> Self {
         let mut designs = HashMap::<_, Vec<_>>::new();
         for (file, strength) in files {
-            for design in file.designs.iter().filter(|design| strength * design.weight != 0.0) {
+            for design in
+                file.designs.iter().filter(|design| strength * design.weight != 0.0 && !design.target.site.is_norm)
+            {
                 designs.entry(design.target.site.path.as_str()).or_default().push((design, strength * design.weight));
             }
         }

@@ -7,8 +7,8 @@ use serde::Deserialize;
 
 use super::files::ModelFiles;
 use crate::error::Result;
-use crate::networks::llm::ImageTokens;
 use crate::networks::vit;
+use crate::networks::vit::ImageTokens;
 use crate::nn::Step;
 use crate::ops::{Activation, Var};
 

@@ -134,7 +134,7 @@ pub fn layout_of(weights: &Weights) -> Result<AdapterLayout> {
 pub fn known_targets(files: &[&Weights]) -> Result<Option<Vec<Target>>> {
     let fitted = match published_targets(files)? {
         Some(fitted) if fitted.is_exact => Some(fitted),
-        nearest => fit_targets(&demo::model()?.matrices(), files).filter(|own| own.is_exact).or(nearest),
+        nearest => fit_targets(&demo::model()?.targets, files).filter(|own| own.is_exact).or(nearest),
     };
     Ok(fitted.map(|fitted| fitted.targets))
 }
@@ -146,7 +146,7 @@ impl Opened {
         all.iter().try_for_each(|weights| layout_of(weights).map(drop))?;
         let files = Vec::from_iter(&all);
         let known = match model {
-            Some(model) => Some(model.matrices()),
+            Some(model) => Some(model.targets.clone()),
             None => known_targets(&files)?,
         };
         let is_by_name = known.is_none();
@@ -163,6 +163,15 @@ impl Opened {
 
     pub fn weights(&self) -> impl Iterator<Item = &Weights> {
         self.files.iter().map(|(file, _)| &file.weights)
+    }
+
+    /// For work that makes a LoRA of them.
+    pub fn warn_of_norms(&self, progress: &dyn Progress) {
+        for (file, _) in self.files.iter().filter(|(file, _)| file.norms().next().is_some()) {
+            let origin = &file.weights.origin;
+            progress
+                .warn(&format!("{origin} also changes norms, which a LoRA cannot hold. Those changes are left out."));
+        }
     }
 
     /// For work on their changes with no model. `option` gives one.

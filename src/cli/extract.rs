@@ -102,6 +102,7 @@ fn of_any_kind(arguments: &Arguments, file: &Path, model: Option<&Checkpoint>, c
     if model.is_none() {
         opened.check_needs_no_weights("--model")?;
     }
+    opened.warn_of_norms(console);
     let layout = opened.layout(output.layout, "--model", console)?;
     output.begin(Out::Tensors, opened.weights().chain(&model.map(Checkpoint::weights)))?;
     let file = &opened.files[0].0;

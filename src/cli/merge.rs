@@ -53,6 +53,7 @@ pub fn run(matches: &ArgMatches, console: &Console) -> Result<()> {
         flags::refuse_parts(matches, "--model or --base")?;
         opened.check_needs_no_weights("--base")?;
     }
+    opened.warn_of_norms(console);
     let layout = opened.layout(output.layout, "--base", console)?;
     output.begin(Out::Tensors, opened.weights().chain(&base.map(|base| base.weights())))?;
     let keep = arguments.ranks.keep();

@@ -145,6 +145,7 @@ impl Sampling {
         let Some((device, checkpoint)) = device.zip(problems.keep(Checkpoint::outline(&model, console))) else {
             return Err(problems.into_error());
         };
+        checkpoint.family.warnings().iter().for_each(|warning| console.warn(warning));
         let open = |(set, tokens): (&Vec<_>, Option<PathBuf>)| open_set(set, tokens, &checkpoint, &mut problems);
         let opened = Vec::from_iter(sets.iter().zip(tokens).map(open));
         let spec = checkpoint.family.spec();

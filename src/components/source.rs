@@ -106,6 +106,8 @@ impl Source {
             is_random: matches!(self, Self::Random(_)),
         };
         Ok(match self {
+            // Such a component may have the denoiser's tensors, and comes in a file of its own.
+            Self::File(..) if component.is_optional => None,
             Self::File(file, config) => component.inside(file).map(|weights| found(weights, config.clone())),
             Self::Folder(..) => match self.subfolder(component.folder) {
                 Some(folder) => Some(found(folder.network(progress)?, Some(folder.join(CONFIG).json(progress)?))),

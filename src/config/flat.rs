@@ -14,6 +14,9 @@ const LEARNING_RATES: [&str; 3] = ["learning_rate", "unet_lr", "text_encoder_lr"
 /// A larger one was meant for an optimizer that finds its own.
 const MOST_ADAM_LR: f64 = 0.01;
 
+/// What a config that describes no adapter gets.
+const FILLED_IN: [&str; 2] = ["network_module", "network_train_unet_only"];
+
 #[derive(Serialize)]
 pub struct FlatConfig {
     pub options: Table,
@@ -33,6 +36,12 @@ impl Given {
         let keeps_defaults = self.merged().is_for_diffusers;
         let mut table = options.to_table();
         table.retain(|name, value| keeps_defaults || usual.get(name) != Some(value));
+        // A file that sets nothing is no full fine-tune.
+        if value_of(&self.file, "network_module").is_none()
+            && table.keys().all(|name| FILLED_IN.contains(&name.as_str()))
+        {
+            table.clear();
+        }
         // Their paths stay as they were written.
         for option in ["dataset_config", "sample_prompts"] {
             if let Some((value, written)) = table.get_mut(option).zip(value_of(&self.file, option)) {

@@ -4,14 +4,10 @@ use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
 use super::folder_name::FolderName;
-use super::listing::{Listing, has_ending};
+use super::listing::{IMAGE_ENDINGS, Listing, has_ending};
 use crate::error::Problems;
 use crate::paths::name_of;
 
-pub const IMAGE_ENDINGS: [&str; 18] = [
-    "png", "jpg", "jpeg", "webp", "bmp", "jpe", "jfif", "jif", "pjpeg", "mpo", "gif", "tif", "tiff", "heic", "heif",
-    "hif", "avif", "jxl",
-];
 /// The first two are the usual ones.
 pub const CAPTION_ENDINGS: [&str; 7] = ["caption", "txt", "cap", "captions", "tags", "text", "wd14"];
 /// Inside a dataset, folders of these names hold no images to train on.

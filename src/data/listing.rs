@@ -5,9 +5,12 @@ use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use super::file_kinds::IMAGE_ENDINGS;
 use crate::error::{Error, Result};
 
+pub const IMAGE_ENDINGS: [&str; 18] = [
+    "png", "jpg", "jpeg", "webp", "bmp", "jpe", "jfif", "jif", "pjpeg", "mpo", "gif", "tif", "tiff", "heic", "heif",
+    "hif", "avif", "jxl",
+];
 /// A folder with this file is what `lorakiln dataset` wrote, and no part of the dataset around it.
 pub const PREVIEW_LIST: &str = ".lorakiln-preview";
 

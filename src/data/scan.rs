@@ -3,10 +3,10 @@
 use std::collections::{BTreeMap, HashSet};
 use std::path::{self, Path, PathBuf};
 
-use super::file_kinds::{CAPTION_ENDINGS, IMAGE_ENDINGS, OTHER_FOLDERS, list};
+use super::file_kinds::{CAPTION_ENDINGS, OTHER_FOLDERS, list};
 use super::folder_name::FolderName;
 use super::found::Found;
-use super::listing::Listing;
+use super::listing::{IMAGE_ENDINGS, Listing};
 use super::manifest::{self, Entry};
 use super::named::{Named, Shards};
 use super::{caption, conditioning, split};

@@ -141,7 +141,7 @@ impl Budget<'_> {
 
     /// What the host has free, beside work of this `footprint` and a tenth for other programs.
     pub fn spare_on_host(&self, footprint: Footprint) -> u64 {
-        let of_work = if self.device.is_gpu() { 0 } else { footprint.needed_bytes };
+        let of_work = if self.device.description().is_integrated { footprint.needed_bytes } else { 0 };
         (host::describe().free_bytes / 10 * 9).saturating_sub(of_work + footprint.host_bytes)
     }
 

@@ -45,7 +45,16 @@ pub fn cards() -> Result<Vec<Card>> {
     let card = |(index, Chip { name, capability })| {
         let driver = format!("CUDA {}, sm_{}{}", release(version), capability.0, capability.1);
         let runtime_device = cubecl::Device::Cuda(CudaDevice::new(index));
-        Card { found: Found { backend: Backend::Cuda, name, driver, software: false, runtime_device } }
+        Card {
+            found: Found {
+                backend: Backend::Cuda,
+                name,
+                driver,
+                software: false,
+                is_integrated: false,
+                runtime_device,
+            },
+        }
     };
     Ok(chips.into_iter().enumerate().map(card).collect())
 }

@@ -70,6 +70,7 @@ pub(super) struct Found {
     pub name: String,
     pub driver: String,
     pub software: bool,
+    pub is_integrated: bool,
     pub runtime_device: cubecl::Device,
 }
 
@@ -94,6 +95,7 @@ impl Found {
             name: self.name,
             driver: self.driver,
             software: self.software,
+            is_integrated: self.is_integrated,
             memory_bytes,
             // Where the driver cannot say, leave a tenth to the desktop.
             free_bytes: free_bytes.unwrap_or(memory_bytes / 10 * 9),

@@ -25,6 +25,7 @@ pub(super) fn describe() -> Description {
         name: system.cpus().first().map_or("processor", |cpu| cpu.brand().trim()).to_owned(),
         driver: format!("{} threads", rayon::current_num_threads()),
         software: false,
+        is_integrated: true,
         memory_bytes: system.total_memory(),
         // On macOS, `available_memory` takes compressed pages from those that are free, and may then be 0.
         free_bytes: system.total_memory().saturating_sub(system.used_memory()).min(limit.unwrap_or(u64::MAX)),

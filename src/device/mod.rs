@@ -48,6 +48,9 @@ pub struct Description {
     pub driver: String,
     /// A driver that imitates a GPU on the processor.
     pub software: bool,
+    /// Its tensors take the host's memory, as on a processor or a GPU inside one.
+    #[serde(skip)]
+    pub is_integrated: bool,
     pub memory_bytes: u64,
     pub free_bytes: u64,
     pub max_buffer_bytes: u64,

@@ -51,7 +51,17 @@ pub fn cards() -> Result<Vec<Card>> {
         let name = chip.name.clone();
         let driver = format!("ROCm {release}, {}", chip.architecture.name());
         let runtime_device = cubecl::Device::Hip(AmdDevice::new(index));
-        Card { found: Found { backend: Backend::Rocm, name, driver, software: false, runtime_device }, chip }
+        Card {
+            found: Found {
+                backend: Backend::Rocm,
+                name,
+                driver,
+                software: false,
+                is_integrated: false,
+                runtime_device,
+            },
+            chip,
+        }
     };
     Ok(chips.into_iter().enumerate().map(card).collect())
 }

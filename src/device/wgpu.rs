@@ -72,6 +72,7 @@ pub fn adapters() -> Vec<Adapter> {
             name: info.name,
             driver: format!("{} {} {}", info.backend, info.driver, info.driver_info).trim().to_owned(),
             software: types[position] == wgpu::DeviceType::Cpu,
+            is_integrated: matches!(types[position], wgpu::DeviceType::Cpu | wgpu::DeviceType::IntegratedGpu),
             runtime_device: cubecl::Device::Wgpu(address.clone()),
         };
         Adapter { found, address, adapter: adapter.clone() }

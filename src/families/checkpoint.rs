@@ -155,7 +155,7 @@ impl Checkpoint {
         self.family.identifying_weights().joined(of_text.chain(others).chain(of_adapters))
     }
 
-    /// Its `targets` that have a matrix. Work on adapters' files leaves norms out.
+    /// Its `targets` that have a matrix.
     pub fn matrices(&self) -> Vec<Target> {
         self.targets.iter().filter(|target| !target.site.is_norm).cloned().collect()
     }

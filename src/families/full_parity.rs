@@ -20,7 +20,7 @@ const STEPS: usize = 10;
 const BOUND: f64 = 1e-4;
 
 fn plan(trains_text: bool) -> StepPlan {
-    let full = "network_module = 'full'\noptimizer_type = 'AdamW'\nlearning_rate = 1e-4";
+    let full = "network_module = 'full'\noptimizer_type = 'AdamW'\nlearning_rate = 1e-4\noptimizer_args = ['eps=1e-6']";
     step_plan(&format!("{full}\nnetwork_train_unet_only = {}", !trains_text))
 }
 

@@ -23,7 +23,7 @@ pub fn published_targets(files: &[&Weights]) -> Result<Option<Fitted>> {
     let mut nearest = None;
     for (family, size) in families.flat_map(|family| family.sizes.iter().map(move |size| (family, size))) {
         let checkpoint = Checkpoint::check(family.open((size.random)(size.id)?, &ModelPlan::default(), &Silent)?)?;
-        match fit_targets(&checkpoint.matrices(), files) {
+        match fit_targets(&checkpoint.targets, files) {
             Some(fitted) if fitted.is_exact || first.is_some() => return Ok(Some(fitted)),
             fitted => nearest = nearest.or(fitted),
         }

@@ -4,6 +4,7 @@ pub mod clip;
 pub mod controlnet;
 pub mod dit;
 pub mod embedding;
+mod head_order;
 mod image;
 pub mod layerwise;
 pub mod llm;

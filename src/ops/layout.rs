@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::ops::Range;
 use std::rc::Rc;
 
-use super::kernels::{Combine, GatherRows};
+use super::kernels::{ColumnSums, Combine, GatherRows};
 use super::tape::Gradient;
 use super::{Kernel, Tape, Var};
 use crate::device::{DType, Tensor};
@@ -102,7 +102,7 @@ pub(super) fn without_gaps(x: Tensor) -> Tensor {
 /// A view of the one row of `x`, so many times.
 pub fn repeat_row(tape: &Tape, x: &Var, rows: usize) -> Var {
     tape.record_one(x.value.repeat_row(rows), x.gradient.clone(), |gradient, to_x| {
-        to_x.add(super::product::sum_runs_of_rows(gradient, 1))
+        to_x.add(sum_runs_of_rows(gradient, 1))
     })
 }
 
@@ -168,4 +168,18 @@ fn places_in(picks: &[usize], rows: usize) -> Vec<usize> {
     let mut places = vec![usize::MAX; rows];
     picks.iter().enumerate().filter(|&(_, &row)| row < rows).for_each(|(place, &row)| places[row] = place);
     places
+}
+
+/// Sums equal runs of rows, until `rows` are left.
+pub(super) fn sum_runs_of_rows(x: Tensor, rows: usize) -> Tensor {
+    let run = x.rows() / rows;
+    if run == 1 {
+        return x;
+    }
+    let sums = x.device().empty(rows, x.columns(), DType::F32);
+    for row in 0..rows {
+        let terms = x.slice_rows(row * run..(row + 1) * run);
+        ColumnSums { plain: Some(&sums.slice_rows(row..row + 1)), ..ColumnSums::of(&terms, &terms) }.run();
+    }
+    sums
 }

@@ -2,8 +2,9 @@
 
 use std::rc::Rc;
 
-use super::kernels::{ColumnSums, LowRankTerm, Matmul, Scaled, SumWindows, Transposed};
+use super::kernels::{LowRankTerm, Matmul, Scaled, SumWindows, Transposed};
 use super::launch::dense;
+use super::layout::sum_runs_of_rows;
 use super::low_rank::{LowRank, Stack};
 use super::tape::Gradient;
 use super::weight::add_rows;
@@ -182,18 +183,4 @@ fn carry_back<'a>(
     multiply(None, &stretched);
     SumWindows { x: &stretched, window: copies, out: &source }.run();
     to_x.add(source);
-}
-
-/// Sums equal runs of rows, until `rows` are left.
-pub(super) fn sum_runs_of_rows(x: Tensor, rows: usize) -> Tensor {
-    let run = x.rows() / rows;
-    if run == 1 {
-        return x;
-    }
-    let sums = x.device().empty(rows, x.columns(), DType::F32);
-    for row in 0..rows {
-        let terms = x.slice_rows(row * run..(row + 1) * run);
-        ColumnSums { plain: Some(&sums.slice_rows(row..row + 1)), ..ColumnSums::of(&terms, &terms) }.run();
-    }
-    sums
 }

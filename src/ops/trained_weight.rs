@@ -6,13 +6,15 @@ use std::rc::Rc;
 use rayon::prelude::*;
 
 use super::kernels::Combine;
-use super::weight::AddGradient;
 use super::{Kernel, copy};
 use crate::device::{DType, Device, Tensor};
 use crate::precision::Parameter;
 
 /// Gradients wait on the device until they are this large together, so that small ones share a wait.
 const MOST_WAITING_BYTES: usize = 64 << 20;
+
+/// Writes a gradient from its terms, plus any addend, to the last tensor.
+pub(super) type AddGradient<'a> = &'a dyn Fn(&Tensor, Option<&Tensor>, &Tensor);
 
 /// Carries gradients from a device to values in its host's memory, during the backward pass.
 pub struct GradientOffload {

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::kernels::{Combine, Matmul, Transposed, ones_beside};
-use super::trained_weight::TrainedWeight;
+use super::trained_weight::{AddGradient, TrainedWeight};
 use super::{Kernel, Tape, Var, cast};
 use crate::device::{DType, Tensor};
 use crate::precision::{Fetched, Frozen, Parameter};
@@ -21,9 +21,6 @@ pub enum Weight {
         strength: f32,
     },
 }
-
-/// Writes a gradient from its terms, plus any addend, to the last tensor.
-pub(super) type AddGradient<'a> = &'a dyn Fn(&Tensor, Option<&Tensor>, &Tensor);
 
 impl Weight {
     /// A matrix as it is stored. It may be made for this use, so an op drops it and fetches again.

@@ -10,7 +10,7 @@ use super::memory::{Choice, Workload, stand_in_with};
 use super::process_group::ProcessGroup;
 use crate::config::{Backend, MemoryPlan, StepPlan};
 use crate::device::{DType, Device, Engine, OpTotals};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::families::{Batch, Checkpoint, KnownPrompts};
 use crate::networks::Size;
 use crate::nn::Loader;
@@ -101,6 +101,13 @@ impl Bench<'_> {
             .chain(replicas.rank_zero_first(|| calibrate(device, policy, progress))?)
             .for_each(|warning| progress.warn(&warning));
         let choice = Workload::of_one(checkpoint, device, self.plan.clone(), size).choose(self.memory)?;
+        if choice.host_bytes > device.budget(self.memory.limit).spare_on_host(choice.footprint) {
+            let needed = indicatif::BinaryBytes(choice.host_bytes);
+            let why = format!(
+                "This step keeps {needed} in the host's memory, which has too little free. Time a smaller --family."
+            );
+            return Err(Error::input(why));
+        }
         progress.begin("Making random weights", None);
         let loader = Loader::placement(device, policy, choice.placement);
         let texts = [batches(checkpoint, &self.plan, size, 0)[0].examples[0].prompt()];

@@ -69,7 +69,7 @@ fn earlier_files(run: &Run) -> Vec<(PathBuf, Fate)> {
                 // Every run ends by writing this one.
                 "" => None,
                 files::BEST => metadata::read_best(&header, run).map(|(step, _)| step),
-                _ => metadata::step_of(&header),
+                _ => files::step_of(&header),
             }
         };
         if !stays(&step) {

@@ -1,10 +1,9 @@
 //! The names of a run's files, which are kohya's.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use super::metadata::step_of;
 use crate::adapters::{Control, Summary};
 use crate::config::{FORMAT_KEY, OutputPlan, Plan};
 use crate::paths::{is_same, short_name};
@@ -128,4 +127,9 @@ pub fn checkpoints_of(run: &Path) -> Vec<Save> {
         weights.as_ref().is_none_or(is_adapter).then_some((is_folders_own, name, is_last, step, path))
     };
     BTreeSet::from_iter(paths.filter_map(ordered)).into_iter().map(|(.., step, path)| Save { path, step }).collect()
+}
+
+/// That of a save, by its header.
+pub fn step_of(header: &HashMap<String, String>) -> Option<usize> {
+    header.get("ss_steps")?.parse().ok()
 }

@@ -9,6 +9,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use serde_json::{Map, Value, json};
 use sha2::{Digest, Sha256};
 
+use super::files::step_of;
 use super::{Run, format_1, tag_frequency};
 use crate::adapters::AdapterFile;
 use crate::config::{ControlPlan, Handling, NetworkPlan, Part, PartOption, Plan, Quantize, StepPlan, SubsetPlan};
@@ -32,10 +33,6 @@ fn now() -> u64 {
 
 pub fn of_save(step: usize, epoch: usize) -> HashMap<String, String> {
     as_strings(json!({"ss_steps": step, "ss_epoch": epoch, "ss_training_finished_at": now(), HASH_KEY: ""}))
-}
-
-pub fn step_of(header: &HashMap<String, String>) -> Option<usize> {
-    header.get("ss_steps")?.parse().ok()
 }
 
 /// Tells one kind of validation loss from another.

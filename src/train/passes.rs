@@ -2,12 +2,11 @@
 
 use rand::seq::IndexedRandom;
 
-use super::Trainer;
 use crate::config::{LossPlan, SliderPair, SliderPlan};
 use crate::device::{DType, Tensor};
 use crate::error::Result;
-use crate::families::{Batch, Example, Prompt};
-use crate::nn::Step;
+use crate::families::{Batch, Example, Model, Prompt};
+use crate::nn::{Adapters, Step};
 use crate::ops::{Loss, Tape, Var, add, cast};
 use crate::random::Purpose;
 
@@ -15,6 +14,13 @@ pub struct Pass {
     pub batch: Batch,
     /// Unless they are the model's usual ones.
     pub targets: Option<Tensor>,
+}
+
+/// The model without the adapter that trains.
+pub struct BaseModel<'a> {
+    pub model: &'a dyn Model,
+    pub adapters: &'a Adapters,
+    pub loss: &'a LossPlan,
 }
 
 /// All that the text encoders read for a `slider`.
@@ -33,28 +39,28 @@ fn pair_for<'a>(example: &Example, slider: &'a SliderPlan) -> &'a SliderPair {
     pairs.choose(&mut example.key.generator(Purpose::SliderPair)).copied().unwrap_or(&slider.pairs[0])
 }
 
-impl Trainer {
-    pub(super) fn passes(&self, batch: &Batch, plan: &LossPlan) -> Result<Vec<Pass>> {
-        match &self.plan.slider {
-            Some(slider) => self.slider_passes(batch, slider, plan),
-            None => Ok(vec![Pass { batch: batch.clone(), targets: self.preserving_targets(batch, plan)? }]),
+impl BaseModel<'_> {
+    pub fn passes(&self, batch: &Batch, slider: Option<&SliderPlan>) -> Result<Vec<Pass>> {
+        match slider {
+            Some(slider) => self.slider_passes(batch, slider),
+            None => Ok(vec![Pass { batch: batch.clone(), targets: self.preserving_targets(batch)? }]),
         }
     }
 
-    fn of_base_model(&self, examples: &[Example], plan: &LossPlan) -> Result<Loss> {
-        self.model.loss(&Step::plain(&Tape::off(), &self.frozen), examples, plan)
+    fn predict(&self, examples: &[Example]) -> Result<Loss> {
+        self.model.loss(&Step::plain(&Tape::off(), self.adapters), examples, self.loss)
     }
 
     /// Concept sliders (Gandikota et al., arXiv 2311.12092). At a strength of 1 or -1, the adapter adds to the base
     /// model's prediction, or takes from it, the difference that the two prompts make. An example's key gives each
     /// of these the same noise.
-    fn slider_passes(&self, batch: &Batch, slider: &SliderPlan, plan: &LossPlan) -> Result<Vec<Pass>> {
+    fn slider_passes(&self, batch: &Batch, slider: &SliderPlan) -> Result<Vec<Pass>> {
         let with = |prompt: fn(&SliderPair) -> &String| {
             let reworded = |own: &Example| Example { caption: prompt(pair_for(own, slider)).clone(), ..own.clone() };
             Vec::from_iter(batch.examples.iter().map(reworded))
         };
         let predict = |examples: &[Example]| -> Result<Var> {
-            Ok(cast(&self.of_base_model(examples, plan)?.prediction.value, 1.0, DType::F32).into())
+            Ok(cast(&self.predict(examples)?.prediction.value, 1.0, DType::F32).into())
         };
         let examples = with(|pair| &pair.target);
         let neutral = predict(&examples)?;
@@ -78,11 +84,11 @@ impl Trainer {
 
     /// The targets of a batch in which some examples keep the base model's prediction, as kohya's
     /// `diff_output_preservation` has it.
-    fn preserving_targets(&self, batch: &Batch, plan: &LossPlan) -> Result<Option<Tensor>> {
+    fn preserving_targets(&self, batch: &Batch) -> Result<Option<Tensor>> {
         if !batch.preserved.contains(&true) {
             return Ok(None);
         }
-        let base = self.of_base_model(&batch.examples, plan)?;
+        let base = self.predict(&batch.examples)?;
         let mut targets = base.targets.to_vec()?;
         let predictions = base.prediction.value.to_vec()?;
         let length = targets.len() / batch.examples.len();
@@ -90,6 +96,6 @@ impl Trainer {
         examples
             .filter(|(_, is_preserved)| **is_preserved)
             .for_each(|((target, prediction), _)| target.copy_from_slice(prediction));
-        Ok(Some(self.device.upload(&targets, base.targets.columns(), DType::F32)))
+        Ok(Some(base.targets.device().upload(&targets, base.targets.columns(), DType::F32)))
     }
 }

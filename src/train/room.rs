@@ -21,10 +21,17 @@ impl Run {
             return Err(refusal(format!("output_dir ({shown}) cannot be written: {cause}. Choose another folder.")));
         }
         let needed = self.bytes_to_save();
+        let mapped = match self.memory.maps_values {
+            true => format!(
+                ", with {} of values for which the host has no memory,",
+                BinaryBytes(self.memory.step.host_bytes)
+            ),
+            false => String::new(),
+        };
         // Some network file systems say that they have no size.
         match fs4::statvfs(nearest).ok().filter(|disk| disk.total_space() > 0).map(|disk| disk.available_space()) {
             Some(free) if free < needed => Err(refusal(format!(
-                "The run's saves take about {}, and the disk of output_dir ({shown}) has {} free. Make room, save less often, or keep fewer with save_last_n_steps or save_last_n_epochs.",
+                "The run's saves{mapped} take about {}, and the disk of output_dir ({shown}) has {} free. Make room, save less often, or keep fewer with save_last_n_steps or save_last_n_epochs.",
                 BinaryBytes(needed),
                 BinaryBytes(free)
             ))),

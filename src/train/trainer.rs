@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use super::passes::Pass;
+use super::passes::{BaseModel, Pass};
 use super::process_group::ProcessGroup;
 use crate::adapters::Network;
 use crate::config::{LossPlan, StepPlan};
@@ -24,7 +24,7 @@ pub struct Trainer {
     pub model: Box<dyn Model>,
     pub network: Network,
     /// The checkpoint's own adapters as training sees them, and as samples do.
-    pub(super) frozen: Adapters,
+    frozen: Adapters,
     base_weights: Adapters,
     pub optimizer: Optimizer,
     pub loss_scale: LossScale,
@@ -114,6 +114,10 @@ impl Trainer {
         chunks.iter().zip(own).for_each(|(chunk, values)| chunk.overwrite(|| values));
         self.network.whole.refresh();
         seen
+    }
+
+    fn passes(&self, batch: &Batch, loss: &LossPlan) -> Result<Vec<Pass>> {
+        BaseModel { model: &*self.model, adapters: &self.frozen, loss }.passes(batch, self.plan.slider.as_ref())
     }
 
     /// The loss of `batch` without dropout, and without a gradient.

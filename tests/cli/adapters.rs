@@ -75,6 +75,38 @@ fn the_later_kinds_learn_and_load_on_every_family() {
 }
 
 #[test]
+fn the_later_kinds_are_baked_and_converted_whole() {
+    let studio = Studio::new();
+    Tensors::edit(&studio.path("model.safetensors"), |model| {
+        // In fp32, so that baking rounds nothing.
+        for tensor in model.tensors.values_mut() {
+            let bytes = bytemuck::cast_slice(&tensor.values()).to_vec();
+            *tensor = Tensor { dtype: safetensors::Dtype::F32, shape: tensor.shape.clone(), bytes };
+        }
+    });
+    let generate = |flags: &str, out: &str| {
+        let sample = "sample --prompt cat --width 32 --height 32 --steps 2 --seed 1 --backend cpu";
+        studio.run(&format!("{sample} {flags} --out {out}")).ok();
+        studio.path(out)
+    };
+    let base = generate("--model model.safetensors", "base.png");
+    for kind in LATER_KINDS {
+        studio.train(&format!(
+            "--overwrite --learning_rate 0.02 --network_module lycoris.kohya --network_dim 12 --network_args {kind}"
+        ));
+        let adapted = generate("--model model.safetensors --adapter out/last.safetensors:0.7", "adapted.png");
+        assert!(psnr(&adapted, &base) < 40.0, "{kind}");
+
+        studio.run("merge out/last.safetensors:0.7 --model model.safetensors --out baked.safetensors --overwrite").ok();
+        assert!(psnr(&generate("--model baked.safetensors", "baked.png"), &adapted) > 60.0, "{kind}");
+        studio.run("convert out/last.safetensors --model model.safetensors --layout kohya --out converted.safetensors --overwrite").ok();
+        let converted = generate("--model model.safetensors --adapter converted.safetensors:0.7", "converted.png");
+        assert!(psnr(&converted, &adapted) > 60.0, "{kind}");
+    }
+    studio.run("extract out/last.safetensors --rank 2 --out lora.safetensors").exits(0, &["also changes norms"]);
+}
+
+#[test]
 fn a_saved_adapter_goes_on_as_it_was_and_generates() {
     let studio = Studio::new();
     for kind in KINDS.into_iter().chain(["algo=lokr decompose_both=True factor=4 dora_wd=True use_cp=True"]) {

@@ -207,7 +207,7 @@ fn an_adapter_loads_beside_tensors_that_cannot_be_used() {
     let studio = Studio::new();
     let mut adapter = Tensors::read(&fixture("lora.safetensors"));
     let spare = adapter.tensors.values().next().unwrap().clone();
-    let norm = "lora_unet_input_blocks_4_1_norm";
+    let norm = "lora_unet_input_blocks_4_1_absent_norm";
     for name in ["bundle_emb.ohwx.clip_l".to_owned(), format!("{norm}.w_norm"), format!("{norm}.b_norm")] {
         adapter.tensors.insert(name, spare.clone());
     }

@@ -102,7 +102,7 @@ fn a_gui_preset_trains() {
     );
     assert_eq!(studio.run("train preset.json --dry_run --json --max_train_steps 7").json()["steps"], 7);
 
-    preset["LoRA_type"] = "LyCORIS/iA3".into();
+    preset["LoRA_type"] = "LyCORIS/Native Fine-Tuning".into();
     studio.write("preset.json", preset.to_string());
     studio.run("train preset.json").refuses(&["preset.json", "LoRA_type", "Standard"]);
     studio.write("preset.json", "{\n\"epoch\": 1,\n}");

@@ -138,7 +138,8 @@ fn flow_families_save_the_layers_and_the_names_of_diffusers_scripts() {
             .train("--network_module networks.lokr --network_dim 4 --learning_rate 0.05 --network_alpha 4")
             .tensors;
         let prefix = if has_own_paths || ["chroma", "ernie-image"].contains(&name) { "lora_unet_" } else { "lycoris_" };
-        assert!(other.keys().all(|key| key.starts_with(prefix)), "{name}");
+        // ComfyUI has the halves of one of SD3's layers swapped, under its own path.
+        assert!(other.keys().all(|key| key.starts_with(prefix) || key.contains("context_block_adaLN")), "{name}");
         studio
             .run(&format!("{SAMPLE} --model model --t5xxl_max_token_length {length} --adapter out/last.safetensors"))
             .ok();

@@ -182,7 +182,7 @@ fn bad_input_is_named_before_loading() {
         ("--network_args train_double_block_indices=1-0".into(), &["train_double_block_indices"]),
         ("--network_args down_lr_weight=sine".into(), &["down_lr_weight"]),
         ("--network_args train_t5xxl=True --cache_text_encoder_outputs".into(), &["train_t5xxl"]),
-        ("--network_module controlnet --conditioning_data_dir img/2_cat".into(), &["Kontext"]),
+        ("--network_module controlnet --conditioning_data_dir img/2_cat".into(), &["a model that edits"]),
     ] {
         studio.run(&format!("train run.toml {flags}")).refuses(parts);
     }

@@ -105,9 +105,9 @@ fn every_family_learns_and_saves_a_folder_like_its_own() {
     for (folder, length) in FAMILIES {
         let studio = as_full(family_studio(folder, length));
         let run = "train run.toml --mixed_precision fp16 --initial_loss_scale 256 --validation_split 0.25 --validate_every_n_steps 1";
-        studio.run(&format!("{run} --max_train_steps 3 --learning_rate 3e-4")).ok();
+        studio.run(&format!("{run} --max_train_steps 8 --learning_rate 3e-4")).ok();
         let losses = studio.metric("out/last.metrics.jsonl", "validation_loss");
-        assert!(losses[2] < losses[0], "{folder}: {losses:?}");
+        assert!(losses[7] < losses[0], "{folder}: {losses:?}");
         assert!(
             studio.contents("out/last").keys().filter(|&name| name != "README.md").eq(studio.contents("model").keys()),
             "{folder}"
@@ -116,7 +116,7 @@ fn every_family_learns_and_saves_a_folder_like_its_own() {
         // The saved model has the loss that the run ended with.
         studio.run(&format!("{run} --max_train_steps 1 --learning_rate 1e-12 --pretrained_model_name_or_path out/last --output_dir again")).ok();
         let again = studio.metric("again/last.metrics.jsonl", "validation_loss")[0];
-        assert!((again / losses[2] - 1.0).abs() < 1e-3, "{folder}: {again} after {losses:?}");
+        assert!((again / losses[7] - 1.0).abs() < 1e-3, "{folder}: {again} after {losses:?}");
     }
 }
 
@@ -143,6 +143,21 @@ fn the_scripts_of_kohya_and_diffusers_run() {
         assert!(plan["full_fine_tune"]["parts"].as_array().unwrap().len() > 1, "{command}: {plan}");
         studio.run("train train.sh --backend cpu").ok();
     }
+}
+
+#[test]
+fn one_trainers_fine_tune_runs() {
+    let studio = studio();
+    let config = serde_json::json!({
+        "training_method": "FINE_TUNE", "model_type": "STABLE_DIFFUSION_XL_10_BASE", "base_model_name": "model.safetensors",
+        "output_model_destination": "out/tuned.safetensors", "resolution": "64", "epochs": 1, "learning_rate": 1e-3,
+        "learning_rate_warmup_steps": 0, "concepts": [{"path": "img/2_cat"}], "text_encoder_2": {"train": false},
+    });
+    studio.write("config.json", config.to_string());
+    studio.run("train config.json --backend cpu").ok();
+    let names = changed(&studio, &Tensors::read(&studio.path("out/tuned.safetensors")));
+    let has = |part: &str| names.iter().any(|name| name.contains(part));
+    assert!(has(UNET) && has("embedders.0.") && !has("embedders.1."));
 }
 
 #[test]

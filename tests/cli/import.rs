@@ -275,10 +275,10 @@ fn one_trainers_old_versions_have_todays_meaning() {
     );
     studio.write(
         "other.json",
-        one_trainer(json!({"training_method": "FINE_TUNE", "peft_type": "OFT_2", "lora_rank": "many"})),
+        one_trainer(json!({"training_method": "EMBEDDING", "peft_type": "OFT_2", "lora_rank": "many"})),
     );
     studio.run("train other.json").refuses(&[
-        "training_method is FINE_TUNE",
+        "training_method is EMBEDDING",
         "peft_type is OFT_2",
         "lora_rank is \"many\"",
     ]);

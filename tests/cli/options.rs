@@ -214,8 +214,8 @@ fn near_misses_get_a_note() {
     }
     studio.run("train run.toml --cache_text_encoder_outputs").refuses(&["network_train_unet_only"]);
     studio
-        .run("train run.toml --network_module lycoris.kohya --network_args algo=ia3 use_scalar=True")
-        .refuses(&["ia3", "use_scalar"]);
+        .run("train run.toml --network_module lycoris.kohya --network_args algo=tlora use_scalar=True")
+        .refuses(&["tlora", "use_scalar"]);
     assert!(studio.train("--clip_skip 2").tensors == studio.train("").tensors, "SDXL ignores clip_skip");
 }
 

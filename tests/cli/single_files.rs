@@ -59,6 +59,7 @@ pub fn parts(studio: &Studio, family: &str, container: &str) -> String {
         ("anima", "mixed") => "--text_encoder models/qwen_3_06b_base-Q4_K_M.gguf",
         ("flux3", "mixed") => "--text_encoder models/qwen3vl_4b-Q4_K_M.gguf",
         ("ideogram4", "mixed") => "--text_encoder models/qwen3vl_8b-Q4_K_M.gguf",
+        ("ideogram4", "whole") => "--unconditional_dit models/diffusion_models/ideogram4_unconditional.safetensors",
         ("chroma" | "sd3", "mixed") => "--t5xxl models/t5xxl-Q4_K_M.gguf",
         ("z-image" | "klein" | "krea2" | "ernie-image", _) => "--distilled false",
         ("flux2", "mixed") => "--text_encoder models/mistral_3_small_flux2-Q4_K_M.gguf",

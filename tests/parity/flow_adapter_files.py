@@ -39,7 +39,7 @@ def main() -> None:
         train = f"{TRAIN} --adapter_layout diffusers" if family == "chroma" else TRAIN
         base = flow.call(pipeline, family, "cat", 3.5, num_inference_steps=2, **edited)
         # The layers of diffusers' script, and every Linear in the blocks.
-        for flags in ["--lora_layers default --learning_rate 0.2", "--learning_rate 0.05"]:
+        for flags in ["--lora_layers default --learning_rate 0.1 --network_alpha 8", "--learning_rate 0.05"]:
             with tempfile.TemporaryDirectory() as scratch:
                 for line in [
                     f"{train} --pretrained_model_name_or_path {model} --output_dir {scratch} {flags}",

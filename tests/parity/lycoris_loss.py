@@ -64,8 +64,7 @@ def apply_adapter(pipeline: StableDiffusionPipeline, arguments: argparse.Namespa
     else:
         PRESET["full"]["unet_target_name"] = target_names
         # Starts from the widest preset, since the file decides which modules are kept.
-        options = dict(argument.split("=", 1) for argument in arguments.network_args) 
-        options["preset"] = "ia3" if options.get("preset") == "ia3" else "full"
+        options = dict(argument.split("=", 1) for argument in arguments.network_args) | {"preset": "full"}
         rank, alpha = arguments.network_dim, arguments.network_alpha
         network = create_network(1.0, rank, alpha, None, encoder, pipeline.unet, **options)
         network.unet_loras = [m for m in network.unet_loras if m.lora_name in names]

@@ -93,7 +93,7 @@ def main() -> None:
         dy = torch.randn_like(layer(x))
         tensors |= {f"{kind}.{name}": t for name, t in (layer.state_dict() | {"x": x, "dy": dy}).items()}
         for name, (rank, arguments) in layer_cases.items():
-            case = f"{kind}_{name}"
+            case = f"lycoris_{kind}_{name}"
             cases[case] = {
                 "layer": kind,
                 "network_dim": rank,

@@ -20,6 +20,8 @@ import make_sd15
 from make_fixtures import FIXTURES, PROMPTS
 
 SUMS, STEPS, LEARNING_RATE = 16, 10, 1e-4
+# Under the usual 1e-8, Adam takes whole steps on the rounding that is left of a cancelled gradient.
+EPSILON = 1e-6
 Case = tuple[Any, list[str], Callable[[], torch.Tensor]]
 
 
@@ -66,7 +68,7 @@ def write(name: str) -> None:
         for part in parts
         for path, weight in getattr(pipeline, part).named_parameters()
     }
-    optimizer = torch.optim.AdamW(weights.values(), lr=LEARNING_RATE)
+    optimizer = torch.optim.AdamW(weights.values(), lr=LEARNING_RATE, eps=EPSILON)
     gradients: dict[str, torch.Tensor] = {}
     for _ in range(STEPS):
         optimizer.zero_grad()

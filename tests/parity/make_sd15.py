@@ -30,7 +30,7 @@ SIZES = sdxl.Sizes(
 )
 # SD 2's text encoder is of the second kind.
 FULL_SD2 = dataclasses.replace(FULL_SIZES, text_widths=(0, 1024), text_layers=(0, 23))
-SD2 = dataclasses.replace(SIZES, unet_widths=(16, 16, 16, 16), text_widths=(0, 16), text_layers=(0, 2))
+SD2 = dataclasses.replace(SIZES, unet_widths=(16, 16, 8, 16), text_widths=(0, 16), text_layers=(0, 2))
 HEADS = 2
 RANK, ALPHA = 2, 1.0
 

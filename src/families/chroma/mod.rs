@@ -22,7 +22,7 @@ pub const FAMILY: Registration = Registration {
     sizes: &[PublishedSize::folder("chroma", include_str!("../../../configs/chroma-lora-12gb.toml"))],
 };
 
-const TRANSFORMER: Component = Component { marks: &["distilled_guidance_layer."], ..Component::TRANSFORMER };
+const TRANSFORMER: Component = flux::CHROMAS;
 const T5: Component = Component { folder: "text_encoder", ..Component::T5 };
 
 /// The transformer sees the words, their end mark, and one token of padding.

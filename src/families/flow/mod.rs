@@ -1,6 +1,7 @@
 //! What flow-matching families share (Lipman et al., arXiv 2210.02747).
 //! Their noisy latents are `(1 - sigma) * clean + sigma * noise`, and they predict `noise - clean`.
 
+mod conventions;
 mod denoiser;
 pub mod loss;
 #[cfg(test)]
@@ -11,7 +12,8 @@ pub mod single_file;
 #[cfg(test)]
 mod tests;
 
-pub use denoiser::{Denoiser, FlowConventions, predictor};
+pub use conventions::FlowConventions;
+pub use denoiser::{Denoiser, predictor};
 pub use pipeline::{Pipeline, Targets, block_of, lycoris_targets, rotary_axes, under_original_names};
 pub use schedule::{FlowSchedule, Levels};
 

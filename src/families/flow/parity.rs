@@ -2,6 +2,8 @@
 
 use std::path::Path;
 
+use image::RgbImage;
+
 use super::{Denoiser, Pipeline};
 use crate::adapters::{Network, Target};
 use crate::components::Components;
@@ -14,8 +16,8 @@ use crate::families::{
     Checkpoint, Family, Prompt, anima, chroma, ernie, flux2, flux3, hidream, ideogram4, krea2, qwen_image,
     qwen_image21, sd3, z_image,
 };
-use crate::networks::Reference;
 use crate::networks::dit::Input;
+use crate::networks::{Image, Reference};
 use crate::nn::{Loader, Step};
 use crate::ops::{Loss, SquareSum, Tape, stack_rows};
 use crate::testing::{assert_close, fixture, fixture_path, on_each_device, step_plan};
@@ -47,6 +49,12 @@ pub struct Stepped {
     pub gradients: Vec<Saved>,
 }
 
+fn as_reference(image: &Image) -> Reference {
+    let colours = image.values.chunks(image.channels).flat_map(|pixel| &pixel[..3]);
+    let levels = colours.map(|value| ((value + 1.0) * 127.5).round() as u8).collect();
+    RgbImage::from_raw(image.size.width as u32, image.size.height as u32, levels).unwrap().into()
+}
+
 /// Takes the step whose inputs are in `expected`, with the adapter in that file.
 pub fn step(
     model: &Denoiser,
@@ -64,7 +72,7 @@ pub fn step_with(model: &Denoiser, network: &Network, expected: &Weights, loader
     let prompts: Vec<String> = serde_json::from_str(&expected.metadata["prompts"]).unwrap();
     let [references, pixels] =
         ["reference", "seen"].map(|kind| Vec::from_iter(expected.under(kind).map(|(name, _)| images(expected, name))));
-    let seen = Vec::from_iter(pixels.iter().map(|own| Reference::from(crate::sample::to_rgb(&own[0]).unwrap())));
+    let seen = Vec::from_iter(pixels.iter().map(|own| as_reference(&own[0])));
     let references = [0, 1].map(|index| Vec::from_iter(references.iter().map(|own| own[index].clone())));
     let sigmas = expected.get("sigmas").map_or(vec![0.037, 0.801], |sigmas| sigmas.to_vec());
 

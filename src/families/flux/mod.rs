@@ -21,6 +21,9 @@ use crate::weights::{Weights, unpack};
 use text::{CLIP, T5};
 use transformer::Transformer;
 
+/// Chroma's transformer has Flux's marks too.
+pub(super) const CHROMAS: Component = Component { marks: &["distilled_guidance_layer."], ..Component::TRANSFORMER };
+
 pub const FAMILY: Registration = Registration {
     name: "Flux",
     pipelines: &[
@@ -30,7 +33,7 @@ pub const FAMILY: Registration = Registration {
         "FluxKontextPipeline",
         "FluxKontextInpaintPipeline",
     ],
-    is_in: |file| TRANSFORMER.inside(file).is_some() && !(super::chroma::FAMILY.is_in)(file),
+    is_in: |file| TRANSFORMER.inside(file).is_some() && CHROMAS.inside(file).is_none(),
     components: &[TRANSFORMER, VAE, CLIP, T5],
     open: |components| Ok(Box::new(open(components)?)),
     sizes: &[PublishedSize {

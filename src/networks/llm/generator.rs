@@ -6,6 +6,7 @@ use super::names::{EMBEDDING, HEAD};
 use crate::device::{DType, Device, Tensor};
 use crate::error::Result;
 use crate::networks::layerwise::Tokens;
+use crate::networks::vit::ImageTokens;
 use crate::nn::{Builder, Linear, RmsNorm, RotaryAxes, Step};
 use crate::ops::{Var, add, copy, stack_rows};
 use crate::weights::Stored;
@@ -14,14 +15,6 @@ use crate::weights::Stored;
 pub enum Part {
     Ids(Vec<u32>),
     Image(ImageTokens),
-}
-
-pub struct ImageTokens {
-    pub embeddings: Var,
-    /// DeepStack's: each is added after one of the first layers.
-    pub additions: Vec<Var>,
-    /// The tokens in a row, for a model whose RoPE tells rows from columns.
-    pub columns: Option<usize>,
 }
 
 /// One text that is being written.

@@ -13,17 +13,18 @@ mod tests;
 mod tokenizer;
 mod vocabulary;
 
-pub use generator::{Generator, ImageTokens, Part, Sequence};
+pub use generator::{Generator, Part, Sequence};
 pub use names::ours;
 pub use reading::{Padding, Reading};
 pub use seeing::{Seeing, Tower};
 pub use tokenizer::Tokenizer;
 
+use super::head_order::paired;
 use super::layerwise::{Tokens, pass};
 use crate::error::Result;
 use crate::nn::{Loader, RmsNorm};
 use crate::precision::Role;
-use crate::weights::{ARCHITECTURE, Stored, Weights};
+use crate::weights::{ARCHITECTURE, Weights};
 use config::Config;
 use layer::Layer;
 use names::{EMBEDDING, HEAD};
@@ -135,16 +136,4 @@ impl Llm {
         }
         Ok(outputs)
     }
-}
-
-/// transformers rotates value `i` of a head with value `i + head_width / 2`, and our kernel rotates neighbours.
-/// Putting the outputs of both q and k in that order changes no score.
-pub(super) fn paired(stored: &Stored, head_width: usize) -> Stored {
-    let Some(rows) = stored.shape.first().filter(|&&rows| rows > 0 && rows % head_width == 0) else {
-        return stored.clone();
-    };
-    stored.picked(stored.shape.clone(), stored.count() / rows, move |row| {
-        let within = row % head_width;
-        row - within + within / 2 + within % 2 * head_width / 2
-    })
 }

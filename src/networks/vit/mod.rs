@@ -137,3 +137,12 @@ impl Vit {
         (0..depth).fold(x, |x, index| self.block(step, index, &x, rotary, &whole))
     }
 }
+
+/// What a tower gives a language model of one image.
+pub struct ImageTokens {
+    pub embeddings: Var,
+    /// DeepStack's: each is added after one of the first layers.
+    pub additions: Vec<Var>,
+    /// The tokens in a row, for a model whose RoPE tells rows from columns.
+    pub columns: Option<usize>,
+}

@@ -1,6 +1,6 @@
 //! A vision transformer's names. Ours are timm's, with q, k and v apart.
 
-use crate::networks::llm::paired;
+use crate::networks::head_order::paired;
 use crate::weights::{Stored, Weights};
 
 /// Parts of transformers' names, each with ours.

@@ -7,9 +7,9 @@ use std::num::NonZeroU8;
 use image::RgbImage;
 use serde::Deserialize;
 
+use super::ImageTokens;
 use super::{Config, Norm, Patch, Projector, Vit, in_squares, ours, with_paired_heads};
 use crate::error::Result;
-use crate::networks::llm::ImageTokens;
 use crate::networks::resize::{Filter, resize};
 use crate::nn::{Builder, Loader, Step};
 use crate::ops::{Var, reshape, scatter_rows};
