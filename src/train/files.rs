@@ -117,9 +117,8 @@ pub fn checkpoints_of(run: &Path) -> Vec<Save> {
         }
         // One that is damaged is named when it is opened.
         let weights = Weights::open(&file).ok();
-        let is_full = |own: &Weights| own.metadata.get("ss_network_module").is_some_and(|module| module == "full");
         let is_adapter =
-            |own: &Weights| Control::is_controlnet(own) || is_full(own) || !matches!(Summary::of(own), Ok(None));
+            |own: &Weights| Control::is_controlnet(own) || is_fine_tuned(own) || !matches!(Summary::of(own), Ok(None));
         let step = weights.as_ref().and_then(|own| step_of(&own.metadata));
         // A ControlNet's last save may be the run's folder itself.
         let is_folders_own = path.ends_with(NETWORK_FILE);
@@ -127,6 +126,11 @@ pub fn checkpoints_of(run: &Path) -> Vec<Save> {
         weights.as_ref().is_none_or(is_adapter).then_some((is_folders_own, name, is_last, step, path))
     };
     BTreeSet::from_iter(paths.filter_map(ordered)).into_iter().map(|(.., step, path)| Save { path, step }).collect()
+}
+
+/// Whether a run saved this whole model.
+pub fn is_fine_tuned(save: &Weights) -> bool {
+    save.metadata.get("ss_network_module").is_some_and(|module| module == "full")
 }
 
 /// That of a save, by its header.

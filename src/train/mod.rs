@@ -39,7 +39,7 @@ mod validation;
 mod watcher;
 
 pub use bench::{Bench, Timing, compare_step};
-pub use files::{Save, checkpoints_of, step_ending};
+pub use files::{Save, checkpoints_of, is_fine_tuned, step_ending};
 use lock::Lock;
 pub use outcome::Outcome;
 pub use process_group::open_device;

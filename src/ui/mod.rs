@@ -107,6 +107,7 @@ impl Server {
         // The guard is outside the routes, since it takes a proxy's prefix off the path.
         let guarded =
             Router::new().fallback_service(pages).layer(middleware::from_fn_with_state(self.guard, guard::admit));
+        return_freed_memory();
         let mut runtime = tokio::runtime::Builder::new_multi_thread();
         let runtime = runtime.worker_threads(1).max_blocking_threads(THREADS).enable_all().build().map_err(failure)?;
         self.listener.set_nonblocking(true).map_err(failure)?;
@@ -123,5 +124,15 @@ impl Server {
             thread::sleep(PAUSE);
         }
         runtime.block_on(server).unwrap_or_else(|cause| Err(cause.into())).map_err(failure)
+    }
+}
+
+/// glibc would keep the size of a large request for each thread that ever had one.
+fn return_freed_memory() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    // SAFETY: these only tune later allocations.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 1 << 18);
+        libc::mallopt(libc::M_ARENA_MAX, 1);
     }
 }

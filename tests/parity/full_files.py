@@ -64,8 +64,9 @@ def train(model: Path, length: int, scratch: Path) -> None:
         shutil.copy(make_flow.EDITED, scratch / f"{index}.png")
         (scratch / f"{index}.txt").write_text(prompt)
     line = (
-        f"train --pretrained_model_name_or_path {model} --train_data_dir {scratch} --output_dir {scratch}/out "
-        f"--network_module full --resolution {flow.WIDTH},{flow.HEIGHT} --max_sequence_length {length} --seed 1 "
+        f"train --pretrained_model_name_or_path {model} --train_data_dir {scratch} --seed 1 "
+        f"--output_dir {scratch}/out --network_module full "
+        f"--resolution {flow.WIDTH},{flow.HEIGHT} --max_sequence_length {length} "
         "--learning_rate 1e-3 --max_train_steps 60 --backend cpu"
     )
     subprocess.run([sys.argv[1], *line.split()], check=True, capture_output=True)

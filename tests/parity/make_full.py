@@ -1,7 +1,7 @@
 """Writes fixtures/full: for each tiny model, every weight's gradient, and its value after ten steps of AdamW.
 
-The inputs are those of the model's step fixture. Of each tensor only a sketch is kept: sums of its values with
-changing signs, which differ by about as much as the values do.
+The inputs are those of the model's step fixture. Of each tensor only a sketch is kept: sums of its values
+with changing signs, which differ by about as much as the values do.
 """
 
 import sys
@@ -62,7 +62,9 @@ def of_flow(name: str) -> Case:
 
 
 def write(name: str) -> None:
-    pipeline, parts, loss = of_unet(name) if name in ["sd15", "sdxl"] else of_flux() if name == "flux" else of_flow(name)
+    pipeline, parts, loss = (
+        of_unet(name) if name in ["sd15", "sdxl"] else of_flux() if name == "flux" else of_flow(name)
+    )
     weights = {
         f"{part}.{path.removeprefix('text_model.')}": weight.requires_grad_()
         for part in parts
@@ -74,7 +76,8 @@ def write(name: str) -> None:
         optimizer.zero_grad()
         loss().backward()
         gradients = gradients or {
-            path: torch.zeros(SUMS) if weight.grad is None else sketch(weight.grad) for path, weight in weights.items()
+            path: torch.zeros(SUMS) if weight.grad is None else sketch(weight.grad)
+            for path, weight in weights.items()
         }
         optimizer.step()
     tensors = {path: torch.stack([gradients[path], sketch(weight)]) for path, weight in weights.items()}

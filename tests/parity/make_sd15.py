@@ -18,7 +18,7 @@ import sdxl
 from make_fixtures import FIXTURES, MERGE_COUNT, PROMPTS, draw
 
 NETWORKS = ("unet", "vae", "text_encoder")
-FULL_SIZES = sdxl.Sizes(unet_widths=(320, 640, 1280, 1280), latent_scale=0.18215)
+FULL_SIZES = sdxl.Sizes(unet_widths=(320, 640, 1280, 1280), text_widths=(768, 0), latent_scale=0.18215)
 SIZES = sdxl.Sizes(
     unet_widths=(8, 16, 24, 24),
     vae_widths=(8, 8, 12, 12),

@@ -62,7 +62,10 @@ def main() -> None:
                 return torch.as_tensor(unet(noisy, 500, context).sample)
             down, middle = controlnet(noisy, 500, context, control, return_dict=False)
         residuals = [residual.to(dtype) for residual in down]
-        more = {"down_block_additional_residuals": residuals, "mid_block_additional_residual": middle.to(dtype)}
+        more = {
+            "down_block_additional_residuals": residuals,
+            "mid_block_additional_residual": middle.to(dtype),
+        }
         return torch.as_tensor(unet(noisy, 500, context, **more).sample)
 
     seconds = []

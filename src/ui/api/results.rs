@@ -19,12 +19,12 @@ use crate::events::Metrics;
 use crate::paths::{is_copy, name_of, short_name};
 use crate::queue::Job;
 use crate::report::{self, Curves, METRICS, SampleFile, find_samples};
-use crate::train::{Save, checkpoints_of};
+use crate::train::{Save, checkpoints_of, is_fine_tuned};
 use crate::ui::app::{App, Shared};
 use crate::ui::reply::{Asked, Failure, Id, Reply, Sent};
 use crate::ui::roots::Roots;
 use crate::ui::send;
-use crate::weights::NETWORK_FILE;
+use crate::weights::{NETWORK_FILE, Weights};
 
 const MOST_COMPARED: usize = 12;
 /// They differ between any two runs.
@@ -159,6 +159,12 @@ pub async fn copy(app: Shared, Id(id): Id, Sent(Copy { name, folder }): Sent<Cop
         return Err(Failure::input(
             "Only an adapter can be copied, and only to a folder of LoRAs. Add ComfyUI's folder under Models.",
         ));
+    }
+    if is_fine_tuned(&Weights::open(&checkpoint)?) {
+        let path = checkpoint.display();
+        return Err(Failure::input(format!(
+            "{path} is a whole model, and no LoRA. Move it beside the model that it was tuned from."
+        )));
     }
     let stem = short_name(&checkpoint);
     let numbered = (2..).map(|number| format!("{stem}-{number}"));
