@@ -113,7 +113,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("lorakiln", type=Path, help="the program")
     program = parser.parse_args().lorakiln
-    for family in ("sdxl", "sd15"):
+    for family in ("sdxl", "sd15", "sd2"):
         with tempfile.TemporaryDirectory() as folder:
             bench = Bench(program, FIXTURES / family, Path(folder))
             kohya, diffusers = (bench.train(layout, "") for layout in ("kohya", "diffusers"))

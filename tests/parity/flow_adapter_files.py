@@ -15,11 +15,19 @@ from adapter_files import FIXTURES, psnr
 from flux_adapter_files import LEAST_PSNR, SAMPLE, TRAIN
 from make_flow import EDITED
 
+STRONG = "--learning_rate 0.1 --network_alpha 8"
+# diffusers says these of each text encoder that an adapter leaves alone, and of any modular pipeline.
+HARMLESS = (
+    "No LoRA keys associated to CLIP",
+    "No LoRA keys associated to T5",
+    "Guiders are currently",
+    "Component was not created",
+)
+
 
 class Complaints(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        # It says so of each text encoder that an adapter leaves alone.
-        if not record.getMessage().startswith("No LoRA keys associated to CLIP"):
+        if not record.getMessage().startswith(HARMLESS):
             sys.exit(f"diffusers warns: {record.getMessage()}")
 
 
@@ -39,7 +47,7 @@ def main() -> None:
         train = f"{TRAIN} --adapter_layout diffusers" if family == "chroma" else TRAIN
         base = flow.call(pipeline, family, "cat", 3.5, num_inference_steps=2, **edited)
         # The layers of diffusers' script, and every Linear in the blocks.
-        for flags in ["--lora_layers default --learning_rate 0.1 --network_alpha 8", "--learning_rate 0.05"]:
+        for flags in [f"--lora_layers default {STRONG}", STRONG]:
             with tempfile.TemporaryDirectory() as scratch:
                 for line in [
                     f"{train} --pretrained_model_name_or_path {model} --output_dir {scratch} {flags}",
