@@ -130,9 +130,8 @@ impl Server {
 /// glibc would keep the size of a large request for each thread that ever had one.
 fn return_freed_memory() {
     #[cfg(all(target_os = "linux", target_env = "gnu"))]
-    // SAFETY: these only tune later allocations.
+    // SAFETY: it only tunes later allocations.
     unsafe {
         libc::mallopt(libc::M_MMAP_THRESHOLD, 1 << 18);
-        libc::mallopt(libc::M_ARENA_MAX, 1);
     }
 }
