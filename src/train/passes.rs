@@ -1,5 +1,7 @@
 //! The passes that a batch trains with. Most learn from the images' noise, and some from the base model's predictions.
 
+use std::borrow::Cow;
+
 use rand::seq::IndexedRandom;
 
 use crate::config::{LossPlan, SliderPair, SliderPlan};
@@ -10,8 +12,8 @@ use crate::nn::{Adapters, Step};
 use crate::ops::{Loss, Tape, Var, add, cast};
 use crate::random::Purpose;
 
-pub struct Pass {
-    pub batch: Batch,
+pub struct Pass<'b> {
+    pub batch: Cow<'b, Batch>,
     /// Unless they are the model's usual ones.
     pub targets: Option<Tensor>,
 }
@@ -40,10 +42,10 @@ fn pair_for<'a>(example: &Example, slider: &'a SliderPlan) -> &'a SliderPair {
 }
 
 impl BaseModel<'_> {
-    pub fn passes(&self, batch: &Batch, slider: Option<&SliderPlan>) -> Result<Vec<Pass>> {
+    pub fn passes<'b>(&self, batch: &'b Batch, slider: Option<&SliderPlan>) -> Result<Vec<Pass<'b>>> {
         match slider {
             Some(slider) => self.slider_passes(batch, slider),
-            None => Ok(vec![Pass { batch: batch.clone(), targets: self.preserving_targets(batch)? }]),
+            None => Ok(vec![Pass { batch: Cow::Borrowed(batch), targets: self.preserving_targets(batch)? }]),
         }
     }
 
@@ -54,7 +56,7 @@ impl BaseModel<'_> {
     /// Concept sliders (Gandikota et al., arXiv 2311.12092). At a strength of 1 or -1, the adapter adds to the base
     /// model's prediction, or takes from it, the difference that the two prompts make. An example's key gives each
     /// of these the same noise.
-    fn slider_passes(&self, batch: &Batch, slider: &SliderPlan) -> Result<Vec<Pass>> {
+    fn slider_passes(&self, batch: &Batch, slider: &SliderPlan) -> Result<Vec<Pass<'static>>> {
         let with = |prompt: fn(&SliderPair) -> &String| {
             let reworded = |own: &Example| Example { caption: prompt(pair_for(own, slider)).clone(), ..own.clone() };
             Vec::from_iter(batch.examples.iter().map(reworded))
@@ -70,12 +72,12 @@ impl BaseModel<'_> {
         let pass = |sign: f32| {
             let strength = sign * batch.strength.unwrap_or(1.0);
             Pass {
-                batch: Batch {
+                batch: Cow::Owned(Batch {
                     examples: examples.clone(),
                     strength: Some(strength),
                     weight: batch.weight / 2.0,
                     ..batch.clone()
-                },
+                }),
                 targets: Some(add(&Tape::off(), &neutral, &difference, strength * slider.guidance).value),
             }
         };

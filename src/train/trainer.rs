@@ -116,7 +116,7 @@ impl Trainer {
         seen
     }
 
-    fn passes(&self, batch: &Batch, loss: &LossPlan) -> Result<Vec<Pass>> {
+    fn passes<'b>(&self, batch: &'b Batch, loss: &LossPlan) -> Result<Vec<Pass<'b>>> {
         BaseModel { model: &*self.model, adapters: &self.frozen, loss }.passes(batch, self.plan.slider.as_ref())
     }
 
@@ -124,10 +124,11 @@ impl Trainer {
     pub fn loss(&self, batch: &Batch, plan: &LossPlan, rank: usize) -> Result<f64> {
         let adapters = self.frozen.and(&self.network.adapters);
         let mut losses = Vec::new();
-        for Pass { batch: Batch { examples, strength, weight, .. }, targets } in self.passes(batch, plan)? {
+        for Pass { batch: own, targets } in self.passes(batch, plan)? {
+            let Batch { ref examples, strength, weight, .. } = *own;
             let tape = Tape::off();
             let choices = Choices { rank: Some((rank, self.plan.network.rank)), dropout: None, strength };
-            let mut loss = self.model.loss(&Step { choices, ..Step::plain(&tape, &adapters) }, &examples, plan)?;
+            let mut loss = self.model.loss(&Step { choices, ..Step::plain(&tape, &adapters) }, examples, plan)?;
             loss.targets = targets.unwrap_or(loss.targets);
             losses.push(loss.backward(tape, weight / batch.weight, 1.0));
         }
@@ -193,9 +194,8 @@ impl Trainer {
         let adapters = self.frozen.and(&self.network.adapters);
         let mut losses = Vec::new();
         for batch in batches {
-            for Pass { batch: Batch { examples, strength, key, before, weight, .. }, targets } in
-                self.passes(batch, &self.plan.loss)?
-            {
+            for Pass { batch: own, targets } in self.passes(batch, &self.plan.loss)? {
+                let Batch { ref examples, strength, key, before, weight, .. } = *own;
                 let tape = Tape::recording(self.recomputed);
                 let choices = Choices {
                     rank: Some((rank, self.plan.network.rank)),
@@ -203,7 +203,7 @@ impl Trainer {
                     strength,
                 };
                 let mut loss =
-                    self.model.loss(&Step { choices, ..Step::plain(&tape, &adapters) }, &examples, &self.plan.loss)?;
+                    self.model.loss(&Step { choices, ..Step::plain(&tape, &adapters) }, examples, &self.plan.loss)?;
                 loss.targets = targets.unwrap_or(loss.targets);
                 self.blocks = tape.blocks();
                 losses.push(loss.backward(tape, weight, loss_scale));
